@@ -1,0 +1,1 @@
+"""Printers from the IR to LLVM IR and to C."""

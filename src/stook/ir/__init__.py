@@ -1,0 +1,38 @@
+"""The kernel language: Python functions traced into a small typed, structured IR."""
+
+from stook.ir.builder import Builder
+from stook.ir.kernel import Address, Buffer, Fixed, Kernel, Size, Step
+from stook.ir.target import Target
+from stook.ir.types import BOOL, F16, F32, F64, I8, I16, I32, I64, POINTER, U8, U16, U32, U64, Type
+from stook.ir.values import Function, Instruction, Operand, Pointer, Value, Variable
+
+__all__ = [
+    "BOOL",
+    "F16",
+    "F32",
+    "F64",
+    "I8",
+    "I16",
+    "I32",
+    "I64",
+    "POINTER",
+    "U8",
+    "U16",
+    "U32",
+    "U64",
+    "Address",
+    "Buffer",
+    "Builder",
+    "Fixed",
+    "Function",
+    "Instruction",
+    "Kernel",
+    "Operand",
+    "Pointer",
+    "Size",
+    "Step",
+    "Target",
+    "Type",
+    "Value",
+    "Variable",
+]

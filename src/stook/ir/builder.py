@@ -1,0 +1,212 @@
+"""The builder that a kernel receives as `k`: constants, control flow, vectors and work-groups."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from stook.ir.target import Target
+from stook.ir.types import BOOL, I64, POINTER, U8, Type
+from stook.ir.values import Instruction, Operand, Pointer, Value, Variable
+
+_COMPARISONS = ("lt", "le", "eq", "ne")
+
+
+class Builder:
+    """Collects instructions. The body of a traced `for` or `with` runs once, to be recorded."""
+
+    def __init__(self, target: Target, group_size: int = 1) -> None:
+        self.target = target
+        self.group_size = group_size
+        self.body: list[Instruction] = []
+        self.new_id = itertools.count().__next__
+        self._block = self.body
+
+    # Instructions
+
+    def append(self, instruction: Instruction) -> None:
+        self._block.append(instruction)
+
+    def emit(self, op: str, type: Type, *args: Value, detail: Any = None) -> Value:
+        operands = tuple(arg.get() for arg in args)
+        result = Value(self, type)
+        self.append(Instruction(op, result, operands, detail))
+        return result
+
+    def effect(self, op: str, *args: Value, detail: Any = None) -> None:
+        self.append(Instruction(op, None, tuple(arg.get() for arg in args), detail))
+
+    # Values
+
+    def constant(self, value: float | Sequence[float], type: Type = I64) -> Value:
+        """One number for all lanes, or one for each."""
+        lanes = tuple(value) if isinstance(value, Sequence) else (value,) * type.lanes
+        return self.emit("constant", type.vector(len(lanes)), detail=lanes)
+
+    def coerce(self, value: Operand, type: Type) -> Value:
+        if not isinstance(value, Value):
+            return self.constant(value, type)
+        if value.type == type:
+            return value.get()
+        if value.type == type.scalar:
+            return self.emit("splat", type, value)
+        raise TypeError(f"expected {type}, got {value.type}")
+
+    def unify(self, *operands: Operand) -> list[Value]:
+        """The operands in their common type, which is int64 if all are Python numbers."""
+        types = [operand.type for operand in operands if isinstance(operand, Value)]
+        type = max(types, key=lambda type: type.lanes, default=I64)
+        return [self.coerce(operand, type) for operand in operands]
+
+    def var(self, initial: Operand) -> Variable:
+        (value,) = self.unify(initial)
+        variable = Variable(self, value.type)
+        self.append(Instruction("variable", variable, ()))
+        variable.set(value)
+        return variable
+
+    def binary(self, op: str, left: Operand, right: Operand) -> Value:
+        a, b = self.unify(left, right)
+        return self.emit(op, BOOL.vector(a.type.lanes) if op in _COMPARISONS else a.type, a, b)
+
+    def select(self, condition: Value, if_true: Operand, if_false: Operand) -> Value:
+        a, b = self.unify(if_true, if_false)
+        type = a.type.vector(max(a.type.lanes, condition.type.lanes))
+        return self.emit("select", type, condition, self.coerce(a, type), self.coerce(b, type))
+
+    def min(self, a: Operand, b: Operand) -> Value:
+        """The smaller; `b` if either is NaN."""
+        return self.select(self.binary("lt", a, b), a, b)
+
+    def max(self, a: Operand, b: Operand) -> Value:
+        """The larger; `b` if either is NaN."""
+        return self.select(self.binary("lt", b, a), a, b)
+
+    def clamp(self, value: Operand, low: Operand, high: Operand) -> Value:
+        return self.min(self.max(value, low), high)
+
+    def multiply_add(self, a: Operand, b: Operand, c: Operand) -> Value:
+        """a * b + c, rounded once where the target can."""
+        operands = self.unify(a, b, c)
+        return self.emit("multiply_add", operands[0].type, *operands)
+
+    def byteswap(self, value: Value) -> Value:
+        return self.emit("byteswap", value.type, value)
+
+    # Vectors
+
+    def iota(self, lanes: int, type: Type = I64) -> Value:
+        return self.constant(range(lanes), type)
+
+    def splat(self, value: Value, lanes: int) -> Value:
+        return self.coerce(value, value.type.vector(lanes))
+
+    def pack(self, scalars: Sequence[Value]) -> Value:
+        if len(scalars) == 1:
+            return scalars[0]
+        return self.emit("pack", scalars[0].type.vector(len(scalars)), *scalars)
+
+    def shuffle(self, value: Value, order: Sequence[int]) -> Value:
+        """The lanes `order` of `value`, fixed at trace time."""
+        return self.emit("shuffle", value.type.vector(len(order)), value, detail=tuple(order))
+
+    def permute(self, table: Value, order: Value) -> Value:
+        """table[order], modulo the table's lanes, with `order` known only at run time."""
+        return self.emit("permute", table.type.vector(order.type.lanes), table, order)
+
+    def compress(self, value: Value, mask: Value) -> Value:
+        """The lanes under `mask`, moved to the front. The rest are unspecified."""
+        if value.type.lanes == 1:
+            return value.get()
+        return self.emit("compress", value.type, value, mask)
+
+    def count(self, mask: Value) -> Value:
+        """The number of true lanes."""
+        return mask.to(I64) if mask.type.lanes == 1 else self.emit("count", I64, mask)
+
+    def any(self, mask: Value) -> Value:
+        return self.count(mask) != 0
+
+    def fold(self, combine: Callable[[Value, Value], Value], value: Value) -> Value:
+        """Combine the lanes pairwise down to a scalar."""
+        while (half := value.type.lanes // 2) > 0:
+            low, high = range(half), range(half, 2 * half)
+            value = combine(self.shuffle(value, low), self.shuffle(value, high))
+        return value
+
+    # Control flow
+
+    def when(self, condition: Value) -> AbstractContextManager[None]:
+        then: list[Instruction] = []
+        self.append(Instruction("if", None, (self.coerce(condition, BOOL),), blocks=(then, [])))
+        return self._inside(then)
+
+    def otherwise(self) -> AbstractContextManager[None]:
+        """The other branch of the `when` just before."""
+        if not self._block or self._block[-1].op != "if":
+            raise SyntaxError("k.otherwise() must come straight after k.when()")
+        return self._inside(self._block[-1].blocks[1])
+
+    def loop(self) -> AbstractContextManager[None]:
+        """Repeat until `break_if`."""
+        body: list[Instruction] = []
+        self.append(Instruction("loop", None, (), blocks=(body,)))
+        return self._inside(body)
+
+    def break_if(self, condition: Value) -> None:
+        with self.when(condition):
+            self.effect("break")
+
+    def range(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
+        """Count upward. The bounds are read once, before the loop."""
+        first, last, stride = self.unify(start, stop, step)
+        counter = self.var(first)
+        with self.loop():
+            index = counter.get()
+            self.break_if(index >= last)
+            yield index
+            counter.set(index + stride)
+
+    def strips(
+        self, start: Operand, stop: Operand, lanes: int, least: int = 1
+    ) -> Iterator[tuple[Value, int]]:
+        """(index, lanes) over whole vectors, then (index, least) over the rest: two traces."""
+        first, last = self.unify(start, stop)
+        if lanes > least:
+            whole = first + ((last - first) & -lanes)
+            for index in self.range(first, whole, lanes):
+                yield index, lanes
+            first = self.max(first, whole)
+        for index in self.range(first, last, least):
+            yield index, least
+
+    def fail_if(self, condition: Value) -> None:
+        """End this work-item and mark the launch as failed."""
+        with self.when(condition):
+            self.effect("fail")
+
+    @contextmanager
+    def _inside(self, block: list[Instruction]) -> Iterator[None]:
+        outer, self._block = self._block, block
+        yield
+        self._block = outer
+
+    # Work-groups. On the CPU a group is one task of the thread pool, and has one work-item.
+
+    @property
+    def group(self) -> Value:
+        return self.emit("group", I64)
+
+    @property
+    def item(self) -> Value:
+        return self.emit("item", I64)
+
+    def local(self, count: int, element: Type = U8) -> Pointer:
+        """Uninitialised memory that one work-group shares, aligned to a cache line."""
+        return Pointer(self.emit("local", POINTER, detail=count * element.bytes), element)
+
+    def barrier(self) -> None:
+        """Wait for the group's other work-items, and see what they wrote to local memory."""
+        self.effect("barrier")

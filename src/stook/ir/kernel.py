@@ -1,0 +1,105 @@
+"""Kernels and their launches: which arguments are compiled in, and which arrive at run time.
+
+A planner passes a kernel any nesting of tuples. Each `int` becomes an int64 parameter and each
+`Buffer` a pointer, so the kernel sees the planner's own records with traced values in them.
+Everything else (types, flags, names, functions, `Fixed` numbers) is compiled in.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from numbers import Number
+from typing import Any, NamedTuple, TypeAlias
+
+from stook.ir.builder import Builder
+from stook.ir.target import Target
+from stook.ir.types import I64, POINTER, U8
+from stook.ir.values import Function, Pointer, Value
+
+Size: TypeAlias = Any  # an int in a planner, a Value in a kernel
+Address: TypeAlias = Any  # a Buffer in a planner, a Pointer in a kernel
+
+
+class Fixed(int):
+    """A number to compile in."""
+
+    __slots__ = ()
+
+
+class Buffer(NamedTuple):
+    """A place in one of the call's arrays."""
+
+    slot: int
+    offset: int = 0
+
+    def moved(self, offset: int) -> Buffer:
+        return Buffer(self.slot, self.offset + offset)
+
+
+class Kernel(NamedTuple):
+    """A function with all that is compiled into it. Equal kernels share their machine code."""
+
+    function: Callable[..., None]
+    structure: Hashable
+    group_size: int = 1
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+    def trace(self, target: Target) -> Function:
+        k = Builder(target, self.group_size)
+        parameters: list[Value] = []
+        self.function(k, *_bind(self.structure, k, parameters))
+        return Function(self.name, tuple(parameters), k.body, None, is_kernel=True)
+
+
+class Step(NamedTuple):
+    """One launch. `words` holds each size, and the slot and offset of each buffer, in order."""
+
+    kernel: Kernel
+    words: tuple[int, ...]
+    groups: int
+    work: int  # roughly the bytes moved: decides whether threads are worth waking
+    note: str = ""  # for `stook.plan`
+
+    @staticmethod
+    def of(
+        function: Callable[..., None],
+        *arguments: Any,
+        groups: int,
+        work: int,
+        group_size: int = 1,
+        note: str = "",
+    ) -> Step:
+        words: list[int] = []
+        kernel = Kernel(function, _split(arguments, words), group_size)
+        return Step(kernel, tuple(words), groups, work, note)
+
+
+def _split(arguments: tuple[Any, ...], words: list[int]) -> Hashable:
+    """Move the run-time leaves into `words`, and return the structure that is left."""
+    structure: list[Hashable] = [type(arguments)]
+    for node in arguments:
+        kind = type(node)
+        if kind is int:
+            words.append(node)
+            structure.append(int)
+        elif kind is Buffer:
+            words += node
+            structure.append(Buffer)
+        else:
+            structure.append(_split(node, words) if isinstance(node, tuple) else node)
+    return tuple(structure)
+
+
+def _bind(structure: Any, k: Builder, parameters: list[Value]) -> Any:
+    if structure is int or structure is Buffer:
+        parameters.append(Value(k, I64 if structure is int else POINTER))
+        return parameters[-1] if structure is int else Pointer(parameters[-1], U8)
+    if isinstance(structure, tuple):
+        fields = [_bind(field, k, parameters) for field in structure[1:]]
+        return tuple(fields) if structure[0] is tuple else structure[0](*fields)
+    if isinstance(structure, Number) and not isinstance(structure, bool | Fixed):
+        raise TypeError(f"{structure!r} would be compiled in; pass an int, or a Fixed on purpose")
+    return structure

@@ -1,0 +1,24 @@
+"""What a kernel may know about the processor that it is traced for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from stook.ir.types import Type
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    isa: str  # "avx512", "avx2", "neon", "baseline", or a C dialect
+    vector_bytes: int  # 0 where work-items take the place of lanes
+    triple: str = ""
+    cpu: str = ""
+    features: str = ""
+
+    def lanes(self, type: Type) -> int:
+        """How many scalars of `type` fill one vector register."""
+        return max(1, self.vector_bytes * 8 // type.bits)
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")

@@ -1,0 +1,1 @@
+"""The CPU runtime: compiler, native call entry and thread pool."""

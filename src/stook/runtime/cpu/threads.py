@@ -1,0 +1,106 @@
+"""The thread pool's Python half: how many threads there are, and starting them."""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+import os
+import sys
+from collections.abc import Callable
+
+from stook.runtime import environment
+from stook.runtime.cpu import compiler, openmp
+from stook.runtime.cpu.native import native, python_function, state
+from stook.runtime.cpu.pool_state import MAX_THREADS, Seat, State
+
+_START_FAILED = ctypes.c_ulong(-1).value
+
+_chosen: int | None = None
+_default: int | None = None
+_seated = 0  # threads with a seat, the caller included
+
+# Called when plans made so far may assume the wrong threads.
+on_change: list[Callable[[], None]] = []
+
+
+def get_num_threads() -> int:
+    """The most threads that one operation uses, the calling thread included."""
+    global _default
+    if _chosen is not None:
+        return _chosen
+    if _default is None:
+        _default = _default_count()
+    return _default
+
+
+def set_num_threads(n: int) -> None:
+    """Use at most `n` threads for an operation, in the whole process. No result depends on it."""
+    global _chosen
+    try:
+        count = operator.index(n)
+    except TypeError:
+        raise TypeError(f"set_num_threads: n must be an integer, not {n!r}") from None
+    if not 1 <= count <= MAX_THREADS:
+        raise ValueError(f"set_num_threads: n is {count}, but must be from 1 to {MAX_THREADS}")
+    with compiler.lock:
+        _chosen = count
+        state[State.THREADS] = min(count, _seated)
+        _announce()
+
+
+def start() -> None:
+    """Have the workers running. If the system refuses some, those we have do the work."""
+    openmp.offer_team()
+    if state[State.THREADS] == get_num_threads():
+        return
+    with compiler.lock:
+        wanted = get_num_threads()
+        while _seated < wanted and _add_seat():
+            pass
+        state[State.THREADS] = min(wanted, _seated)
+
+
+def _add_seat() -> bool:
+    global _seated
+    pointer, number = ctypes.c_void_p, _seated
+    seat = state[State.SEATS + number * Seat.SIZE :]
+    if not seat[Seat.LOCK]:  # else an interrupt cut this function short, and the seat is ready
+        lock = python_function("PyThread_allocate_lock", pointer)()
+        python_function("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)(lock, 1)
+        seat[Seat.NUMBER], seat[Seat.LOCK] = number, lock
+    new_thread = python_function("PyThread_start_new_thread", ctypes.c_ulong, pointer, pointer)
+    worker, address = native().worker_address, seat.ctypes.data
+    _seated += 1  # first, so that no interrupt can lead to two threads on one seat
+    if number > 0 and new_thread(worker, address) == _START_FAILED:
+        _seated -= 1
+        return False
+    return True
+
+
+def _default_count() -> int:
+    if count := environment.integer_setting("STOOK_NUM_THREADS", 1, MAX_THREADS):
+        return count
+    loader = sys.modules.get("torch.utils.data")
+    if loader is not None and loader.get_worker_info() is not None:
+        return 1
+    # OpenMP's variable lists a count for each level of nesting, and is not ours to reject.
+    outermost = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    count = int(outermost) if outermost.isdecimal() else 0
+    return min(count or environment.usable_cpus(), MAX_THREADS)
+
+
+def _announce() -> None:
+    for listener in on_change:
+        listener()
+
+
+def _forget_workers() -> None:
+    """A forked child has none of its parent's threads, and may be a DataLoader worker."""
+    global _seated, _default
+    _seated, _default = 0, None
+    state[[State.THREADS, State.TAKEN, State.TEAM_OWNER]] = 0
+    state[State.JOB :] = 0
+    _announce()
+
+
+os.register_at_fork(after_in_child=_forget_workers)
