@@ -1,0 +1,103 @@
+"""Checks of the plain arguments that many operations share."""
+
+from __future__ import annotations
+
+import operator
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stook.core.intake import is_tensor, tensor_support
+from stook.core.operation import DType, NDArray, Shape
+
+
+def as_int(name: str, what: str, value: Any) -> int:
+    if type(value) is int or type(value).__name__ == "SymInt":  # to convert one is to fix it
+        return value  # type: ignore[no-any-return]
+    if not isinstance(value, bool):
+        try:
+            return operator.index(value)
+        except TypeError:
+            pass
+    raise TypeError(f"{name}: {what} must be an integer, not {value!r}")
+
+
+def as_count(name: str, what: str, value: Any) -> int:
+    count = as_int(name, what, value)
+    if count < 0:
+        raise ValueError(f"{name}: {what} is {count}, but must be 0 or more")
+    return count
+
+
+def as_ints(name: str, what: str, values: Any) -> tuple[int, ...]:
+    try:
+        items = tuple(values)
+    except TypeError:
+        raise TypeError(f"{name}: {what} must be a sequence of integers, not {values!r}") from None
+    return tuple(as_int(name, f"each of {what}", item) for item in items)
+
+
+def check_axis(name: str, axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        # NumPy's own error: it is both a ValueError and an IndexError.
+        raise np.exceptions.AxisError(f"{name}: axis {axis} is out of range for {rank} axes")
+    return axis % rank
+
+
+def check_choice(name: str, what: str, value: Any, allowed: Sequence[str]) -> None:
+    if not (isinstance(value, str) and value in allowed):
+        choices = ", ".join(map(repr, allowed))
+        raise ValueError(f"{name}: {what} is {value!r}, but must be one of {choices}")
+
+
+def broadcast(*shapes: Shape) -> Shape | None:
+    """The shape that `shapes` broadcast to, if any. Unlike NumPy's, it keeps symbolic sizes."""
+    result: list[int] = []
+    for shape in shapes:
+        result[:0] = shape[: max(0, len(shape) - len(result))]
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if is_one(result[axis]):
+                result[axis] = size
+            elif not (is_one(size) or are_equal(size, result[axis])):
+                return None
+    return tuple(result)
+
+
+def are_equal(a: int, b: int) -> bool:
+    """Sizes that depend on the data are taken to be equal, and checked when the graph runs."""
+    return a == b if type(a) is type(b) is int else bool(tensor_support().expect(a == b))
+
+
+def is_one(size: int) -> bool:
+    """A symbolic size never broadcasts, and asking would fail if it depends on data."""
+    return type(size) is int and size == 1
+
+
+def as_scalar(name: str, what: str, value: Any, dtype: DType) -> NDArray:
+    if is_tensor(value):
+        value = tensor_support().as_number(name, what, value)
+    scalar = as_values(name, what, value, dtype)
+    if scalar.ndim != 0:
+        raise ValueError(f"{name}: {what} must be one value, but has shape {scalar.shape}")
+    return scalar
+
+
+def as_values(name: str, what: str, value: Any, dtype: DType) -> NDArray:
+    """A scalar or list as an array of `dtype`. Rounding is allowed; truncating is not."""
+    if type(value) is int and value == 0:
+        return np.zeros((), dtype)  # also the empty string, the epoch and the zero record
+    try:
+        with np.errstate(all="ignore"):
+            if dtype.kind != "c" and dtype.names is None and np.iscomplexobj(value):
+                raise TypeError("it is complex")
+            array = np.array(value, dtype)
+            if dtype.kind in "biu" and not (array.astype(object) == np.array(value, object)).all():
+                raise ValueError("it would change")
+            if dtype.kind in "SU" and not (array == np.array(value, dtype.kind)).all():
+                raise ValueError("it is too long")
+    except (TypeError, ValueError, OverflowError) as error:
+        shown = reprlib.repr(value)
+        raise ValueError(f"{name}: {what} {shown} does not fit {dtype}: {error}") from None
+    return array

@@ -1,0 +1,33 @@
+"""How a public function enters a `torch.compile` graph. Imported only while one is traced."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from stook.core import tensors
+from stook.core.public import FUNCTIONS
+
+
+def record(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if any(isinstance(value, torch.Tensor) for value in (*args, *kwargs.values())):
+        return _in_graph(name, *args, **kwargs)[0]
+    return _outside_graph(name, *args, **kwargs)
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _in_graph(name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """Also returns each size that was read from the data: the compiler must see its origin."""
+    counts: list[int] = []
+    token = tensors.counts_read.set(counts)
+    try:
+        return FUNCTIONS[name](*args, **kwargs), *counts
+    finally:
+        tensors.counts_read.reset(token)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _outside_graph(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """NumPy arrays would come back from the graph as tensors."""
+    return FUNCTIONS[name](*args, **kwargs)

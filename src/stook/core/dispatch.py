@@ -1,0 +1,80 @@
+"""One call, from the caller's arguments to the caller's kind of result."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from numpy import copyto, ndarray
+
+from stook.core import intake, ndarrays
+from stook.core.operation import Array, NDArray, Spelling, View
+from stook.core.prepared import Prepared, look_up, prepare, remember
+from stook.core.writing import write_to
+from stook.runtime.cpu.native import native
+
+
+def invoke(
+    spelling: Spelling, options: tuple[Any, ...], operands: tuple[Any, ...], out: Any = None
+) -> Array:
+    """Run `spelling`. Plans are cached by `options` and by the operands' layouts."""
+    key = [spelling, options]
+    for array in operands:
+        if type(array) is not ndarray:
+            return _invoke_other(spelling, options, operands, out)
+        key += array.shape, array.strides, array.dtype
+    if out is not None:
+        return _invoke_with_out(spelling, options, operands, out, key)
+    call: Prepared | None = look_up(key)
+    if call is None:
+        call = prepare(spelling, options, _views(spelling, operands), ndarrays.allocator)
+        remember(tuple(key), call)
+    result = call.allocate()
+    if call.run(*operands, result):
+        raise spelling.operation.failure(spelling.name, call.parameters, operands)
+    return result
+
+
+def _invoke_other(
+    spelling: Spelling, options: tuple[Any, ...], operands: tuple[Any, ...], out: Any
+) -> Array:
+    if intake.is_tensor(operands[0]):
+        return intake.tensor_support().invoke(spelling, options, operands, out)
+    name, data = spelling.name, spelling.operation.data_operands
+    arrays = intake.as_operands(spelling, operands)
+    if any(map(intake.is_tensor, arrays[:data])):
+        return intake.tensor_support().invoke(spelling, options, tuple(arrays), out)
+    arrays = [
+        intake.tensor_support().as_ndarray(name, array) if intake.is_tensor(array) else array
+        for array in arrays
+    ]
+    result = invoke(spelling, options, tuple(arrays), out)
+    convert = next(filter(None, map(intake.way_back, operands[:data])), None)
+    return result if convert is None or out is not None else convert(result)
+
+
+def _invoke_with_out(
+    spelling: Spelling,
+    options: tuple[Any, ...],
+    operands: tuple[NDArray, ...],
+    out: Any,
+    key: list[Any],
+) -> Array:
+    name = spelling.name
+    if not isinstance(out, ndarray):
+        raise TypeError(f"{name}: out must be a NumPy array here, not {type(out).__name__}")
+    target = intake.as_array(name, out)
+    if not target.flags.writeable:
+        raise ValueError(f"{name}: out is read-only")
+    arrays = (*operands, target)
+    key += "out", target.shape, target.strides, target.dtype
+    addresses = list(map(native().address, arrays))
+    if not write_to(
+        spelling, options, key, addresses, lambda: _views(spelling, arrays), lambda: operands
+    ):
+        copyto(target, invoke(spelling, options, operands))
+    return out
+
+
+def _views(spelling: Spelling, arrays: Sequence[NDArray]) -> list[View]:
+    return [ndarrays.view(spelling.name, slot, array) for slot, array in enumerate(arrays)]

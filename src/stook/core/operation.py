@@ -1,0 +1,153 @@
+"""What a family gives the core: operations, and the public spellings that lower to them."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from stook.ir import Buffer
+from stook.runtime.program import Program
+
+Array: TypeAlias = Any  # an ndarray, a tensor, or what intake turns into one
+Tensor: TypeAlias = Any
+NDArray: TypeAlias = np.ndarray[Any, Any]
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+CACHE_LINE = 64
+
+P = TypeVar("P")
+
+
+class Shaped(NamedTuple):
+    """All that lowering may know of an array. Under `torch.compile` the sizes are symbols."""
+
+    shape: Shape
+    dtype: DType
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class View(NamedTuple):
+    """All that planning may know of an array. Strides are in bytes."""
+
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+    dtype: DType
+
+    @staticmethod
+    def dense(buffer: Buffer, shape: Shape, dtype: DType) -> View:
+        return View(buffer, shape, dense_strides(shape, dtype.itemsize), dtype)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the elements lie in row-major order without gaps."""
+        wanted = dense_strides(self.shape, self.dtype.itemsize)
+        axes = zip(self.shape, self.strides, wanted, strict=True)
+        return all(size == 1 or stride == dense for size, stride, dense in axes)
+
+    def broadcast(self, shape: Shape) -> View:
+        own = [0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        return View(self.buffer, shape, (0,) * (len(shape) - len(own)) + tuple(own), self.dtype)
+
+
+def dense_strides(shape: Shape, itemsize: int) -> Shape:
+    strides = []
+    for size in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= size or 1
+    return tuple(reversed(strides))
+
+
+class Scratch:
+    """Hands out parts of the one temporary buffer that a call may have."""
+
+    def __init__(self, slot: int) -> None:
+        self.slot, self.size = slot, 0
+
+    def array(self, shape: Shape, dtype: DType) -> View:
+        view = View.dense(Buffer(self.slot, self.size), shape, dtype)
+        self.size += -(-max(view.size * dtype.itemsize, 1) // CACHE_LINE) * CACHE_LINE
+        return view
+
+
+class Site(NamedTuple):
+    """The memory of one call. The result overlaps no operand, unless `in_place`."""
+
+    operands: Sequence[View]
+    result: View
+    scratch: Scratch
+    keep_on_failure: bool = False  # the result is the caller's `out`
+    in_place: bool = False  # the result is exactly the first operand
+
+
+class Saved(NamedTuple):
+    """What the rules know of a call. Data and result are None unless it `needs_values`."""
+
+    operands: Sequence[Tensor]
+    shapes: Sequence[Shaped]
+    result: Tensor
+    wanted: Sequence[bool]  # which operands have a derivative
+
+
+class Operation(ABC, Generic[P]):
+    """One general operation. Its parameters `P` are nested tuples of ints, flags and strings."""
+
+    name: ClassVar[str]
+    data_operands: ClassVar[int] = 1  # these come first, and decide the result's kind of array
+    works_in_place: ClassVar[bool] = False
+    measures: ClassVar[bool] = False  # its result decides a shape, so even `plan` must run it
+
+    @abstractmethod
+    def result(self, parameters: P, operands: Sequence[Shaped]) -> Shaped: ...
+
+    @abstractmethod
+    def program(self, parameters: P, site: Site) -> Program: ...
+
+    def failure(self, name: str, parameters: P, operands: Sequence[NDArray]) -> Exception:
+        """The error to raise after a kernel has failed."""
+        return RuntimeError(f"{name}: an argument changed while it was being read")
+
+    # The rules, which `bridge` hands to PyTorch. They compute with operations and tensor methods
+    # alone, so that they can be differentiated, batched and traced in their turn.
+
+    def needs_values(self, parameters: P) -> bool:
+        return False
+
+    def jvp(self, parameters: P, saved: Saved, tangents: Sequence[Tensor | None]) -> Tensor:
+        """The result's change for a change in the operands."""
+        raise NotImplementedError(f"{self.name} has no derivative")
+
+    def vjp(self, parameters: P, saved: Saved, gradient: Tensor) -> Sequence[Tensor | None]:
+        """The gradients of the first operands, from the result's."""
+        raise NotImplementedError(f"{self.name} has no derivative")
+
+    def batch(
+        self, parameters: P, operands: Sequence[Tensor], batched: Sequence[bool], size: int
+    ) -> Tensor:
+        """`size` calls as one. The `batched` operands, and the result, have a new first axis."""
+        raise ValueError(
+            "vmap cannot map over data that decides a shape: pass `size` or `num_segments`, "
+            "or use integer indices in place of a mask"
+        )
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Spelling:
+    """A public function's way to an operation: `lower(name, operands, *options)` gives its `P`."""
+
+    name: str
+    operation: Operation[Any]
+    lower: Callable[..., Any] = lambda name, operands, parameters: parameters

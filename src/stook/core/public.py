@@ -1,0 +1,28 @@
+"""Marks the functions that `torch.compile` records whole, instead of reading their Python."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from sys import modules
+from typing import Any, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+
+
+def public(function: F) -> F:
+    """So the function's body may be any Python, and sees only real or fake tensors."""
+    name = f"{function.__module__}.{function.__qualname__}"
+    FUNCTIONS[name] = function
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if "torch.compiler" in modules and modules["torch.compiler"].is_dynamo_compiling():
+            from stook.core.compiling import record
+
+            return record(name, args, kwargs)
+        return function(*args, **kwargs)
+
+    return cast(F, call)

@@ -1,0 +1,85 @@
+"""Writing into a caller's `out`, which may overlap the operands."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from stook.core import ndarrays
+from stook.core.operation import NDArray, Shaped, Spelling, View
+from stook.core.prepared import Prepared, check_out, look_up, lower, prepare, recorders, remember
+
+
+class _Target(NamedTuple):
+    """What is known of a call with `out` before its addresses are."""
+
+    views: Sequence[View]  # the operands, then `out`
+    spans: Sequence[tuple[int, int]]
+    could_be_in_place: bool
+    calls: dict[bool, Prepared]  # by whether the call is in place
+
+
+def write_to(
+    spelling: Spelling,
+    options: tuple[Any, ...],
+    key: list[Any],
+    addresses: Sequence[int],
+    views: Callable[[], Sequence[View]],
+    operands: Callable[[], Sequence[NDArray]],
+) -> bool:
+    """Run with the last of `addresses` as the result. False if overlap calls for a copy."""
+    target: _Target | None = look_up(key)
+    if target is None:
+        target = _examine(spelling, options, views())
+        remember(tuple(key), target)
+
+    start = addresses[-1]
+    low, high = start + target.spans[-1][0], start + target.spans[-1][1]
+    in_place = target.could_be_in_place and addresses[0] == start
+    for slot in range(in_place, len(addresses) - 1):
+        before, after = target.spans[slot]
+        overlaps = addresses[slot] + before < high and low < addresses[slot] + after
+        if overlaps and threading.get_ident() not in recorders:  # a plan must write nothing
+            return False
+
+    call = target.calls.get(in_place)
+    if call is None:
+        *inputs, out = target.views
+        call = prepare(spelling, options, inputs, ndarrays.allocator, out, in_place)
+        target.calls[in_place] = call
+    if call.run(*addresses):
+        raise spelling.operation.failure(spelling.name, call.parameters, operands())
+    return True
+
+
+def _examine(spelling: Spelling, options: tuple[Any, ...], views: Sequence[View]) -> _Target:
+    *inputs, out = views
+    _, result = lower(spelling, options, [Shaped(view.shape, view.dtype) for view in inputs])
+    check_out(spelling.name, Shaped(out.shape, out.dtype), result)
+    if out.size and _overlaps_itself(out):
+        raise ValueError(
+            f"{spelling.name}: out has elements that share memory "
+            f"(shape {out.shape}, strides {out.strides} in bytes)"
+        )
+    first = inputs[0]
+    same_layout = (first.shape, first.dtype) == (out.shape, out.dtype) and (
+        first.broadcast(first.shape).strides == out.broadcast(out.shape).strides
+    )
+    spans = [_span(view) for view in views]
+    return _Target(views, spans, spelling.operation.works_in_place and same_layout, {})
+
+
+def _span(view: View) -> tuple[int, int]:
+    """The bytes that a view can reach, counted from its first element."""
+    reaches = [stride * (size - 1) for size, stride in zip(view.shape, view.strides, strict=True)]
+    if view.size == 0:
+        return 0, 0
+    return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + view.dtype.itemsize
+
+
+def _overlaps_itself(view: View) -> bool:
+    """Catches broadcasts and sliding windows: more bytes of elements than of memory."""
+    low, high = _span(view)
+    repeats = any(n > 1 and stride == 0 for n, stride in zip(view.shape, view.strides, strict=True))
+    return view.dtype.itemsize > 0 and (repeats or view.size * view.dtype.itemsize > high - low)

@@ -1,0 +1,1 @@
+"""The indexing family: every spelling lowers to one gather or one scatter."""

@@ -1,0 +1,94 @@
+"""Checking indices ahead of a write, and naming the one that a kernel refused."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from stook.core.operation import NDArray, View
+from stook.indexing.access import ABSENT, NOWHERE, ROLLING_MODES, Access, Lookup
+from stook.indexing.locating import check_indices
+from stook.indexing.nest import FIRST_TERM, Nest, Term, loops_of, terms_of
+from stook.ir import Fixed, Step
+from stook.primitives.loops import Loop, Tiling, merge, task_work
+
+_INDEX_WORK = 4
+_SEARCH_CHUNK = 1 << 16
+
+
+def checks(access: Access, x: View, indices: Sequence[View]) -> list[Step]:
+    """Steps that fail if the access would, reading each index once.
+
+    An axis with nothing on it has nowhere to clip or wrap to, so there those modes raise too.
+    """
+    empty = 0 in access.shape
+    if access.mode in ("skip", *ROLLING_MODES) or (empty and access.mode in ("clip", "wrap")):
+        return []
+    followed = {axis for lookup in access.lookups for axis in lookup.follows if axis != NOWHERE}
+    if any(access.shape[axis] == 0 for axis in followed):
+        return []
+    loops = loops_of(access, x, View(x.buffer, (), (), x.dtype).broadcast(access.shape), indices)
+    steps = []
+    for term in terms_of(access, x, indices):
+        if term.mode in ("clip", "wrap"):
+            if term.limit > 0:
+                continue
+            term = term._replace(mode="raise")
+        steps.append(_check(term, loops))
+    return steps
+
+
+def _check(term: Term, loops: Sequence[Loop]) -> Step:
+    own = [Loop(loop.extent, (0, 0, loop.strides[term.stream])) for loop in loops]
+    own = sorted(
+        (loop for loop in own if loop.strides[-1]), key=lambda loop: -abs(loop.strides[-1])
+    )
+    term = term._replace(stream=Fixed(FIRST_TERM), axes=(Loop(1, (0,)),))
+    nest = Nest.of(term.indices, term.indices, merge(own), [term])
+    work = nest.rows * nest.inner.extent * _INDEX_WORK
+    tiling = Tiling.in_order(nest.rows, nest.inner.extent, task_work(work) // _INDEX_WORK)
+    return Step.of(check_indices, nest, tiling, groups=tiling.tiles, work=work)
+
+
+def index_error(name: str, access: Access, indices: Sequence[NDArray], what: str) -> IndexError:
+    for lookup in access.lookups:
+        found = _first_out_of_range(access, lookup, indices[lookup.operand])
+        if found is None:
+            continue
+        value, place = found
+        size, window = access.size(lookup), access.window(lookup)
+        if len(lookup.axes) == 1:
+            where = f"axis {lookup.axes[0]} of size {size}"
+        else:
+            where = f"the {size} elements of axes {lookup.axes}"
+        if window != 1:
+            where += f", with a window of {window}"
+        array = f"index array {lookup.operand}" if len(indices) > 1 else what
+        source = f" ({array}[{', '.join(map(str, place))}])" if place else ""
+        return IndexError(f"{name}: index {value} is out of range for {where}{source}")
+    return IndexError(f"{name}: an index was out of range, and has changed since")
+
+
+def _first_out_of_range(
+    access: Access, lookup: Lookup, array: NDArray
+) -> tuple[int, tuple[int, ...]] | None:
+    key = [
+        slice(lookup.component, lookup.component + 1)
+        if follows == NOWHERE
+        else slice(0, 1 if stride == 0 else None)
+        for follows, stride in zip(lookup.follows, array.strides, strict=True)
+    ]
+    part, limit = array[(*key, ...)], access.limit(lookup)
+    for start in range(0, part.size, _SEARCH_CHUNK):
+        chunk = part.flat[start : start + _SEARCH_CHUNK]
+        wrong = (chunk >= limit) | (chunk < (-limit if access.from_end else 0))
+        if access.mode == "absent":
+            wrong &= chunk != ABSENT
+        if wrong.any():
+            first = int(wrong.argmax())
+            place = np.unravel_index(start + first, part.shape)
+            return int(chunk[first]), tuple(
+                int(p) + k.start for p, k in zip(place, key, strict=True)
+            )
+    return None

@@ -1,0 +1,231 @@
+"""The gather kernels: selection[row, column] = x[row's offset + column's offset], for any strides.
+
+All of them move *cells*: as many bytes as lie together in both arrays, whatever their dtype. They
+work a block of columns at a time, first turning its indices into checked offsets, then moving.
+So the moves have no checks among them, can look ahead, and can reuse the offsets for every row
+that has the same indices.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from stook.core.operation import CACHE_LINE
+from stook.indexing.folding import Fold
+from stook.indexing.locating import locate_columns, locate_row, read_indices, shift
+from stook.indexing.nest import SELECTION, Nest, X
+from stook.ir import BOOL, I64, U8, Address, Builder, Fixed, Operand, Pointer, Size, Type, Value
+from stook.primitives.copying import copy_both_ends, copy_bytes, copy_lines, repeat_item
+from stook.primitives.loops import Tiling, walk
+
+BLOCK = 2048  # columns located at a time: 16 KiB of offsets, which stay in L1
+MAX_AHEAD = 32
+SHARES = 16
+
+
+class Fill(NamedTuple):
+    item: Address
+    itemsize: Size
+
+
+class Job(NamedTuple):
+    nest: Nest
+    tiling: Tiling
+    cell: Size
+    block: Size  # columns to locate at a time, up to BLOCK
+    fold: Fold
+    same_columns: Size  # 1 if all of a tile's blocks have the same offsets
+    ahead: Size  # how many cells ahead to prefetch, up to MAX_AHEAD; 0 if x is in the cache
+    next_row: Size  # bytes of x to prefetch from where the next run starts
+    fill: Fill | None
+
+
+class Run(NamedTuple):
+    """Cells to move, from `x + offsets[j]` to `target + j * stride`."""
+
+    x: Pointer
+    offsets: Pointer
+    target: Pointer
+    stride: Value
+    cells: Value
+
+    def source(self, j: Operand) -> Pointer:
+        return self.x + self.offsets[j]
+
+
+class Pieces(NamedTuple):
+    """Of one long row. The last takes what is left over."""
+
+    number: Size
+    size: Size
+
+
+def copy_rows(k: Builder, job: Job, pieces: Pieces, cached_shares: Size | None) -> None:
+    """Cells of a line or more: aligned stores, while the same line of a later row is prefetched.
+
+    Long rows are cut into pieces, and one piece of every row is copied before the next. That
+    gives a few huge rows to many threads, and keeps rows that repeat in the cache. With
+    `cached_shares`, only that many of every `SHARES` tasks write to the cache; the rest stream.
+    """
+    tiles = job.tiling.tiles
+    piece = k.group // tiles
+    for run in _runs(k, job, k.group % tiles):
+        for j in k.range(0, run.cells):
+            row = run.target + j * run.stride
+            skew = row.to_integer() & (CACHE_LINE - 1)  # cut where the target's lines end
+            start = k.select(piece == 0, 0, piece * pieces.size - skew)
+            stop = k.select(piece == pieces.number - 1, job.cell, (piece + 1) * pieces.size - skew)
+            target, source, size = row + start, run.source(j) + start, stop - start
+            upcoming = run.source(j + job.ahead) + start
+            upcoming.prefetch()
+            streams = cached_shares is not None
+            with k.when(
+                k.group % SHARES >= cached_shares if cached_shares is not None else job.ahead > 0
+            ):
+                (upcoming + (size - 1)).prefetch()
+                copy_lines(k, target, source, size, streams=streams, upcoming=upcoming)
+            with k.otherwise():
+                copy_bytes(k, target, source, size)
+
+
+def copy_short_rows(k: Builder, job: Job, width: Fixed) -> None:
+    """Cells of `width` to 2 * `width` bytes: two overlapping moves each, and no inner loop."""
+    for run in _runs(k, job, k.group):
+        for j in k.range(0, run.cells):
+            with k.when(job.ahead > 0):
+                upcoming = run.source(j + job.ahead)
+                for offset in (*range(0, width + 1, CACHE_LINE), job.cell - 1):
+                    (upcoming + offset).prefetch()
+            copy_both_ends(run.target + j * run.stride, run.source(j), job.cell, width)
+
+
+def gather_elements(k: Builder, job: Job, type: Type) -> None:
+    """Cells of 1, 2, 4 or 8 bytes that are neighbours in the result: one store for a vector."""
+    for run in _runs(k, job, k.group):
+        for j, lanes in k.strips(0, run.cells, min(k.target.lanes(type), 8)):
+            with k.when(job.ahead > 0):
+                for lane in range(lanes):
+                    run.source(j + job.ahead + lane).prefetch()
+            offsets = [run.offsets[j + lane] for lane in range(lanes)]
+            run.target.of(type).at(j).store(run.x.of(type).gather(offsets))
+
+
+def permute_elements(k: Builder, job: Job, type: Type, parts: Fixed) -> None:
+    """The same, where a row of `x` fits in `parts` pairs of registers: permutes replace loads."""
+    lanes, (term,) = k.target.lanes(type), job.nest.column_terms
+    inside = [k.iota(2 * lanes, type) + 2 * lanes * p < term.limit.to(type) for p in range(parts)]
+    for run in _runs(k, job, k.group, position_type=type):
+        row = run.x.of(type)
+        table = [row.at(2 * lanes * p).load(2 * lanes, inside[p]) for p in range(parts)]
+
+        def pick(j: Value, table: list[Value] = table, positions: Pointer = run.offsets) -> Value:
+            order = positions.at(j).load(lanes)
+            picked = k.permute(table[0], order)
+            for p in range(1, parts):
+                picked = k.select(order >= 2 * lanes * p, k.permute(table[p], order), picked)
+            return picked
+
+        whole = run.cells & -lanes
+        for j in k.range(0, whole, lanes):
+            run.target.of(type).at(j).store(pick(j))
+        rest = k.iota(lanes, type) < (run.cells - whole).to(type)
+        run.target.of(type).at(whole).store(pick(whole), rest)
+
+
+def fill_elements(k: Builder, nest: Nest, tiling: Tiling, type: Type, streams: bool) -> None:
+    """One element of `x`, over a contiguous result."""
+    tile, lanes = tiling.tile(k, k.group), k.target.lanes(type)
+    out, value = nest.selection.of(type), nest.x.of(type).load()
+    address = out.at(tile.first).to_integer()
+    aligned = k.min(tile.first + (-address & (CACHE_LINE - 1)) // type.bytes, tile.last)
+    for j in k.range(tile.first, aligned):
+        out[j] = value
+    for j, count in k.strips(aligned, tile.last, lanes):
+        with k.when((address % type.bytes == 0) & (streams and count > 1)):
+            out.at(j).stream(k.splat(value, count))
+        with k.otherwise():
+            out.at(j).store(k.splat(value, count))
+
+
+def rotate_rows(k: Builder, nest: Nest, tiling: Tiling, cell: Size, streams: bool) -> None:
+    """Roll, where the rolled axis is contiguous in both arrays: each row is two plain copies."""
+    tile, (term,) = tiling.tile(k, k.group), nest.column_terms
+    for row in walk(k, nest.outer, tile):
+        by = shift(k, term, read_indices(k, term, row[term.stream], k.constant(0), 1))
+        seam = k.clamp(by, tile.first, tile.last)
+        for first, last, back in ((tile.first, seam, by - term.limit), (seam, tile.last, by)):
+            target = nest.selection + (row[SELECTION] + first * cell)
+            source = nest.x + (row[X] + (first - back) * cell)
+            copy_bytes(k, target, source, (last - first) * cell, streams=streams)
+
+
+def _runs(k: Builder, job: Job, number: Value, position_type: Type | None = None) -> Iterator[Run]:
+    """The cells of tile `number`. With `position_type`, offsets count elements of that type."""
+    nest, tile = job.nest, job.tiling.tile(k, number)
+    stride = nest.inner.strides[SELECTION]
+    fold, block = job.fold, _Block(k, job, position_type)
+    skipped, block_stride = fold.advance(k, tile.first), fold.advance(k, job.block)
+    next_run = k.select(fold.columns > 0, block_stride, nest.outer[-1].strides[X])
+    for row in walk(k, nest.outer, tile):
+        offset, row_usable = locate_row(k, nest, row)
+        start_in_x = k.var(offset + skipped)
+        for first in k.range(tile.first, tile.last, job.block):
+            count = k.min(job.block, tile.last - first)
+            x = nest.x + start_in_x
+            start_in_x += block_stride
+            for line in k.range(0, job.next_row, CACHE_LINE):
+                (x + (next_run + line)).prefetch()
+            with k.when(~block.is_current):
+                block.locate(row, first, count)
+                block.is_current.set(job.same_columns != 0)
+            target = nest.selection + (row[SELECTION] + first * stride)
+            run = Run(x, block.offsets, target, stride, count)
+            yield run
+            if job.fill is not None:
+                _fill_skipped(k, run, job.cell, job.fill, block, row_usable)
+
+
+class _Block:
+    """The checked offsets of a block of columns, in local memory."""
+
+    def __init__(self, k: Builder, job: Job, position_type: Type | None) -> None:
+        self.k, self.job, self.position_type = k, job, position_type
+        self.offsets = k.local(BLOCK + MAX_AHEAD, position_type or I64)
+        self.usable = k.local(BLOCK, U8)
+        self.is_current, self.all_usable = k.var(k.constant(0, BOOL)), k.var(k.constant(1, BOOL))
+        self.places = job.fold.pattern(k, job.block)
+
+    def locate(self, row: list[Value], first: Value, count: Value) -> None:
+        k, job, fold = self.k, self.job, self.job.fold
+        self.all_usable.set(1)
+        # Where folded rows share their indices, the first row is located and the others follow it.
+        repeats = (fold.columns > 0) & (job.same_columns != 0)
+        first, located = k.select(repeats, 0, first), k.select(repeats, fold.columns, count)
+        for j, lanes in k.strips(0, located, k.target.lanes(I64)):
+            found, usable = locate_columns(k, job.nest, row, first + j, lanes)
+            offsets = k.var(found)
+            with k.when(fold.columns > 0):
+                offsets += self.places.at(j).load(lanes)
+            type = self.position_type
+            self.offsets.at(j).store(offsets if type is None else (offsets // type.bytes).to(type))
+            if job.fill is not None:
+                self.usable.at(j).store(usable.to(U8))
+                self.all_usable.set(self.all_usable & ~k.any(~usable))
+        if self.position_type is None:
+            for j in k.range(located, count):
+                self.offsets[j] = self.offsets[j - located] + fold.row_stride
+                if job.fill is not None:
+                    self.usable[j] = self.usable[j - located]
+        # Looking past the end should find a harmless address, not whatever the stack held.
+        self.offsets.at(count).store(k.splat(self.offsets[count - 1], MAX_AHEAD))
+
+
+def _fill_skipped(
+    k: Builder, run: Run, cell: Value, fill: Fill, block: _Block, row_usable: Value
+) -> None:
+    """Skipped cells were copied from a harmless place like any other; now overwrite them."""
+    with k.when(~(row_usable & block.all_usable)):
+        for j in k.range(0, run.cells):
+            with k.when(~row_usable | (block.usable[j] == 0)):
+                repeat_item(k, run.target + j * run.stride, cell, *fill)

@@ -1,0 +1,204 @@
+"""Chooses a gather's kernel, tiles and prefetch distance from its strides and sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from stook.core.operation import CACHE_LINE, View
+from stook.indexing import gather_kernels as kernels
+from stook.indexing.access import ROLLING_MODES, SKIPPING_MODES, Access
+from stook.indexing.checking import checks
+from stook.indexing.folding import Fold, folded
+from stook.indexing.gather_kernels import BLOCK, MAX_AHEAD, SHARES, Fill, Job, Pieces
+from stook.indexing.nest import FIRST_TERM, SELECTION, Nest, X, first_element, loops_of, terms_of
+from stook.ir import Fixed, Step, Target, Type
+from stook.primitives import copying
+from stook.primitives.loops import Tiling, ceil_div, merge, task_work
+from stook.runtime.cpu.targets import host_target
+
+CELL_WORK = 12  # locating a cell costs about as much as copying this many bytes
+SHORT_ROW_BYTES = 256  # up to here, straight-line moves beat a loop's mispredicted exit
+CACHED_BYTES = 512 << 10  # within this reach, prefetching only adds work
+PREFETCH_BYTES = 4096  # about what memory delivers in the time that one miss takes
+NEXT_ROW_BYTES = 16 << 10  # a longer next row would push the current one out of L1
+TRANSPOSED_COLUMNS = 32  # lines of a transposed x in use at once; more would evict each other
+REUSED_BYTES = 512 << 10  # the pieces of rows that repeat should fit in L2 together
+PIECE_BYTES = (8 << 10, 64 << 10)  # shorter pieces defeat the hardware's prefetcher
+MAX_TABLE_PARTS = 4  # past this, a chain of permutes loses to loads
+
+
+def plan_gather(
+    access: Access,
+    x: View,
+    indices: Sequence[View],
+    result: View,
+    fill: View | None = None,
+    check_first: bool = False,
+) -> list[Step]:
+    if result.size * result.dtype.itemsize == 0:
+        return checks(access, x, indices)
+    if any(access.limit(lookup) == 0 for lookup in access.lookups):
+        return checks(access, x, indices) + (plan_copy(fill, result) if fill else [])
+
+    loops = loops_of(access, x, result, indices)
+    loops = merge(sorted(loops, key=lambda loop: -abs(loop.strides[SELECTION])))
+    cell, last = x.dtype.itemsize, loops[-1].strides if loops else ()
+    if last[:FIRST_TERM] == (cell, cell) and not any(last[FIRST_TERM:]):
+        cell *= loops.pop().extent
+    nest = Nest.of(first_element(access, x), result.buffer, loops, terms_of(access, x, indices))
+    filler = Fill(fill.buffer, x.dtype.itemsize) if fill and access.mode in SKIPPING_MODES else None
+    job, target = _job(nest, cell, filler), host_target()
+    step = next(filter(None, (strategy(job, target) for strategy in STRATEGIES)))
+    return [*checks(access, x, indices), step] if check_first else [step]
+
+
+def plan_copy(source: View, target: View) -> list[Step]:
+    """A gather with no indices: copies, transposes and broadcasts."""
+    return plan_gather(Access.whole(target.shape), source.broadcast(target.shape), (), target)
+
+
+def _job(nest: Nest, cell: int, fill: Fill | None) -> Job:
+    next_row, same_columns = _next_row(nest, cell), nest.repeats_columns
+    # Elements come with their neighbours' lines, but each longer cell is a miss of its own.
+    in_cache = nest.reach * (nest.rows if cell > 8 else 1) <= CACHED_BYTES
+    nest, fold = folded(nest, or_repeated=True) if cell <= SHORT_ROW_BYTES else (nest, Fold())
+    rows, columns, block = nest.rows, nest.inner.extent, BLOCK
+    cells = task_work(rows * columns * (cell + CELL_WORK)) // (cell + CELL_WORK)
+    if fold.columns:
+        block = min(fold.block, columns)
+        tiling = Tiling.in_order(rows, columns, cells, multiple=block)
+        adjacent = next_row == fold.row_stride
+        next_row = min(block // fold.columns * next_row, NEXT_ROW_BYTES) if adjacent else 0
+    else:
+        tiling = Tiling.in_order(rows, columns, cells)
+        transposed = not nest.column_terms and cell < CACHE_LINE <= abs(nest.inner.strides[X])
+        if transposed and rows > 1 and columns > TRANSPOSED_COLUMNS:
+            tiling = Tiling.of(rows, columns, cells // TRANSPOSED_COLUMNS, TRANSPOSED_COLUMNS, True)
+        if tiling.tile_columns > BLOCK:
+            same_columns, next_row = False, 0
+    ahead = 0 if in_cache or next_row else max(1, min(PREFETCH_BYTES // cell, MAX_AHEAD))
+    return Job(nest, tiling, cell, block, fold, int(same_columns), ahead, next_row, fill)
+
+
+def _next_row(nest: Nest, cell: int) -> int:
+    """Indices jump about in a row, which hides from the hardware that the rows come in order."""
+    if nest.row_terms or len(nest.column_terms) != 1 or nest.outer[-1].strides[X] == 0:
+        return 0
+    (term,) = nest.column_terms
+    span: int = term.limit * term.axes[0].strides[0]
+    mostly_read = nest.inner.extent * max(cell, CACHE_LINE) >= span
+    return span if mostly_read and 0 < span <= NEXT_ROW_BYTES else 0
+
+
+def _result_bytes(job: Job) -> int:
+    size: int = job.tiling.rows * job.tiling.columns * job.cell
+    return size
+
+
+def _streams(job: Job, run_bytes: int) -> bool:
+    return _result_bytes(job) >= copying.STREAMED_BYTES and run_bytes >= copying.STREAMED_RUN_BYTES
+
+
+def _are_elements(job: Job) -> bool:
+    inner = job.nest.inner
+    return job.cell in (1, 2, 4, 8) and (inner.strides[SELECTION] == job.cell or inner.extent == 1)
+
+
+def _step(
+    kernel: Callable[..., None],
+    job: Job,
+    *arguments: object,
+    pieces: int = 1,
+    streams: bool = False,
+) -> Step:
+    rows, columns = job.tiling.rows, job.tiling.columns
+    note = f"{rows:,} x {columns:,} cells of {job.cell:,} bytes" + ", streamed" * streams
+    work = rows * columns * (job.cell + CELL_WORK)
+    return Step.of(kernel, job, *arguments, groups=job.tiling.tiles * pieces, work=work, note=note)
+
+
+def _plain_copies(
+    kernel: Callable[..., None], job: Job, run_bytes: int, *arguments: object
+) -> Step:
+    """For kernels that locate nothing cell by cell."""
+    rows, columns = job.tiling.rows, job.tiling.columns
+    work = _result_bytes(job) + 2 * rows * CELL_WORK
+    tiling = Tiling.in_order(rows, columns, task_work(work) // job.cell)
+    streams = _streams(job, run_bytes) and _result_bytes(job) > copying.CACHE_BYTES
+    return Step.of(kernel, job.nest, tiling, *arguments, streams, groups=tiling.tiles, work=work)
+
+
+def _rotation(job: Job, target: Target) -> Step | None:
+    nest, cell = job.nest, job.cell
+    if len(nest.column_terms) != 1 or nest.column_terms[0].mode not in ROLLING_MODES:
+        return None
+    if nest.inner.strides != (0, cell, 0, 1) or nest.column_terms[0].axes[0].strides != (cell,):
+        return None
+    if cell >= PIECE_BYTES[1]:
+        return None
+    return _plain_copies(kernels.rotate_rows, job, nest.inner.extent * cell // 2, cell)
+
+
+def _filling(job: Job, target: Target) -> Step | None:
+    nest = job.nest
+    if nest.column_terms or nest.rows > 1 or nest.inner.strides[X] or job.fold.columns:
+        return None
+    if not _are_elements(job) or nest.inner.extent == 1:
+        return None
+    return _plain_copies(kernels.fill_elements, job, _result_bytes(job), Type.raw(job.cell))
+
+
+def _permutation(job: Job, target: Target) -> Step | None:
+    nest, type = job.nest, Type.raw(4)
+    if not (target.isa == "avx512" and _are_elements(job) and job.cell == type.bytes):
+        return None
+    if len(nest.column_terms) != 1 or nest.inner.strides[X] != 0 or job.fold.columns:
+        return None
+    (term,) = nest.column_terms
+    needed = ceil_div(term.limit, 2 * target.lanes(type))
+    if len(term.axes) > 1 or term.axes[0].strides != (job.cell,) or needed > MAX_TABLE_PARTS:
+        return None
+    if nest.inner.extent < target.lanes(type):
+        return None
+    return _step(kernels.permute_elements, job, type, Fixed(1 if needed == 1 else MAX_TABLE_PARTS))
+
+
+def _elements(job: Job, target: Target) -> Step | None:
+    return _step(kernels.gather_elements, job, Type.raw(job.cell)) if _are_elements(job) else None
+
+
+def _short_rows(job: Job, target: Target) -> Step | None:
+    if job.cell > SHORT_ROW_BYTES:
+        return None
+    width = 1 << max(0, (job.cell - 1).bit_length() - 1)
+    return _step(kernels.copy_short_rows, job, Fixed(width))
+
+
+def _rows(job: Job, target: Target) -> Step:
+    nest, cell, size = job.nest, job.cell, _result_bytes(job)
+    streams, piece, cached_shares = _streams(job, cell), PIECE_BYTES[1], SHARES
+    if streams:
+        read = min(size, (nest.reach + cell) * nest.rows) if nest.column_terms else size
+        cached_shares = SHARES * max(0, copying.CACHE_BYTES - read) // size
+        if len(nest.column_terms) == 1 and nest.inner.extent > nest.column_terms[0].limit:
+            piece = min(max(REUSED_BYTES // nest.column_terms[0].limit, PIECE_BYTES[0]), piece)
+    if cell >= copying.BLOCK_MOVE_BYTES:
+        job = job._replace(ahead=int(streams))
+    count = 1 if job.fill is not None else max(1, cell // piece)
+    piece = cell // count & -CACHE_LINE
+    if count > 1:
+        cells = task_work(size) // piece
+        job = job._replace(tiling=Tiling.in_order(nest.rows, nest.inner.extent, cells))
+    arguments = (Pieces(count, piece), cached_shares if streams else None)
+    return _step(kernels.copy_rows, job, *arguments, pieces=count, streams=streams)
+
+
+# Most specialised first. The last two take any strides, and between them any cell.
+STRATEGIES: Sequence[Callable[[Job, Target], Step | None]] = (
+    _rotation,
+    _filling,
+    _permutation,
+    _elements,
+    _short_rows,
+    _rows,
+)

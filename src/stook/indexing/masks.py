@@ -1,0 +1,217 @@
+"""The operations on masks: tallying one, listing its positions, and compacting by it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from stook.core import intake
+from stook.core.dispatch import invoke
+from stook.core.operation import (
+    Array,
+    DType,
+    NDArray,
+    Operation,
+    Shaped,
+    Site,
+    Spelling,
+    Tensor,
+    View,
+)
+from stook.indexing import mask_kernels as kernels
+from stook.indexing.access import Access, Lookup, Walk
+from stook.indexing.gather_planner import plan_copy, plan_gather
+from stook.indexing.mask_kernels import TALLY_EXTRA, Mask
+from stook.ir import Step, Type
+from stook.primitives.loops import Loop, ceil_div, merge, task_work
+from stook.runtime.program import Program
+
+FLAT_CHUNKS = 64  # a constant, so that the tally's shape does not depend on a symbolic size
+_CHUNK_MULTIPLE = 64  # whole vectors
+_MIN_CHUNK = 4096
+INT64 = np.dtype(np.int64)
+
+
+class Cut(NamedTuple):
+    """How a mask is cut into chunks, and how many entries the result has room for."""
+
+    by_rows: bool  # a chunk for each row of a (batch, length) mask, tallied in int32
+    size: int = 0
+    is_static: bool = False  # the size is the caller's, not the mask's, so vmap can map the mask
+    problem_axes: int = 0
+
+
+class Tally(Operation[Cut]):
+    """The mask's tally: see `mask_kernels`."""
+
+    name = "tally"
+    measures = True
+
+    def result(self, cut: Cut, operands: Sequence[Shaped]) -> Shaped:
+        shape = operands[0].shape
+        chunks = shape[-2] if cut.by_rows else FLAT_CHUNKS
+        dtype = np.dtype(np.int32) if cut.by_rows else INT64
+        return Shaped((*shape[: cut.problem_axes], chunks + TALLY_EXTRA), dtype)
+
+    def program(self, cut: Cut, site: Site) -> Program:
+        steps, mask, groups = _read(cut, site, site.operands[0], site.result, entry_work=1)
+        work, problems = site.operands[0].size * mask.type.bytes, math.prod(site.result.shape[:-1])
+        return [
+            *steps,
+            Step.of(kernels.count_chunks, mask, groups=groups, work=work),
+            Step.of(kernels.sum_counts, mask, groups=problems, work=site.result.size),
+        ]
+
+    def failure(self, name: str, cut: Cut, operands: Sequence[NDArray]) -> Exception:
+        return ValueError(f"{name}: the mask keeps more entries than int32 offsets can count")
+
+    def batch(
+        self, cut: Cut, operands: Sequence[Tensor], batched: Sequence[bool], size: int
+    ) -> Tensor:
+        if not cut.is_static:
+            return super().batch(cut, operands, batched, size)
+        return _for_each_problem(self, cut, operands)
+
+
+class Positions(Operation[Cut]):
+    """The flat positions that a mask keeps, then `ABSENT`. Operands: the mask and its tally."""
+
+    name = "positions"
+
+    def result(self, cut: Cut, operands: Sequence[Shaped]) -> Shaped:
+        return Shaped((*operands[0].shape[: cut.problem_axes], cut.size), INT64)
+
+    def program(self, cut: Cut, site: Site) -> Program:
+        entries, tally = site.operands
+        return _list_positions(cut, site, entries, tally, site.result)
+
+    def failure(self, name: str, cut: Cut, operands: Sequence[NDArray]) -> Exception:
+        kept = int(operands[1][..., -TALLY_EXTRA].max())
+        if kept > cut.size:
+            return ValueError(f"{name}: the mask keeps {kept} entries, but size is {cut.size}")
+        return super().failure(name, cut, operands)
+
+    def batch(
+        self, cut: Cut, operands: Sequence[Tensor], batched: Sequence[bool], size: int
+    ) -> Tensor:
+        return _for_each_problem(self, cut, operands)  # the tally is batched as its mask is
+
+
+class Compact(Operation[Cut]):
+    """x[mask], for a mask over the first axes. Operands: x, the mask and its tally."""
+
+    name = "compact"
+
+    def result(self, cut: Cut, operands: Sequence[Shaped]) -> Shaped:
+        x, mask, _ = operands
+        return Shaped((cut.size, *x.shape[len(mask.shape) :]), x.dtype)
+
+    def program(self, cut: Cut, site: Site) -> Program:
+        (x, entries, tally), result = site.operands, site.result
+        rank, itemsize = len(entries.shape), x.dtype.itemsize
+        if result.size * itemsize == 0:
+            return []
+        loops = [Loop(size, (stride,)) for size, stride in zip(x.shape, x.strides, strict=True)]
+        masked, cell = merge(loops[:rank]), itemsize * math.prod(x.shape[rank:])
+        together = all(loop.strides == (itemsize,) for loop in merge(loops[rank:]))
+        if cell in (1, 2, 4, 8) and together and len(masked) == 1:
+            steps, mask, groups = _read(cut, site, entries, tally, entry_work=cell)
+            stride = None if masked[0].strides == (cell,) else masked[0].strides[0]
+            arguments = (mask, result.buffer, cut.size, x.buffer, stride, Type.raw(cell))
+            work = entries.size * (cell + 1)
+            return [
+                *steps,
+                Step.of(kernels.compress_elements, *arguments, groups=groups, work=work),
+            ]
+        positions = site.scratch.array((cut.size,), INT64)
+        access = first_axes(x.shape, rank, cut.size, "raise")
+        listing = _list_positions(cut, site, entries, tally, positions)
+        return [*listing, *plan_gather(access, x, [positions], result)]
+
+
+TALLY, POSITIONS, COMPACT = Tally(), Positions(), Compact()
+_TALLY, _POSITIONS = Spelling("at", TALLY), Spelling("at", POSITIONS)
+_BATCHED: dict[Operation[Cut], Spelling] = {
+    operation: Spelling("unpad", operation) for operation in (TALLY, POSITIONS)
+}
+_FLAT = (Cut(by_rows=False),)
+
+
+def first_axes(x: tuple[int, ...], rank: int, count: int, mode: str) -> Access:
+    """`count` flat indices into the first `rank` axes."""
+    walks = (*[Walk()] * rank, *map(Walk, range(1, 1 + len(x) - rank)))
+    return Access(x, (count, *x[rank:]), walks, (Lookup(0, tuple(range(rank)), (0,)),), mode)
+
+
+def tally_of(mask: Array) -> tuple[Array, int]:
+    """The tally of a mask taken flat, and how many entries it keeps."""
+    tally = invoke(_TALLY, _FLAT, (mask,))
+    return tally, intake.read_count(tally, FLAT_CHUNKS)
+
+
+def positions_of(mask: Array) -> Array:
+    """`np.flatnonzero(mask)`."""
+    tally, count = tally_of(mask)
+    return invoke(_POSITIONS, (Cut(False, count),), (mask, tally))
+
+
+def is_mask_dtype(dtype: DType) -> bool:
+    return (dtype.kind in "biuf" and dtype.itemsize <= 8) or dtype.name == "bfloat16"
+
+
+def _for_each_problem(operation: Operation[Cut], cut: Cut, operands: Sequence[Tensor]) -> Tensor:
+    more = cut._replace(problem_axes=cut.problem_axes + 1)
+    return invoke(_BATCHED[operation], (more,), tuple(operands))
+
+
+def _list_positions(cut: Cut, site: Site, entries: View, tally: View, out: View) -> list[Step]:
+    steps, mask, groups = _read(cut, site, entries, tally, entry_work=4)
+    arguments, problems = (mask, out.buffer, cut.size), math.prod(tally.shape[:-1])
+    steps.append(
+        Step.of(kernels.compress_positions, *arguments, groups=groups, work=4 * entries.size)
+    )
+    if cut.by_rows:
+        steps.append(Step.of(kernels.mark_absent, *arguments, groups=problems, work=0))
+    return steps
+
+
+def _read(
+    cut: Cut, site: Site, entries: View, tally: View, entry_work: int
+) -> tuple[list[Step], Mask, int]:
+    """Steps that make the mask and tally contiguous, the kernels' record, and their tasks."""
+    steps = []
+    dense = []
+    for view in (entries, tally):
+        dense.append(view if view.is_dense else site.scratch.array(view.shape, view.dtype))
+        steps += [] if view.is_dense else plan_copy(view, dense[-1])
+    dtype, size = entries.dtype, math.prod(entries.shape[cut.problem_axes :])
+    if cut.by_rows:
+        chunks, length = entries.shape[-2:]
+    else:
+        length = ceil_div(size, FLAT_CHUNKS * _CHUNK_MULTIPLE) * _CHUNK_MULTIPLE
+        chunks, length = FLAT_CHUNKS, max(length, _MIN_CHUNK)
+    all_chunks = chunks * math.prod(entries.shape[: cut.problem_axes])
+    per_task = ceil_div(task_work(entries.size * entry_work), max(1, length * entry_work))
+    mask = Mask(
+        entries=dense[0].buffer,
+        type=Type.raw(dtype.itemsize),
+        significant=_significant_bits(dtype),
+        size=size,
+        chunks=chunks,
+        length=length,
+        all_chunks=all_chunks,
+        chunks_per_task=per_task,
+        tallies=dense[1].buffer,
+        tally_type=Type("int", 8 * tally.dtype.itemsize),
+    )
+    return steps, mask, ceil_div(all_chunks, per_task)
+
+
+def _significant_bits(dtype: DType) -> int:
+    if dtype.kind in "biu":
+        return -1
+    sign = 8 * dtype.itemsize - 1 if dtype.isnative else 7
+    return ~(1 << sign) if sign < 63 else (1 << 63) - 1

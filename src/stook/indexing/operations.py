@@ -1,0 +1,250 @@
+"""Gather and scatter, each with its program and its rules. Each one's rules call the other."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from stook.core import intake
+from stook.core.arguments import is_one
+from stook.core.dispatch import invoke
+from stook.core.operation import NDArray, Operation, Saved, Shape, Shaped, Site, Spelling, Tensor
+from stook.indexing.access import ROLLING_MODES, SKIPPING_MODES, Access
+from stook.indexing.checking import index_error
+from stook.indexing.gather_planner import plan_gather
+from stook.indexing.scatter_planner import Request
+from stook.indexing.segment_planner import plan_reduction
+from stook.runtime.program import Program
+
+
+class Gather(Operation[Access]):
+    """result[p] = x[access(p)]. Operands: x, the index arrays, and a 0-d fill if any is skipped."""
+
+    name = "gather"
+
+    def result(self, access: Access, operands: Sequence[Shaped]) -> Shaped:
+        return Shaped(access.shape, operands[0].dtype)
+
+    def program(self, access: Access, site: Site) -> Program:
+        x, *indices = site.operands
+        fill = indices.pop() if access.mode in SKIPPING_MODES else None
+        return plan_gather(access, x, indices, site.result, fill, site.keep_on_failure)
+
+    def failure(self, name: str, access: Access, operands: Sequence[NDArray]) -> Exception:
+        indices = operands[1:-1] if access.mode in SKIPPING_MODES else operands[1:]
+        return index_error(name, access, indices, "indices")
+
+    def jvp(self, access: Access, saved: Saved, tangents: Sequence[Tensor | None]) -> Tensor:
+        return gather(access, tangents[0], _indices(access, saved))
+
+    def vjp(self, access: Access, saved: Saved, gradient: Tensor) -> Sequence[Tensor | None]:
+        if access.mode in ROLLING_MODES:
+            back = access._replace(mode="unroll" if access.mode == "roll" else "roll")
+            return [gather(back, gradient, _indices(access, saved))]
+        return [scatter(Scattering(access, "sum"), 0, gradient, _indices(access, saved))]
+
+    def batch(
+        self, access: Access, operands: Sequence[Tensor], batched: Sequence[bool], size: int
+    ) -> Tensor:
+        x, *rest = operands
+        x_too = batched[0] or access.mode in ROLLING_MODES  # a roll keeps the shape of x
+        x = x.expand(size, *access.x_shape) if x_too else x
+        return invoke(_GATHER, (access.batched(size, x_too, batched[1:]),), (x, *rest))
+
+
+class Scattering(NamedTuple):
+    access: Access
+    reduce: str  # a public one, or "arg": the first position whose update equals x, else -1
+    include_self: bool = True
+    grouped: bool = False  # the last operand is the array of a `Segments`
+
+
+class Scatter(Operation[Scattering]):
+    """result = x, then result[access(p)] (reduce)= updates[p], in the order of p.
+
+    Operands: x (0-d if it is one value throughout), the updates, and the index arrays.
+    """
+
+    name = "scatter"
+    data_operands = 2
+    works_in_place = True
+
+    def result(self, how: Scattering, operands: Sequence[Shaped]) -> Shaped:
+        dtype = np.dtype(np.int64) if how.reduce == "arg" else operands[0].dtype
+        return Shaped(how.access.x_shape, dtype)
+
+    def program(self, how: Scattering, site: Site) -> Program:
+        x, updates, *indices = site.operands
+        packed = indices.pop() if how.grouped else None
+        request = Request(
+            access=how.access,
+            reduce=how.reduce,
+            include_self=how.include_self,
+            x=x.broadcast(site.result.shape),
+            updates=updates.broadcast(how.access.shape),
+            indices=indices,
+            result=site.result,
+            scratch=site.scratch,
+            in_place=site.in_place,
+            check_first=site.keep_on_failure,
+        )
+        return plan_reduction(request, packed)
+
+    def failure(self, name: str, how: Scattering, operands: Sequence[NDArray]) -> Exception:
+        indices = operands[2:-1] if how.grouped else operands[2:]
+        return index_error(name, how.access, indices, "ids" if "segment" in name else "indices")
+
+    def needs_values(self, how: Scattering) -> bool:
+        return how.reduce in ("prod", "min", "max", "logsumexp")
+
+    # To first order a scatter is a weighted sum: d result = a * dx + scatter_sum(b * d updates).
+
+    def jvp(self, how: Scattering, saved: Saved, tangents: Sequence[Tensor | None]) -> Tensor:
+        weigh_x, weigh_updates = _weights(how, saved, conjugate=False)
+        x, updates = tangents[:2]
+        base = 0 if x is None else weigh_x(x.expand(how.access.x_shape))
+        if updates is None:
+            return base.clone()  # type: ignore[union-attr]
+        updates = weigh_updates(
+            intake.astype(updates, saved.shapes[0].dtype).expand(how.access.shape)
+        )
+        return scatter(
+            how._replace(reduce="sum", include_self=True), base, updates, saved.operands[2:]
+        )
+
+    def vjp(self, how: Scattering, saved: Saved, gradient: Tensor) -> Sequence[Tensor | None]:
+        weigh_x, weigh_updates = _weights(how, saved, conjugate=True)
+        x = updates = None
+        if saved.wanted[0]:
+            x = _unbroadcast(weigh_x(gradient), saved.shapes[0].shape)
+        if saved.wanted[1]:
+            updates = weigh_updates(gather(how.access, gradient, _indices(how, saved)))
+            updates = _unbroadcast(updates, saved.shapes[1].shape)
+        return x, updates
+
+    def batch(
+        self, how: Scattering, operands: Sequence[Tensor], batched: Sequence[bool], size: int
+    ) -> Tensor:
+        x, updates, *indices = operands
+        access = how.access.batched(size, True, batched[2:])
+        if batched[0]:
+            x = _with_rank(x, len(access.x_shape))
+        if batched[1]:
+            updates = _with_rank(updates, len(access.shape))
+        return invoke(_SCATTER, (how._replace(access=access),), (x, updates, *indices))
+
+
+GATHER, SCATTER = Gather(), Scatter()
+_GATHER, _SCATTER = Spelling("gather", GATHER), Spelling("scatter", SCATTER)
+
+
+def gather(access: Access, x: Tensor, indices: Sequence[Tensor]) -> Tensor:
+    """Skipped positions give zero."""
+    fill = [_scalar(0, x)] if access.mode in SKIPPING_MODES else []
+    return invoke(_GATHER, (access,), (x, *indices, *fill))
+
+
+def scatter(how: Scattering, x: Tensor | int, updates: Tensor, indices: Sequence[Tensor]) -> Tensor:
+    base = _scalar(x, updates) if isinstance(x, int) else x
+    return invoke(_SCATTER, (how,), (base, updates, *indices))
+
+
+Weigh = Callable[[Tensor], Tensor]
+
+
+def _weights(how: Scattering, saved: Saved, conjugate: bool) -> tuple[Weigh, Weigh]:
+    """How much of a change in x, and in each update, reaches the result."""
+    access, indices = how.access, _indices(how, saved)
+
+    def total(
+        base: Tensor | int, updates: Tensor, through: Access = access, reduce: str = "sum"
+    ) -> Tensor:
+        return scatter(Scattering(through, reduce), base, updates, indices)
+
+    def spread(table: Tensor, through: Access = access) -> Tensor:
+        return gather(through, table, indices)
+
+    if how.reduce == "sum" and how.include_self:
+        return (lambda x: x), (lambda updates: updates)
+    slim = access.without_whole_axes()  # along those, every element is counted alike
+    if how.reduce == "set":
+        turns = intake.tensor_support().arange(math.prod(slim.shape)).reshape(slim.shape)
+        last = total(-1, turns, slim, "set")
+        return (lambda x: x.where(last < 0, 0)), (lambda u: u.where(spread(last, slim) == turns, 0))
+    if how.reduce == "logsumexp":
+        _, values, *_ = saved.operands
+        return (lambda x: x * 0), (lambda u: u * (values - spread(saved.result)).exp())
+
+    counts = total(0, intake.tensor_support().as_tensor("scatter", np.ones((), np.int64)), slim)
+    takes_part = (counts == 0) | how.include_self
+    if how.reduce == "sum":
+        return (lambda x: x.where(takes_part, 0)), (lambda updates: updates)
+    if how.reduce == "mean":
+        return _shared_equally(takes_part, None, counts + takes_part, lambda n: spread(n, slim))
+
+    result = saved.result
+    x, updates = saved.operands[0], saved.operands[1].to(result.dtype).expand(access.shape)
+    if how.reduce in ("min", "max"):
+        x_ties = takes_part & ((x == result) | x.isnan())
+        ties = (updates == spread(result.detach())) | updates.isnan()
+        return _shared_equally(x_ties, ties, total(x_ties.int(), ties), spread)
+
+    # A factor's weight is the product of the others. Zeros are kept apart from the division,
+    # but stay in the expression, so that second derivatives are right too.
+    x = x.where(takes_part, 1)
+    nonzero = total(x.where(x != 0, 1), updates.where(updates != 0, 1), reduce="prod")
+    zeros = total((x == 0).int(), updates == 0)
+    zeros_sum = total(x.where(x == 0, 0), updates.where(updates == 0, 0))
+
+    def others(factor: Tensor, nonzero: Tensor, zeros: Tensor, zeros_sum: Tensor) -> Tensor:
+        is_zero = factor == 0
+        other_zeros = zeros - is_zero.int()
+        vanishing = (zeros_sum - factor.where(is_zero, 0)).where(other_zeros == 1, 0)
+        weight = nonzero / factor.where(~is_zero, 1) * vanishing.where(other_zeros > 0, 1)
+        return weight.conj() if conjugate else weight
+
+    tables = (nonzero, zeros, zeros_sum)
+    return (
+        lambda change: (change * others(x, *tables)).where(takes_part, 0),
+        lambda change: change * others(updates, *map(spread, tables)),
+    )
+
+
+def _shared_equally(
+    x_shares: Tensor, update_shares: Tensor | None, sharers: Tensor, spread: Weigh
+) -> tuple[Weigh, Weigh]:
+    def divided(change: Tensor, count: Tensor) -> Tensor:
+        wide = change.float() if change.dtype.itemsize < 4 else change  # a half cannot count far
+        return (wide / count.clamp(min=1)).to(change.dtype)
+
+    def weigh_updates(change: Tensor) -> Tensor:
+        share = divided(change, spread(sharers))
+        return share if update_shares is None else share.where(update_shares, 0)
+
+    return (lambda change: divided(change, sharers).where(x_shares, 0)), weigh_updates
+
+
+def _indices(parameters: Access | Scattering, saved: Saved) -> Sequence[Tensor]:
+    if isinstance(parameters, Scattering):
+        return saved.operands[2 : -1 if parameters.grouped else None]
+    return saved.operands[1 : -1 if parameters.mode in SKIPPING_MODES else None]
+
+
+def _scalar(value: int, like: Tensor) -> NDArray:
+    """An ndarray, because under vmap a new tensor would be batched too."""
+    return np.full((), value, intake.dtype_of("scatter", like))
+
+
+def _unbroadcast(gradient: Tensor, shape: Shape) -> Tensor:
+    """`sum_to_size`, which cannot take a size that depends on the data."""
+    added = gradient.ndim - len(shape)
+    axes = [*range(added), *(added + axis for axis, size in enumerate(shape) if is_one(size))]
+    return gradient.sum(axes, keepdim=True).reshape(shape) if axes else gradient
+
+
+def _with_rank(batch: Tensor, rank: int) -> Tensor:
+    """Broadcasting aligns the last axes, so the batch axis needs ones after it."""
+    return batch[(slice(None), *[None] * (rank - batch.ndim))]

@@ -1,0 +1,96 @@
+"""Between a padded batch and its kept rows, end to end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stook.core import intake
+from stook.core.arguments import are_equal, as_count, as_ints, as_scalar
+from stook.core.dispatch import invoke
+from stook.core.operation import Array, Shaped, Spelling
+from stook.core.public import public
+from stook.indexing import masks
+from stook.indexing.access import Access, check_integers
+from stook.indexing.masks import Cut
+from stook.indexing.operations import GATHER, SCATTER, Scattering
+
+
+class Unpadded(NamedTuple):
+    values: Array
+    indices: Array
+    offsets: Array
+    max_length: int
+
+
+@public
+def unpad(x: Array, mask: Array, size: int | None = None) -> Unpadded:
+    """Keep the rows of `x`, of shape (batch, length, ...), where `mask` is nonzero.
+
+    >>> x = np.array([[1, 2, 0], [3, 0, 0]])
+    >>> values, indices, offsets, max_length = stook.unpad(x, mask=x)
+    >>> values.tolist(), indices.tolist(), offsets.tolist(), max_length
+    ([1, 2, 3], [0, 1, 3], [0, 2, 3], 2)
+
+    These are what variable-length attention takes: int64 `indices` into the flattened
+    (batch, length), and int32 `offsets` of each sequence. `size` fixes the number of rows: spare
+    ones are zero, with the index 2**63 - 1, which `pad` skips; too few is a ValueError.
+    """
+    name, convert = "unpad", intake.way_back(x)
+    x, mask = intake.as_array(name, x), intake.as_array(name, mask)
+    if len(x.shape) < 2 or tuple(mask.shape) != tuple(x.shape[:2]):
+        raise ValueError(
+            f"{name}: mask has shape {tuple(mask.shape)}, but must be (batch, length) "
+            f"for x of shape (batch, length, ...) = {tuple(x.shape)}"
+        )
+    if not masks.is_mask_dtype(dtype := intake.dtype_of(name, mask)):
+        raise TypeError(f"{name}: mask must hold booleans or real numbers, not {dtype}")
+    mask, batch = intake.like(name, x, mask), mask.shape[0]
+    tally = invoke(_TALLY, (Cut(True, is_static=size is not None),), (mask,))
+    rows = intake.read_count(tally, batch) if size is None else as_count(name, "size", size)
+    indices = invoke(_POSITIONS, (Cut(True, rows),), (mask, tally))
+    fill = () if size is None else (np.zeros((), intake.dtype_of(name, x)),)
+    arrays = [invoke(_ROWS, (), (x, indices, *fill)), indices, tally[:-1]]
+    values, indices, offsets = arrays if convert is None else map(convert, arrays)
+    return Unpadded(values, indices, offsets, intake.read_count(tally, batch + 1, mask.shape[1]))
+
+
+@public
+def pad(values: Array, indices: Array, shape: Sequence[int], fill_value: Any = 0) -> Array:
+    """Undo `unpad`: put the rows of `values` at flat `indices` into a (batch, length) `shape`.
+
+    >>> stook.pad([1, 2, 3], [0, 1, 3], (2, 3), fill_value=-1).tolist()
+    [[1, 2, -1], [3, -1, -1]]
+    """
+    name = "pad"
+    sizes = as_ints(name, "shape", shape)
+    if len(sizes) != 2 or any(size < 0 for size in sizes):
+        raise ValueError(f"{name}: shape is {sizes}, but must be (batch, length), both 0 or more")
+    fill = as_scalar(name, "fill_value", fill_value, intake.dtype_of(name, values))
+    return invoke(_PAD, (sizes,), (fill, values, indices))
+
+
+def _lower_pad(name: str, operands: Sequence[Shaped], sizes: tuple[int, int]) -> Scattering:
+    _, values, indices = operands
+    check_integers(name, "indices", [indices])
+    if not (
+        len(indices.shape) == 1 and values.shape and are_equal(values.shape[0], indices.shape[0])
+    ):
+        raise ValueError(
+            f"{name}: indices has shape {indices.shape}, but must have one entry for each row "
+            f"of values, of shape {values.shape}"
+        )
+    access = masks.first_axes((*sizes, *values.shape[1:]), 2, indices.shape[0], "absent")
+    return Scattering(access, "set")
+
+
+def _lower_rows(name: str, operands: Sequence[Shaped]) -> Access:
+    x, indices, *fill = operands
+    return masks.first_axes(x.shape, 2, indices.shape[0], "skip" if fill else "raise")
+
+
+_TALLY, _POSITIONS = Spelling("unpad", masks.TALLY), Spelling("unpad", masks.POSITIONS)
+_ROWS = Spelling("unpad", GATHER, _lower_rows)
+_PAD = Spelling("pad", SCATTER, _lower_pad)

@@ -1,0 +1,248 @@
+"""The scatter kernels: table[row's offset + column's offset] (op)= updates[row, column].
+
+A *cell* is a run of elements that one index moves. The table is the result itself where that is
+possible, and otherwise scratch memory in a wider type that `finish_tables` turns into the result.
+No two tasks ever touch one cell, so there are no atomics. The tasks either
+
+- take independent slices of the nest,
+- each have a table of their own, or
+- each own a range of the table, read all the indices, and keep those that fall in it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from stook.core.operation import CACHE_LINE
+from stook.indexing.folding import Fold
+from stook.indexing.locating import locate_columns, locate_row
+from stook.indexing.nest import SELECTION, Nest
+from stook.ir import BOOL, I64, U8, Address, Builder, Fixed, Operand, Pointer, Size, Type, Value
+from stook.primitives import maths
+from stook.primitives.elements import Element
+from stook.primitives.loops import Tile, Tiling, walk
+from stook.primitives.reductions import Ending, Reduction, finite_or_zero
+
+BLOCK = 1024  # columns located at a time
+MAX_AHEAD = 32
+_SAMPLES = 128  # balance the ranges to within a few percent
+_LOWEST, _HIGHEST = -(2**63), 2**63 - 1
+
+
+class Counts(NamedTuple):
+    """Updates for each cell of each table. In uint8, only whether there was any."""
+
+    address: Address
+    type: Type
+    cells: Size
+    # offset / cell bytes, which is exact, as a shift and a multiplication modulo 2**64
+    shift: Size
+    inverse: Size
+
+    def cell_at(self, offset: Value) -> Value:
+        cell: Value = (offset >> self.shift) * self.inverse
+        return cell
+
+
+class Table(NamedTuple):
+    """The nest's `x` is the first table."""
+
+    element: Element
+    reduction: Reduction
+    first: Size  # the offset of the nest's `x` in its table
+    spacing: Size  # from one task's table to the next; 0 if they share one
+    counts: Counts | None
+
+
+class Updates(NamedTuple):
+    element: Element
+    # What is reduced: the "value", its "exp" relative to the reference, or ("arg") its position
+    # if it equals the reference. The reference has the table's layout.
+    form: str = "value"
+    reference: Address | None = None
+    reference_element: Element | None = None
+
+
+class Job(NamedTuple):
+    nest: Nest
+    tiling: Tiling
+    width: Size  # elements in a cell; Fixed where that is one vector
+    lanes: Fixed
+    stride: Size | None  # of the updates along a cell; None if contiguous, Fixed(0) if repeated
+    same_columns: Size  # 1 if a tile's rows share one block of column offsets
+    ahead: Size | None  # how many cells ahead to prefetch
+    bounds: Address | None  # the offsets between the owners' ranges
+    skips: bool
+    block: Size = BLOCK
+    fold: Fold | None = None
+
+
+class Place(NamedTuple):
+    """Of one cell."""
+
+    offset: Value  # from the nest's `x`
+    updates: Pointer
+    position: Value  # along the nest's last stream
+
+
+def accumulate(k: Builder, job: Job, table: Table, updates: Updates) -> None:
+    own, size, lanes = job.nest.x + k.group * table.spacing, table.element.bytes, job.lanes
+
+    def combined(cell: Place, column: Operand) -> Value:
+        value = _contribution(k, job, table, updates, cell, column)
+        return table.reduction.combine(
+            k, table.element.load(own + cell.offset + column * size, lanes), value
+        )
+
+    def prefetch(upcoming: Place | None, column: Operand) -> None:
+        if upcoming is not None:
+            (own + upcoming.offset + column * size).prefetch()
+            if job.stride is None and lanes * size >= CACHE_LINE // 4:
+                (upcoming.updates + column * updates.element.bytes).prefetch()
+
+    for cell, upcoming in _cells(k, job):
+        # The last vector may overlap the one before it, so it is read before that is written.
+        last = job.width - lanes
+        ending = combined(cell, last)
+        if not isinstance(job.width, Fixed):
+            for column in k.range(0, last, lanes):
+                prefetch(upcoming, column)
+                table.element.store(own + cell.offset + column * size, combined(cell, column))
+        prefetch(upcoming, job.width - 1)
+        table.element.store(own + cell.offset + last * size, ending)
+        if (counts := table.counts) is not None:
+            slot = counts.cell_at(cell.offset + table.first)
+            slot = k.select(table.spacing == 0, slot, slot + k.group * counts.cells)
+            tally = counts.address.of(counts.type)
+            tally[slot] = 1 if counts.type == U8 else tally[slot] + 1
+
+
+def _contribution(
+    k: Builder, job: Job, table: Table, updates: Updates, cell: Place, column: Operand
+) -> Value:
+    lanes = job.lanes
+    source = cell.updates.of(updates.element.raw)
+    if job.stride is None:
+        bits = source.at(column).load(lanes)
+    else:
+        bits = source.gather([(column + lane) * job.stride for lane in range(lanes)])
+    value = updates.element.decode(k, bits)
+    if updates.reference_element is None:
+        return value.to(table.reduction.type)
+    place = (cell.offset + table.first) // table.element.bytes + column
+    reference = updates.reference_element.load(
+        updates.reference + place * updates.reference_element.bytes, lanes
+    )
+    if updates.form == "exp":
+        return maths.exp(k, value - finite_or_zero(k, reference))
+    matches = (value == reference) | (value != value)
+    return k.select(matches, cell.position, table.reduction.identity(k, lanes))
+
+
+def choose_bounds(k: Builder, job: Job, owners: Size) -> None:
+    """Cuts the table where a sample of the indices says that each owner gets an equal share."""
+    nest, tiling, samples = job.nest, job.tiling, k.local(_SAMPLES, I64)
+    for sample in k.range(0, _SAMPLES):
+        row = tiling.rows * sample // _SAMPLES
+        # A stride coprime with the sample count, so that rows and columns do not move in step.
+        column = tiling.columns * (sample * 37 % _SAMPLES) // _SAMPLES
+        for offsets in walk(k, nest.outer, Tile(row, row + 1, column, column + 1, row)):
+            samples[sample] = (
+                locate_row(k, nest, offsets)[0] + locate_columns(k, nest, offsets, column, 1)[0]
+            )
+    assert job.bounds is not None
+    bounds = job.bounds.of(I64)
+    bounds[0] = _LOWEST
+    for owner in k.range(1, owners + 1):
+        bounds[owner] = _HIGHEST
+    for sample in k.range(0, _SAMPLES):
+        smaller, lanes = k.var(0), k.target.lanes(I64)
+        for other in k.range(0, _SAMPLES, lanes):
+            smaller += k.count(samples.at(other).load(lanes) < samples[sample])
+        for owner in k.range(1, smaller * owners // _SAMPLES + 1):
+            bounds[owner] = k.min(bounds[owner], samples[sample])
+
+
+def _cells(k: Builder, job: Job) -> Iterator[tuple[Place, Place | None]]:
+    """This task's cells, in the order of the updates, each with a later one to prefetch."""
+    nest, stride = job.nest, job.nest.inner.strides[SELECTION]
+    tile = job.tiling.tile(k, k.group if job.bounds is None else k.constant(0))
+    block = _Block(k, job)
+
+    def place(row: list[Value], start: Value, first: Value, j: Value) -> Place:
+        column = block.columns[j] if block.filters else first + j
+        updates = nest.selection + (row[SELECTION] + column * stride)
+        return Place(start + block.offsets[j], updates, row[-1] + column * nest.inner.strides[-1])
+
+    for row in walk(k, nest.outer, tile):
+        row_offset, row_usable = locate_row(k, nest, row)
+        for first in k.range(tile.first, k.select(row_usable, tile.last, tile.first), job.block):
+            start = row_offset if job.fold is None else row_offset + job.fold.advance(k, first)
+            with k.when(~block.is_current):
+                block.locate(row, start, first, k.min(first + job.block, tile.last))
+                block.is_current.set(job.same_columns != 0)
+            unrolled = 4 if isinstance(job.width, Fixed) and job.lanes == 1 else 1
+            for strip, count in k.strips(0, block.count, unrolled):
+                for j in (strip + step for step in range(count)):
+                    upcoming = (
+                        None if job.ahead is None else place(row, start, first, j + job.ahead)
+                    )
+                    yield place(row, start, first, j), upcoming
+
+
+class _Block:
+    """The checked offsets of the columns, in a block, that this task is to update."""
+
+    def __init__(self, k: Builder, job: Job) -> None:
+        self.k, self.job = k, job
+        self.filters = job.skips or job.bounds is not None
+        self.offsets, self.columns = (k.local(BLOCK + MAX_AHEAD, I64) for _ in range(2))
+        self.count, self.is_current = k.var(0), k.var(k.constant(0, BOOL))
+        if job.fold is not None:
+            self.places = job.fold.pattern(k, job.block)
+
+    def locate(self, row: list[Value], row_offset: Value, first: Value, last: Value) -> None:
+        k, job = self.k, self.job
+        if job.bounds is not None:
+            low, high = job.bounds.of(I64)[k.group], job.bounds.of(I64)[k.group + 1]
+        self.count.set(0)
+        for column, lanes in k.strips(first, last, k.target.lanes(I64)):
+            offsets, keep = locate_columns(k, job.nest, row, column, lanes)
+            if job.fold is not None:
+                offsets = offsets + self.places.at(column - first).load(lanes)
+            if job.bounds is not None:
+                keep = keep & (offsets + row_offset >= low) & (offsets + row_offset < high)
+            if self.filters:
+                offsets = k.compress(offsets, keep)
+                self.columns.at(self.count).store(k.compress(column + k.iota(lanes), keep))
+            self.offsets.at(self.count).store(offsets)
+            self.count += k.count(keep) if self.filters else lanes
+        if job.ahead is not None:  # so that looking past the end finds a harmless address
+            self.offsets.at(self.count).store(k.constant(0, I64.vector(MAX_AHEAD)))
+            self.columns.at(self.count).store(k.splat(first, MAX_AHEAD))
+
+
+def reset_touched(k: Builder, job: Job, table: Table) -> None:
+    """With `finish_touched`: a few updates in place cost no time in the rest of a large table."""
+    counts, reduction = table.counts, table.reduction
+    assert counts is not None
+    for cell, _ in _cells(k, job):
+        counts.address.of(counts.type)[counts.cell_at(cell.offset + table.first)] = 0
+        for column, lanes in k.strips(0, job.width, job.lanes, reduction.least_lanes):
+            (job.nest.x + cell.offset).of(reduction.type).at(column).store(
+                reduction.identity(k, lanes)
+            )
+
+
+def finish_touched(k: Builder, job: Job, table: Table, ending: Ending) -> None:
+    counts, reduction = table.counts, table.reduction
+    assert counts is not None
+    for cell, _ in _cells(k, job):
+        slot, tally = counts.cell_at(cell.offset + table.first), counts.address.of(counts.type)
+        count = tally[slot].to(I64)
+        with k.when(count != 0):
+            tally[slot] = 0
+            for column, lanes in k.strips(0, job.width, job.lanes, reduction.least_lanes):
+                total = (job.nest.x + cell.offset).of(reduction.type).at(column).load(lanes)
+                ending.write(k, reduction, slot * job.width + column, total, count)

@@ -1,0 +1,184 @@
+"""The public functions that update: `scatter` and `scatter_along_axis`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stook.core import intake
+from stook.core.arguments import as_int, as_values, broadcast, check_choice
+from stook.core.dispatch import invoke
+from stook.core.operation import Array, DType, Shaped, Spelling
+from stook.core.public import public
+from stook.indexing import lowering
+from stook.indexing.access import Access
+from stook.indexing.lowering import SCATTER_MODES, IndexDims, as_dims, as_mode
+from stook.indexing.operations import SCATTER, Scattering
+from stook.primitives.elements import Element
+
+REDUCTIONS = ("set", "sum", "prod", "mean", "min", "max")
+_GENERALITY = {"bool": 0, "uint": 1, "int": 1, "float": 2, "bfloat": 2}
+
+
+@public
+def scatter(
+    x: Array,
+    indices: Array,
+    updates: Array,
+    dims: IndexDims,
+    *,
+    reduce: str = "set",
+    include_self: bool = True,
+    mode: str = "raise",
+    out: Array | None = None,
+) -> Array:
+    """A copy of `x` with a window of `updates` reduced into it at each index vector: XLA's scatter.
+
+    >>> dims = stook.IndexDims(window_dims=(1,), collapsed_dims=(), index_map=(0,))
+    >>> stook.scatter(np.zeros(4, int), [[0], [1]], [[1, 2], [3, 4]], dims, reduce="sum").tolist()
+    [1, 5, 4, 0]
+
+    `reduce` is "set" (the last update wins), "sum", "prod", "mean", "min" or "max". Without
+    `include_self`, a place that gets updates forgets its value in `x`. A window that is not
+    wholly inside `x` raises, is moved inside (`"clip"`), or is skipped (`"drop"`).
+    """
+    options = (as_dims("scatter", dims), reduce, bool(include_self), mode)
+    return write(_SCATTER, options, x, updates, (indices,), reduce, out)
+
+
+@public
+def scatter_along_axis(
+    x: Array,
+    indices: Array,
+    updates: Array,
+    axis: int | None = -1,
+    *,
+    reduce: str = "set",
+    include_self: bool = True,
+    mode: str = "raise",
+    out: Array | None = None,
+) -> Array:
+    """The transpose of `take_along_axis`: each slice along `axis` has its own indices.
+
+    >>> x = np.zeros((2, 2), int)
+    >>> stook.scatter_along_axis(x, [[1, 0]], [[1, 2], [3, 4]], axis=1, reduce="sum").tolist()
+    [[2, 1], [4, 3]]
+
+    `indices` broadcasts with `x` on the other axes, and `updates` to the shape of both. The
+    keywords are those of `scatter`, and negative indices count from the end.
+    """
+    axis = None if axis is None else as_int("scatter_along_axis", "axis", axis)
+    options = (axis, reduce, bool(include_self), mode)
+    return write(_ALONG_AXIS, options, x, updates, (indices,), reduce, out)
+
+
+def write(
+    spelling: Spelling,
+    options: tuple[Any, ...],
+    x: Array,
+    updates: Any,
+    indices: Sequence[Array],
+    reduce: str,
+    out: Array | None,
+) -> Array:
+    """Invoke a spelling of scatter. The result keeps the dtype of `x`."""
+    name = spelling.name
+    dtype = intake.dtype_of(name, x)
+    if isinstance(updates, np.generic) or not (
+        hasattr(updates, "dtype") or hasattr(updates, "__array__")
+    ):
+        updates = as_values(name, "updates", updates, dtype)
+    elif (given := intake.dtype_of(name, array := intake.as_array(name, updates))) != dtype:
+        _check_castable(name, given, dtype)
+        if not _kernel_converts(given, dtype, reduce):
+            updates = intake.astype(array, dtype)
+    return invoke(spelling, options, (x, updates, *indices), out)
+
+
+def reducing(
+    name: str, access: Access, operands: Sequence[Shaped], reduce: str, include_self: bool = True
+) -> Scattering:
+    """The operation's parameters, once the updates are known to fit."""
+    x, updates = operands[:2]
+    check_choice(name, "reduce", reduce, REDUCTIONS)
+    check_reducible(name, reduce, x.dtype)
+    if broadcast(updates.shape, access.shape) != access.shape:
+        raise ValueError(
+            f"{name}: updates of shape {updates.shape} do not broadcast to the "
+            f"selection's shape {access.shape}"
+        )
+    return Scattering(access, reduce, include_self or reduce == "set")
+
+
+def check_reducible(name: str, reduce: str, dtype: DType) -> None:
+    element = Element.of(dtype)
+    if reduce == "set":
+        return
+    if element is None or (dtype.kind == "c" and reduce not in ("sum", "prod", "mean")):
+        raise TypeError(f"{name}: {reduce} is not defined for {dtype}")
+    if reduce in ("logsumexp", "softmax") and element.type.kind != "float":
+        raise TypeError(f"{name}: {reduce} needs floating-point values, not {dtype}")
+
+
+def _check_castable(name: str, given: DType, wanted: DType) -> None:
+    source, target = Element.of(given), Element.of(wanted)
+    if source and target:
+        narrower = _GENERALITY[source.kind] <= _GENERALITY[target.kind]
+        allowed = narrower and (given.kind != "c" or wanted.kind == "c")
+    else:
+        allowed = np.can_cast(given, wanted, "safe" if wanted.kind in "SU" else "same_kind")
+    if not allowed:
+        raise TypeError(f"{name}: updates of {given} would lose their value in x of {wanted}")
+
+
+def _kernel_converts(given: DType, wanted: DType, reduce: str) -> bool:
+    source, target = Element.of(given), Element.of(wanted)
+    if source is None or target is None or (given.kind == "c") != (wanted.kind == "c"):
+        return False
+    if reduce == "mean" and target.type.kind != "float":
+        return source.kind == "bool" or np.can_cast(given, wanted)  # its sum is wider than x
+    rounds_twice = target.bytes < target.type.bytes < source.bytes
+    return not (reduce == "set" and rounds_twice)
+
+
+def _lower_scatter(
+    name: str,
+    operands: Sequence[Shaped],
+    dims: IndexDims,
+    reduce: str,
+    include_self: bool,
+    mode: str,
+) -> Scattering:
+    x, updates, indices = operands
+    spanned = lowering.spanned_axes(name, x.shape, indices, dims)
+    others = tuple(n for axis, n in enumerate(updates.shape) if axis not in dims.window_dims)
+    if len(updates.shape) != len(others) + len(spanned) or others != indices.shape[:-1]:
+        raise ValueError(
+            f"{name}: updates has shape {updates.shape}, but must have window axes at "
+            f"{dims.window_dims} and otherwise the shape {indices.shape[:-1]} of the index vectors"
+        )
+    sizes = [1] * len(x.shape)
+    for axis, window_axis in zip(spanned, dims.window_dims, strict=True):
+        sizes[axis] = updates.shape[window_axis]
+    mode = as_mode(name, mode, ("raise", "clip", "drop"))
+    access = lowering.windows(name, x.shape, indices, dims, tuple(sizes), mode)
+    return reducing(name, access, operands, reduce, include_self)
+
+
+def _lower_along_axis(
+    name: str,
+    operands: Sequence[Shaped],
+    axis: int | None,
+    reduce: str,
+    include_self: bool,
+    mode: str,
+) -> Scattering:
+    mode = as_mode(name, mode, SCATTER_MODES)
+    access = lowering.slice_by_slice(name, operands[0].shape, operands[2], axis, mode)
+    return reducing(name, access, operands, reduce, include_self)
+
+
+_SCATTER = Spelling("scatter", SCATTER, _lower_scatter)
+_ALONG_AXIS = Spelling("scatter_along_axis", SCATTER, _lower_along_axis)

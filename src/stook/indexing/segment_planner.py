@@ -1,0 +1,145 @@
+"""Scatters that reduce whole rows by one id each: where the ids are grouped, use registers."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from stook.core.operation import View
+from stook.indexing.access import Lookup, Walk
+from stook.indexing.gather_planner import plan_copy
+from stook.indexing.scatter_planner import CACHED_BYTES, Request, plan_scatter
+from stook.ir import I32, I64, Address, Buffer, Builder, Step, Type
+from stook.primitives.elements import dtype_holding
+from stook.primitives.row_reduction import Rows, plan_row_reduction
+from stook.primitives.sort import Keys, plan_counting_sort, plan_offsets_if_sorted
+from stook.runtime.cpu.targets import host_target
+from stook.runtime.cpu.threads import get_num_threads
+from stook.runtime.program import Branch, Program
+
+PROBED_IDS = 1024  # for fewer, the second set of kernels is not worth compiling
+SEGMENT_BYTES = 16  # in a shorter segment, finding its ends costs more than registers save
+ORDERED_ROW_BYTES = 128  # shorter rows read faster in memory's order than in their segments'
+SORTED_ROW_BYTES = 256  # for longer rows, sorting the ids costs less than it saves,
+TABLE_REUSE = 64  # unless a table that stays in L2 is updated this often
+
+
+class Grouping(NamedTuple):
+    """The parts of the one array that a `Segments` holds."""
+
+    ids: Address
+    order: Address  # the positions, stably sorted by id
+    offsets: Address
+    is_sorted: Address
+    type: Type
+
+    @staticmethod
+    def of(packed: View, count: int, segments: int) -> Grouping:
+        size = packed.dtype.itemsize
+        starts = (0, count, 2 * count, 2 * count + segments + 1)
+        ids, order, offsets, flag = (packed.buffer.moved(start * size) for start in starts)
+        return Grouping(ids, order, offsets, flag, Type("int", 8 * size))
+
+    @staticmethod
+    def length(count: int, segments: int) -> int:
+        return 2 * count + segments + 2
+
+
+def index_type(count: int, segments: int) -> Type:
+    return I32 if count < 2**31 and segments < 2**31 else I64
+
+
+def plan_reduction(request: Request, packed: View | None = None) -> Program:
+    """Any scatter. `packed` is its `Segments`, if it has one."""
+    if request.reduce == "logsumexp":
+        return _logsumexp(request, packed)
+    if request.reduce == "arg" and request.x is not None and not request.x.is_dense:
+        dense = request.scratch.array(request.result.shape, request.x.dtype)
+        return [*plan_copy(request.x, dense), *plan_scatter(request._replace(x=dense))]
+    if not _reduces_rows(request):
+        return plan_scatter(request)
+    count, segments = request.updates.shape[0], request.result.shape[0]
+    row_bytes = math.prod(request.updates.shape[1:]) * request.updates.dtype.itemsize
+    if count * row_bytes < segments * SEGMENT_BYTES:
+        return plan_scatter(request)
+    if packed is not None and packed.is_dense:
+        grouping = Grouping.of(packed, count, segments)
+        probe = Step.of(was_sorted, grouping.is_sorted, grouping.type, groups=1, work=0)
+        in_order = _in_registers(request, grouping.offsets, None, grouping.type)
+        if row_bytes < ORDERED_ROW_BYTES:
+            return [Branch([probe], in_order, plan_scatter(request))]
+        return [
+            Branch(
+                [probe],
+                in_order,
+                _in_registers(request, grouping.offsets, grouping.order, grouping.type),
+            )
+        ]
+    if count < PROBED_IDS:
+        return plan_scatter(request)
+    type = index_type(count, segments)
+    offsets = request.scratch.array((segments + 1,), dtype_holding(type)).buffer
+    keys = Keys.of(request.indices[0], segments)
+    unsorted: Program = plan_scatter(request)  # also takes ids that are negative or skipped
+    small_table = segments * row_bytes <= CACHED_BYTES and count >= segments * TABLE_REUSE
+    if row_bytes >= SORTED_ROW_BYTES and not small_table:
+        order = request.scratch.array((count,), dtype_holding(type)).buffer
+        sort = plan_counting_sort(keys, order, offsets, type, request.scratch, get_num_threads())
+        unsorted = [Branch(sort, _in_registers(request, offsets, order, type), unsorted)]
+    in_order = _in_registers(request, offsets, None, type)
+    return [Branch(plan_offsets_if_sorted(keys, offsets, type), in_order, unsorted)]
+
+
+def was_sorted(k: Builder, flag: Address, type: Type) -> None:
+    k.fail_if(flag.of(type).load() == 0)
+
+
+def plan_extremes(request: Request, packed: View | None) -> tuple[Program, View]:
+    """Each segment's maximum, -inf if it is empty, in the type that it is computed in."""
+    maxima = request.scratch.array(request.result.shape, dtype_holding(request.elements[1].type))
+    only_updates = request._replace(reduce="max", include_self=False, x=None, result=maxima)
+    return plan_reduction(only_updates._replace(in_place=False, check_first=False), packed), maxima
+
+
+def _logsumexp(request: Request, packed: View | None) -> Program:
+    steps, maxima = plan_extremes(request, packed)
+    return [*steps, *plan_scatter(request._replace(reduce="exp", x=maxima))]
+
+
+def _reduces_rows(request: Request) -> bool:
+    access, x, updates, reduction = request.access, request.x, request.updates, request.reduction
+    whole_rows = (
+        access.lookups == (Lookup(0, (0,), (0,)),)
+        and access.walks == (Walk(), *map(Walk, range(1, len(access.shape))))
+        and access.shape[1:] == access.x_shape[1:]
+        and request.indices[0].shape == access.shape[:1]
+    )
+    if not whole_rows or updates.size * request.result.size == 0:
+        return False
+    return (
+        request.reduce not in ("set", "arg")
+        and not (reduction.op == "prod" and reduction.is_complex)
+        and View(updates.buffer, updates.shape[1:], updates.strides[1:], updates.dtype).is_dense
+        and request.result.is_dense
+        and not request.in_place
+        and (x is None or x.is_dense or not any(x.strides))
+    )
+
+
+def _in_registers(
+    request: Request, offsets: Buffer, order: Buffer | None, type: Type
+) -> list[Step]:
+    updates, result = request.updates, request.result
+    count, segments = updates.shape[0], result.shape[0]
+    rows = Rows(
+        updates.buffer,
+        request.elements[1],
+        updates.strides[0],
+        count,
+        segments,
+        offsets,
+        order,
+        type,
+    )
+    ending = request.ending(request.x, result, result.size // segments * request.parts)
+    return plan_row_reduction(rows, request.reduction, ending, request.scratch, host_target())

@@ -1,0 +1,169 @@
+"""The softmax within segments: a scatter for the maxima, one for the sums, and two spreads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from stook.core.dispatch import invoke
+from stook.core.operation import NDArray, Operation, Saved, Shaped, Site, Spelling, Tensor, View
+from stook.indexing.checking import checks, index_error
+from stook.indexing.gather_planner import plan_copy
+from stook.indexing.grouping import by_ids
+from stook.indexing.operations import Scattering, gather, scatter
+from stook.indexing.scatter_planner import Request
+from stook.indexing.segment_planner import plan_extremes, plan_reduction
+from stook.ir import Address, Builder, Fixed, Size, Step, Value
+from stook.primitives import maths
+from stook.primitives.copying import copy_bytes, move
+from stook.primitives.elements import Element
+from stook.primitives.loops import ceil_div, task_work
+from stook.primitives.sort import Keys
+from stook.runtime.program import Program
+
+_BLOCK = 1024  # elements whose segments' values are laid out at a time
+_ELEMENT_WORK = 16
+
+
+class Normalising(NamedTuple):
+    segments: int
+    grouped: bool  # the last operand is the array of a `Segments`
+
+
+class Softmax(Operation[Normalising]):
+    """result[i] = exp(values[i]) / the sum of exp(values[j]) over j with ids[j] == ids[i]."""
+
+    name = "segment_softmax"
+
+    def result(self, how: Normalising, operands: Sequence[Shaped]) -> Shaped:
+        return operands[0]
+
+    def program(self, how: Normalising, site: Site) -> Program:
+        (values, ids, *rest), result, scratch = site.operands, site.result, site.scratch
+        access, packed = by_ids(how.segments, values.shape, "raise"), rest[0] if rest else None
+        table = View.dense(result.buffer, access.x_shape, values.dtype)
+        if values.size == 0 or how.segments == 0:
+            return checks(access, table, [ids])
+        copied = [] if values.is_dense else plan_copy(values, values := result)
+        request = Request(access, "max", False, None, values, [ids], table, scratch)
+        finding_maxima, table = plan_extremes(request, packed)
+        # Half precision keeps its exponentials in float32 until they are divided.
+        powers = result if result.dtype == table.dtype else scratch.array(result.shape, table.dtype)
+        summing = plan_reduction(
+            request._replace(reduce="sum", updates=powers, result=table), packed
+        )
+        keys = Keys.of(ids, how.segments)
+        return [
+            *copied,
+            *finding_maxima,
+            _spread(exponentiate, values, table, keys, powers),
+            *summing,
+            _spread(divide, powers, table, keys, result),
+        ]
+
+    def failure(self, name: str, how: Normalising, operands: Sequence[NDArray]) -> Exception:
+        return index_error(
+            name, by_ids(how.segments, operands[0].shape, "raise"), operands[1:2], "ids"
+        )
+
+    def needs_values(self, how: Normalising) -> bool:
+        return True
+
+    def jvp(self, how: Normalising, saved: Saved, tangents: Sequence[Tensor | None]) -> Tensor:
+        """p * (t - the segment's sum of p * t)."""
+        access, (_, ids, *packed) = (
+            by_ids(how.segments, saved.shapes[0].shape, "raise"),
+            saved.operands,
+        )
+        weighted = saved.result * tangents[0]
+        sums = scatter(Scattering(access, "sum", True, how.grouped), 0, weighted, [ids, *packed])
+        return weighted - saved.result * gather(access, sums, [ids])
+
+    def vjp(self, how: Normalising, saved: Saved, gradient: Tensor) -> Sequence[Tensor | None]:
+        return [self.jvp(how, saved, [gradient])]  # the Jacobian is symmetric
+
+    def batch(
+        self, how: Normalising, operands: Sequence[Tensor], batched: Sequence[bool], size: int
+    ) -> Tensor:
+        values, ids, *packed = operands
+        if not batched[1]:  # the batch is more columns
+            return invoke(_SOFTMAX, (how,), (values.movedim(0, 1), ids, *packed)).movedim(1, 0)
+        # Each member gets segments of its own; an id out of range must stay so.
+        values, ids = values if batched[0] else values.expand(size, *values.shape), ids.long()
+        own = ids + how.segments * (ids.new_ones(size, 1).cumsum(0) - 1)
+        own = own.where(
+            (ids >= 0) & (ids < how.segments), ids.where(ids < 0, ids + size * how.segments)
+        )
+        merged = Normalising(size * how.segments, grouped=False)
+        return invoke(_SOFTMAX, (merged,), (values.flatten(0, 1), own.flatten())).view(values.shape)
+
+
+SOFTMAX = Softmax()
+_SOFTMAX = Spelling(SOFTMAX.name, SOFTMAX)
+
+
+class Spread(NamedTuple):
+    """out[i, j] = f(source[i, j], table[ids[i], j]), all three contiguous."""
+
+    source: Address
+    source_element: Element
+    table: Address
+    ids: Keys
+    out: Address
+    out_element: Element
+    width: Size  # Fixed if a row is one move
+    size: Size
+    share: Size
+
+
+def _spread(kernel: Callable[..., None], source: View, table: View, ids: Keys, out: View) -> Step:
+    width, work = math.prod(out.shape[1:]), out.size * _ELEMENT_WORK
+    share = ceil_div(task_work(work) // _ELEMENT_WORK, _BLOCK) * _BLOCK
+    elements = [Element.of(view.dtype) for view in (source, out)]
+    assert elements[0] is not None
+    assert elements[1] is not None
+    width = Fixed(width) if width in (1, 2, 4, 8, 16) else width
+    job = Spread(
+        source.buffer,
+        elements[0],
+        table.buffer,
+        ids,
+        out.buffer,
+        elements[1],
+        width,
+        out.size,
+        share,
+    )
+    return Step.of(kernel, job, groups=ceil_div(out.size, share), work=work)
+
+
+def exponentiate(k: Builder, job: Spread) -> None:
+    _combine(k, job, lambda value, maximum: maths.exp(k, value - maximum))
+
+
+def divide(k: Builder, job: Spread) -> None:
+    _combine(k, job, Value.__truediv__)
+
+
+def _combine(k: Builder, job: Spread, function: Callable[[Value, Value], Value]) -> None:
+    """Lays a block's table rows side by side first, so that narrow rows fill whole vectors too."""
+    type = job.source_element.type
+    beside, table = k.local(_BLOCK, type), job.table.of(type)
+    for first in k.range(k.group * job.share, k.min((k.group + 1) * job.share, job.size), _BLOCK):
+        last = k.min(first + _BLOCK, job.size)
+        for row in k.range(first // job.width, (last + job.width - 1) // job.width):
+            segment, start = job.ids.read(k, row), row * job.width
+            k.fail_if(~segment.below(job.ids.limit))
+            if isinstance(job.width, Fixed):
+                move(
+                    beside.at(start - first), table.at(segment * job.width), job.width * type.bytes
+                )
+            else:
+                begin, end = k.max(start, first), k.min(start + job.width, last)
+                source = table.at(segment * job.width + begin - start)
+                copy_bytes(k, beside.at(begin - first), source, (end - begin) * type.bytes)
+        for position, lanes in k.strips(first, last, k.target.lanes(type)):
+            value = job.source_element.load(job.source + position * job.source_element.bytes, lanes)
+            result = function(value, beside.at(position - first).load(lanes))
+            job.out_element.store(job.out + position * job.out_element.bytes, result)

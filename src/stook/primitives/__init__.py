@@ -1,0 +1,1 @@
+"""Kernel parts that the families share."""

@@ -1,0 +1,127 @@
+"""Strided loop nests: merging their loops, cutting them into tiles, and walking a tile."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from stook.ir import Builder, Size, Value, Variable
+
+# A task should cost far more than claiming it, and be short enough for threads to end together.
+MIN_TASK_WORK = 128 << 10
+MAX_TASK_WORK = 512 << 10
+_TASKS_WANTED = 32
+
+
+class Loop(NamedTuple):
+    """One loop, and how far each stream of addresses moves in one of its turns."""
+
+    extent: Size
+    strides: tuple[Size, ...]
+
+
+def merge(loops: Iterable[Loop]) -> list[Loop]:
+    """The same walk in the fewest loops."""
+    merged: list[Loop] = []
+    for loop in loops:
+        if loop.extent == 1:
+            continue
+        if merged and merged[-1].strides == tuple([s * loop.extent for s in loop.strides]):
+            loop = Loop(merged.pop().extent * loop.extent, loop.strides)
+        merged.append(loop)
+    return merged
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def task_work(total_work: int) -> int:
+    """The work of one task. It depends on the job alone, never on the number of threads."""
+    return min(max(total_work // _TASKS_WANTED, MIN_TASK_WORK), MAX_TASK_WORK)
+
+
+class Tile(NamedTuple):
+    first_row: Value
+    last_row: Value
+    first: Value
+    last: Value
+    column_tile: Value
+
+
+class Tiling(NamedTuple):
+    """A nest seen as rows (all outer loops together) by columns (the inner loop), cut in tiles."""
+
+    rows: Size
+    columns: Size
+    tile_rows: Size
+    tile_columns: Size
+    row_tiles: Size
+    column_tiles: Size
+    downward: Size  # 1 if neighbouring groups share columns rather than rows
+
+    @staticmethod
+    def of(
+        rows: int, columns: int, tile_rows: int, tile_columns: int, downward: bool = False
+    ) -> Tiling:
+        tile_rows, tile_columns = max(1, tile_rows), max(1, tile_columns)
+        counts = ceil_div(rows, tile_rows), ceil_div(columns, tile_columns)
+        return Tiling(rows, columns, tile_rows, tile_columns, *counts, int(downward))
+
+    @staticmethod
+    def in_order(rows: int, columns: int, cells: int, multiple: int = 1) -> Tiling:
+        """Tiles of about `cells` cells that follow each other: whole rows, or parts of one."""
+        if columns <= 2 * cells:
+            return Tiling.of(rows, columns, cells // columns, columns)
+        parts = ceil_div(columns, max(cells, 1))
+        return Tiling.of(rows, columns, 1, ceil_div(columns, parts * multiple) * multiple)
+
+    @property
+    def tiles(self) -> Size:
+        return self.row_tiles * self.column_tiles
+
+    def tile(self, k: Builder, number: Value) -> Tile:
+        downward = self.downward != 0
+        fastest = k.select(downward, self.row_tiles, self.column_tiles)
+        slow, fast = number // fastest, number % fastest
+        row_tile, column_tile = k.select(downward, fast, slow), k.select(downward, slow, fast)
+        row, column = row_tile * self.tile_rows, column_tile * self.tile_columns
+        last_row = k.min(row + self.tile_rows, self.rows)
+        return Tile(
+            row, last_row, column, k.min(column + self.tile_columns, self.columns), column_tile
+        )
+
+
+def walk(k: Builder, loops: Sequence[Loop], tile: Tile) -> Iterator[list[Value]]:
+    """Each stream's offset at each of the tile's rows. It divides once, then counts."""
+    counters: list[Variable] = []
+    rest = tile.first_row
+    for loop in loops[:0:-1]:
+        counters.insert(0, k.var(rest % loop.extent))
+        rest = rest // loop.extent
+    counters.insert(0, k.var(rest))
+    offsets = [
+        k.var(
+            sum(
+                counter * loop.strides[stream]
+                for counter, loop in zip(counters, loops, strict=True)
+            )
+        )
+        for stream in range(len(loops[0].strides))
+    ]
+
+    def advance(level: int) -> None:
+        loop, counter = loops[level], counters[level]
+        for offset, stride in zip(offsets, loop.strides, strict=True):
+            offset += stride
+        if level > 0:
+            counter += 1
+            with k.when(counter == loop.extent):
+                counter.set(0)
+                for offset, stride in zip(offsets, loop.strides, strict=True):
+                    offset -= stride * loop.extent
+                advance(level - 1)
+
+    for _ in k.range(tile.first_row, tile.last_row):
+        yield [offset.get() for offset in offsets]
+        advance(len(loops) - 1)

@@ -1,0 +1,110 @@
+"""Reductions: how two partial results combine, and how the last one becomes the answer."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stook.ir import I64, Address, Builder, Size, Type, Value
+from stook.primitives import maths
+from stook.primitives.elements import Element
+
+
+@dataclass(frozen=True, slots=True)
+class Reduction:
+    op: str  # "set", "sum", "prod", "min" or "max"
+    type: Type
+    is_complex: bool = False  # lanes are pairs of real and imaginary parts
+
+    @property
+    def least_lanes(self) -> int:
+        return 2 if self.is_complex else 1
+
+    def identity(self, k: Builder, lanes: int) -> Value:
+        type = self.type.vector(lanes)
+        if self.op == "prod":
+            return k.constant([1, 0] * (lanes // 2) if self.is_complex else 1, type)
+        if self.op == "sum":
+            return k.constant(-0.0 if type.kind == "float" else 0, type)  # -0.0 + 0.0 is 0.0
+        if type.kind == "float":
+            return k.constant(math.inf if self.op == "min" else -math.inf, type)
+        lowest = -(1 << (type.bits - 1)) if type.kind == "int" else 0
+        return k.constant(lowest - 1 if self.op == "min" else lowest, type)  # wraps to the highest
+
+    def combine(self, k: Builder, earlier: Value, later: Value) -> Value:
+        if self.op == "set":
+            return later
+        if self.op == "sum":
+            return earlier + later
+        if self.op == "prod":
+            return _complex_product(k, earlier, later) if self.is_complex else earlier * later
+        extreme = (k.min if self.op == "min" else k.max)(earlier, later)
+        return (
+            k.select(earlier != earlier, earlier, extreme) if self.type.kind == "float" else extreme
+        )
+
+
+def _complex_product(k: Builder, a: Value, b: Value) -> Value:
+    lanes = range(a.type.lanes)
+    real, imaginary = (k.shuffle(a, [lane & ~1 | part for lane in lanes]) for part in (0, 1))
+    turned = k.shuffle(b, [lane ^ 1 for lane in lanes]) * k.constant(
+        [-1, 1] * (len(lanes) // 2), a.type
+    )
+    return real * b + imaginary * turned
+
+
+class Ending(NamedTuple):
+    """Turns totals into a contiguous result, together with the values `base` that were there."""
+
+    out: Address
+    element: Element
+    base: Address
+    base_is_scalar: bool  # else it is laid out as `out` is
+    base_element: Element
+    include_base: bool
+    form: str  # "total", "mean", "log" (of the total, plus the base) or "position"
+    width: Size  # elements that share a count
+
+    def write(
+        self, k: Builder, reduction: Reduction, position: Value, total: Value, count: Value | None
+    ) -> None:
+        """`count` is of the updates in `total`. Without it, every place is taken to have one."""
+        target, lanes = self.out + position * self.element.bytes, total.type.lanes
+        if self.form == "position":
+            none = total == reduction.identity(k, lanes)
+            self.element.store(target, k.select(none, -1, total))
+            return
+        untouched = self._base_bits(k, reduction, position, lanes)
+        base = self.base_element.decode(k, untouched).to(reduction.type)
+        if self.form == "log":
+            self.element.store(target, maths.log(k, total) + finite_or_zero(k, base))
+            return
+        if self.include_base:
+            total = reduction.combine(k, base, total)
+        if self.form == "mean":
+            assert count is not None
+            total = _mean(k, total, k.max(count + int(self.include_base), 1))
+        bits = self.element.encode(k, total)
+        target.store(bits if count is None else k.select(count == 0, untouched, bits))
+
+    def _base_bits(self, k: Builder, reduction: Reduction, position: Value, lanes: int) -> Value:
+        base = self.base.of(self.base_element.raw)
+        if not self.base_is_scalar:
+            bits: Value = base.at(position).load(lanes)
+            return bits
+        if reduction.is_complex:
+            return k.shuffle(base.load(2), [0, 1] * (lanes // 2))
+        return k.splat(base.load(), lanes)
+
+
+def finite_or_zero(k: Builder, value: Value) -> Value:
+    return k.select(value - value == 0, value, 0)
+
+
+def _mean(k: Builder, total: Value, count: Value) -> Value:
+    if total.type.kind == "float":
+        return total / count.to(total.type.scalar)
+    divisor = count.to(total.type.scalar)
+    quotient = total // divisor
+    return quotient - (total % divisor < 0).to(I64) if total.type.kind == "int" else quotient
