@@ -1,0 +1,5 @@
+"""`python -m stook`."""
+
+from stook.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Benchmarks beside peers, one file a suite."""

@@ -1,0 +1,151 @@
+"""Gather away from its ideal conditions: tiny calls, shared cores, a cold start, new sizes."""
+
+from __future__ import annotations
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+import stook
+from stook.bench.datasets import uniform_ids, values
+from stook.bench.harness import race
+from stook.bench.peers import Peers
+from stook.bench.suite import Figure, Run
+
+_FIRST_CALL = """
+import time, numpy as np
+x, indices = np.ones((1000, 100), np.float32), np.arange(1000)
+start = time.perf_counter()
+import stook
+stook.take(x, indices, axis=0)
+print(time.perf_counter() - start)
+"""
+_CHANGING_SIZES = """
+import json, resource, sys, numpy as np, stook
+random, source, peaks = np.random.default_rng(0), np.ones(1 << 22, np.float32), []
+for call in range(1000):
+    rows, width, count = (int(2 ** random.uniform(0, top)) for top in (12, 10, 13))
+    x = source[: rows * width].reshape(rows, width)
+    axis = call % 2
+    stook.take(x, random.integers(0, x.shape[axis], count >> 2 * axis or 1), axis=axis)
+    peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+unit = 1 if sys.platform == "darwin" else 1024
+print(json.dumps([stook.stats().compilations, (peaks[-1] - peaks[499]) * unit]))
+"""
+# Ends with its parent's pipe, so that it cannot be left behind.
+_BUSY_LOOP = """
+import os, sys, threading
+threading.Thread(target=lambda: (sys.stdin.read(), os._exit(0))).start()
+print(flush=True)
+while True: pass
+"""
+
+
+def smallest_case(peers: Peers) -> list[Figure]:
+    x, indices = values(10, 10, 10), uniform_ids(10, 10)
+    pairs: list[tuple[str, str, Run, Run]] = [
+        (
+            "np.take",
+            "1x",
+            lambda: stook.take(x, indices, axis=0),
+            lambda: np.take(x, indices, axis=0),
+        )
+    ]
+    if torch := peers.torch:
+        tx, ti = peers.tensors(x, indices)
+        runs = (lambda: stook.take(tx, ti, axis=0), lambda: torch.index_select(tx, 0, ti))
+        pairs.append(("torch.index_select", "1.5x", *runs))
+    return [
+        _compared(f"the smallest case, against {name}", race({"ours": ours, "other": other}), most)
+        for name, most, ours, other in pairs
+    ]
+
+
+def shared_cores(peers: Peers) -> list[Figure]:
+    x, indices = values(1000, 1000), uniform_ids(1000, 1000)
+
+    def ours() -> Any:
+        return stook.take(x, indices, axis=0)
+
+    times: dict[str, list[float]] = {"ours": [], "other": []}
+    with _one_busy_core():
+        try:
+            for _ in range(5):
+                for name, threads in (("ours", peers.threads), ("other", 1)):
+                    stook.set_num_threads(threads)
+                    times[name] += _each_in_turn({name: ours}, 100)[name]
+        finally:
+            stook.set_num_threads(peers.threads)
+    title = "4 MB with one core busy, against one thread of ours"
+    figures = [_compared(title, _medians(times), "1.25x")]
+    if torch := peers.torch:
+        tx, ti = peers.tensors(x, indices)
+        times = _each_in_turn({"ours": ours, "other": lambda: torch.index_select(tx, 0, ti)}, 500)
+        figures.append(_compared("4 MB, call by call in turn with PyTorch", _medians(times), "1x"))
+    return figures
+
+
+def start_up() -> list[Figure]:
+    cold, warm = [], []
+    for _ in range(3):
+        with tempfile.TemporaryDirectory() as folder:
+            cold.append(_in_new_process(_FIRST_CALL, folder))
+            warm.append(_in_new_process(_FIRST_CALL, folder))
+    return [
+        Figure("import and first call, cold", f"{statistics.median(cold):.2f} s", "0.55 s"),
+        Figure("the same with the disk cache", f"{statistics.median(warm):.2f} s", "0.3 s"),
+    ]
+
+
+def changing_sizes() -> list[Figure]:
+    with tempfile.TemporaryDirectory() as folder:
+        compilations, growth = _in_new_process(_CHANGING_SIZES, folder)
+    return [
+        Figure("compilations in 1,000 calls of random sizes", str(compilations), "16"),
+        Figure("growth of peak memory over the last 500", f"{growth / 1e6:.0f} MB", "flat"),
+    ]
+
+
+def _compared(title: str, times: dict[str, float], most: str) -> Figure:
+    ours, other = times["ours"] * 1e6, times["other"] * 1e6
+    return Figure(title, f"{ours / other:.2f}x the time ({ours:.1f} and {other:.1f} us)", most)
+
+
+def _each_in_turn(runs: dict[str, Run], calls: int) -> dict[str, list[float]]:
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(calls):
+        for name, run in runs.items():
+            start = time.perf_counter()
+            run()
+            times[name].append(time.perf_counter() - start)
+    return times
+
+
+def _medians(times: dict[str, list[float]]) -> dict[str, float]:
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+@contextmanager
+def _one_busy_core() -> Iterator[None]:
+    command = [sys.executable, "-c", _BUSY_LOOP]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert process.stdout is not None
+        process.stdout.readline()
+        yield
+
+
+def _in_new_process(code: str, cache: str) -> Any:
+    environment = os.environ | {"STOOK_CACHE_DIR": cache}
+    command = [sys.executable, "-c", code]
+    return json.loads(
+        subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
+    )

@@ -1,0 +1,62 @@
+"""Runs suites, with a progress bar, and collects what they measured."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+import stook
+from stook.bench import gather, scatter
+from stook.bench.harness import Result, measure
+from stook.bench.suite import Figure, Settings, Suite
+
+SUITES: dict[str, Callable[[Settings], Suite]] = {"gather": gather.suite, "scatter": scatter.suite}
+
+
+class GroupReport(NamedTuple):
+    title: str
+    target: str
+    results: Sequence[tuple[str, Result]]
+
+
+class SuiteReport(NamedTuple):
+    name: str
+    groups: Sequence[GroupReport]
+    figures: Sequence[Figure]
+    counts_wins: bool
+
+
+def run_suite(name: str, settings: Settings, only: str = "") -> SuiteReport:
+    """With `only`, just the cases whose name or group contains it."""
+    suite = SUITES[name](settings)
+    chosen = [
+        (group, [case for case in group.cases if only in case.name or only in group.title])
+        for group in suite.groups
+    ]
+    probes = [] if only else suite.probes
+    label = TextColumn("{task.description}", markup=False)
+    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), label)
+    groups: list[GroupReport] = []
+    figures: list[Figure] = []
+    # Redrawn only between cases: a refreshing thread would disturb the timing.
+    with Progress(
+        *columns, console=Console(stderr=True), auto_refresh=False, transient=True
+    ) as bar:
+        task = bar.add_task(name, total=sum(len(cases) for _, cases in chosen) + len(probes))
+        for group, cases in chosen:
+            results = []
+            for case in cases:
+                bar.update(task, description=case.name, refresh=True)
+                results.append((case.name, measure(case.name, case.build(), settings.quick)))
+                stook.empty_cache()
+                bar.advance(task)
+            if results:
+                groups.append(GroupReport(group.title, group.target, results))
+        for probe in probes:
+            bar.update(task, description="conditions", refresh=True)
+            figures += probe()
+            bar.advance(task)
+    return SuiteReport(name, groups, figures, suite.counts_wins)

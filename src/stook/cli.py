@@ -1,0 +1,122 @@
+"""The command line: `stook info` and `stook bench`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import os
+import platform
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.console import Console
+
+import stook
+from stook.bench import datasets, plot, report
+from stook.bench.harness import WrongResultError
+from stook.bench.peers import Peers
+from stook.bench.running import SUITES, run_suite
+from stook.bench.suite import Settings
+from stook.runtime import disk_cache, memory_pool
+from stook.runtime.cpu.targets import host_target
+
+_PIPED_WIDTH = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = _PIPED_WIDTH
+    try:
+        options.run(console, options)
+    except (ValueError, OSError, MemoryError, WrongResultError) as error:
+        print(f"stook: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="stook", description=stook.__doc__)
+    parser.add_argument("--version", action="version", version=f"stook {stook.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("info", help="show the processor and settings").set_defaults(run=_info)
+    bench = commands.add_parser("bench", help="time stook beside the installed peers")
+    bench.set_defaults(run=_bench)
+    add = bench.add_argument
+    add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")
+    add("--quick", action="store_true", help="a few cases of each kind")
+    add("--large", action="store_true", help="add the cases with arrays of 4 GB (needs 24 GB)")
+    add("--only", default="", metavar="TEXT", help="just the cases whose name or group has TEXT")
+    add(
+        "--matrix",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FILE",
+        help="add cases indexed by a Matrix Market file (.mtx) or an edge list; may be repeated",
+    )
+    add("--json", type=Path, metavar="FILE", help="write every time measured")
+    add("--plot", type=Path, metavar="FILE", help="draw the ratios (.png, .svg, .pdf)")
+    return parser
+
+
+def _machine() -> dict[str, str]:
+    target = host_target()
+    return {
+        "stook": stook.__version__,
+        "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "processor": f"{target.cpu}, {target.isa}, {8 * target.vector_bytes}-bit vectors",
+        "threads": str(stook.get_num_threads()),
+    }
+
+
+def _info(console: Console, options: argparse.Namespace) -> None:
+    facts = _machine() | {
+        "memory pool": f"up to {memory_pool.limit() / 2**20:,.0f} MiB",
+        "disk cache": str(disk_cache.directory()),
+    }
+    for package in ("numpy", "llvmlite", "torch"):
+        try:
+            facts[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            facts[package] = "not installed"
+    for name, value in facts.items():
+        console.print(f"{name:<12} {value}", soft_wrap=True)
+
+
+def _bench(console: Console, options: argparse.Namespace) -> None:
+    for name in options.suites:
+        if name not in SUITES:
+            raise ValueError(f"there is no suite {name!r}; there are {', '.join(SUITES)}")
+    for path in filter(None, (options.json, options.plot)):
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise ValueError(f"cannot write {path}")
+    if options.plot:
+        plot.check_plottable(options.plot)
+    graphs = [datasets.read_graph(path) for path in options.matrix]
+
+    peers = Peers(stook.get_num_threads())
+    settings = Settings(peers, options.quick, options.large, graphs)
+    machine = _machine()
+    console.print(f"{machine['processor']}, {peers.threads} threads for every contender")
+    console.print("ratio = the fastest peer's time / stook's; means are geometric\n")
+    reports = []
+    for name in dict.fromkeys(options.suites or SUITES):
+        result = run_suite(name, settings, options.only)
+        if result.groups:
+            reports.append(result)
+            report.print_report(console, result)
+    if not reports:
+        raise ValueError(f"no case has {options.only!r} in its name")
+    console.print("with " + ", ".join(f"{name} {v}" for name, v in peers.versions.items()))
+    if peers.missing:
+        console.print(f"not installed, so not compared: {', '.join(peers.missing)}")
+    if options.json:
+        about = machine | {"peers": peers.versions, "missing": peers.missing}
+        report.write_json(options.json, about, reports)
+    if options.plot:
+        plot.write_plot(options.plot, reports)
