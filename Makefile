@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -q -n 2
+# What depends on the instruction set runs again on each narrower one that this processor has.
+KERNEL_TESTS := tests/ir tests/primitives tests/indexing --ignore tests/indexing/test_rules.py
+NARROWER := from stook.runtime.cpu.targets import runnable_isas; print(*runnable_isas()[1:])
+
+.PHONY: demo test lint format bench develop
+
+demo: $(VENV)/demo.stamp
+	$(BIN)/stook bench --quick
+
+test: develop
+	$(PYTEST)
+	@for isa in $$($(BIN)/python -c '$(NARROWER)'); do \
+		echo STOOK_CPU=$$isa; STOOK_CPU=$$isa $(PYTEST) $(KERNEL_TESTS) || exit; \
+	done
+
+lint: develop
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: develop
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+bench: develop
+	$(BIN)/stook bench
+
+develop: $(VENV)/develop.stamp
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/demo.stamp: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[bench]'
+	touch $@
+
+$(VENV)/develop.stamp: pyproject.toml requirements-dev.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt --editable .
+	touch $@

@@ -1,0 +1,108 @@
+"""Every kernel compiles for every instruction set, to the instructions that it was written for."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import stook
+from stook.core import prepared
+from stook.indexing import gather_planner, scatter_planner, segment_planner
+from stook.ir import I64, POINTER
+from stook.ir.host import trace_host
+from stook.runtime.cpu import compiler, entry_code, pool_code
+from stook.runtime.cpu.script import assemble
+from stook.runtime.cpu.targets import PORTABLE
+from stook.runtime.program import all_steps
+
+
+def zeros(*shape, dtype="f4"):
+    return np.zeros(shape, dtype)
+
+
+def ids(count):
+    return np.zeros(count, int)
+
+
+def calls():
+    table = zeros(5000, 20, dtype="f2")
+    return {
+        "rows": lambda: stook.take(zeros(9, 1000), ids(9000), 0),
+        "short rows": lambda: stook.take(zeros(9, 10), ids(10**6), 0, mode="fill"),
+        "elements": lambda: stook.take(zeros(9, 900), ids(99), 1, out=zeros(9, 99)),
+        "small table": lambda: stook.take(zeros(9, 20), ids(99), 1),
+        "roll": lambda: stook.roll(zeros(9, 90), 1),
+        "mask": stook.at(zeros(9999))[zeros(9999) == 0].get,
+        "unpad": lambda: stook.unpad(zeros(4, 5, 6), zeros(4, 5), size=3),
+        "sums": lambda: stook.segment_reduce(zeros(10**5, 64), ids(10**5), 10**5),
+        "means": lambda: stook.segment_reduce(zeros(10**6), ids(10**6), reduce="mean"),
+        "halves": lambda: stook.at(table)[ids(9)].max(table[0].copy(), out=table),
+        "softmax": lambda: stook.segment_softmax(zeros(999, 3), ids(999), 9),
+        "logsumexp": lambda: stook.segment_reduce(table, ids(5000), 9, reduce="logsumexp"),
+        "Segments": lambda: stook.segment_reduce(zeros(99, 8), stook.Segments(ids(99), 9)),
+        "offsets": lambda: stook.Segments.from_offsets([0, 4]),
+    }
+
+
+@pytest.fixture
+def kernels_for(tune):
+    def find(isa, *names):
+        for planner in (gather_planner, scatter_planner, segment_planner):
+            tune(planner, host_target=lambda: PORTABLE[isa])
+        programs = []  # those that measure their input run even under `plan`
+        tune(prepared, assemble=lambda program: programs.append(program) or assemble(program))
+        for name in names or calls():
+            programs.append(stook.plan(calls()[name])._program)
+        return {step.kernel for program in programs for step in all_steps(program)}
+
+    return find
+
+
+def assembly(kernel, isa):
+    return compiler.assembly(kernel.trace(PORTABLE[isa]), PORTABLE[isa])
+
+
+def test_the_calls_above_reach_every_kernel(kernels_for):
+    source = "".join(path.read_text() for path in Path(stook.__file__).parent.glob("[ip]*/*.py"))
+    launched = set(
+        re.findall(
+            r"(?:Step\.of|\b_step|\b_plain_copies|\b_spread)\(\s*(?:kernels\.)?(\w+),", source
+        )
+    )
+    assert launched - {"kernel"} == {kernel.name for kernel in kernels_for("avx512")}
+
+
+@pytest.mark.parametrize("isa", PORTABLE)
+def test_every_kernel_compiles_and_calls_no_helper(kernels_for, isa):
+    for kernel in kernels_for(isa):
+        callees = set(re.findall(r"\t(?:callq|bl)\t\*?(\S+?)(?:@\S+)?\n", assembly(kernel, isa)))
+        assert callees <= {"memcpy"}, kernel.name
+
+
+def test_the_runtime_compiles_for_aarch64():
+    target = PORTABLE["neon"]
+    launch = trace_host(entry_code.launch, target, POINTER, POINTER, I64)
+    assert re.search(r"mrs\t\w+, FPCR", compiler.assembly(launch, target))
+    assert "isb" in compiler.assembly(trace_host(pool_code.work, target, POINTER), target)
+
+
+@pytest.mark.parametrize(
+    ("isa", "call", "kernel", "instructions"),
+    [
+        ("avx512", "rows", "copy_rows", [r"vmovnt\w+\t%zmm", "sfence", "prefetcht0"]),
+        ("avx2", "rows", "copy_rows", [r"vmovnt\w+\t%ymm", "sfence"]),
+        ("neon", "rows", "copy_rows", [r"stnp\t", "prfm"]),
+        ("avx512", "small table", "permute_elements", [r"vperm[it]2"]),
+        ("avx512", "mask", "compress_elements", [r"v\w?compress"]),
+        ("avx2", "mask", "compress_elements", [r"vperm(d|ps)"]),
+        ("neon", "mask", "compress_elements", [r"tbl\t"]),
+        ("avx512", "sums", "reduce_rows", [r"vaddps\t\S+, %zmm"]),
+        ("avx2", "softmax", "exponentiate", [r"vfmadd\d+ps\t.*%ymm"]),
+        ("neon", "softmax", "exponentiate", [r"fmla\tv\d+\.4s"]),
+    ],
+)
+def test_the_intended_instructions_are_there(kernels_for, isa, call, kernel, instructions):
+    found = next(each for each in kernels_for(isa, call) if each.name == kernel)
+    text = assembly(found, isa)
+    assert [pattern for pattern in instructions if not re.search(pattern, text)] == []

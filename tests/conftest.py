@@ -1,0 +1,63 @@
+"""Shared fixtures. Compiled code goes to pytest's own cache, never to the user's."""
+
+import os
+import zlib
+
+import numpy as np
+import pytest
+
+import stook
+from stook.runtime.cpu import targets
+
+
+def pytest_configure(config):
+    if "STOOK_CACHE_DIR" not in os.environ:
+        os.environ["STOOK_CACHE_DIR"] = str(config.rootpath / ".pytest_cache" / "stook")
+
+
+@pytest.fixture
+def rng(request):
+    """Seeded by the test's name. Set STOOK_TEST_SEED to draw other cases."""
+    seed = int(os.environ.get("STOOK_TEST_SEED", "0"))
+    return np.random.default_rng([seed, zlib.crc32(request.node.nodeid.encode())])
+
+
+@pytest.fixture
+def threads():
+    """`stook.set_num_threads`, undone after the test."""
+    before = stook.get_num_threads()
+    yield stook.set_num_threads
+    stook.set_num_threads(before)
+
+
+@pytest.fixture
+def tune(monkeypatch):
+    """`tune(module, NAME=value)` changes thresholds, so that small inputs reach every kernel."""
+
+    def change(module, **values):
+        for name, value in values.items():
+            monkeypatch.setattr(module, name, value)
+        stook.empty_cache()
+
+    yield change
+    stook.empty_cache()
+
+
+@pytest.fixture
+def small_tasks(tune, threads):
+    """Cuts even tiny jobs into many tasks, on three threads."""
+    from stook.indexing import scatter_planner
+    from stook.primitives import loops, row_reduction, sort
+    from stook.runtime.cpu import script
+
+    threads(3)
+    tune(loops, MIN_TASK_WORK=200)
+    tune(script, THREADED_WORK=0, WAKING_WORK=0)
+    tune(scatter_planner, THREADED_WORK=1)
+    tune(row_reduction, _MIN_TASK_ROWS=3)
+    tune(sort, _MIN_TASK_KEYS=4)
+
+
+@pytest.fixture
+def isa():
+    return targets.host_target().isa

@@ -1,0 +1,114 @@
+"""Each gather kernel, forced in turn, on inputs that end at a guard page."""
+
+import numpy as np
+import pytest
+
+import stook
+from stook.indexing import gather_planner as planner
+from stook.primitives import copying
+from tests.arrays import assert_same_bytes, guarded, pick, random_bytes
+
+# The strategy that picks each kernel, and row widths in bytes that it accepts.
+KERNELS = {
+    "permute_elements": (planner._permutation, [4]),
+    "gather_elements": (planner._elements, [1, 2, 4, 8]),
+    "copy_short_rows": (planner._short_rows, [1, 2, 3, 4, 7, 16, 17, 40, 64, 65, 128, 200, 256]),
+    "copy_rows": (planner._rows, [64, 65, 257, 1000, 2048, 2049, 9000]),
+}
+
+
+@pytest.fixture(params=["cached", "prefetched", "streamed"])
+def memory(request, tune, small_tasks):
+    if request.param != "cached":
+        tune(planner, CACHED_BYTES=0, PIECE_BYTES=(512, 4096), REUSED_BYTES=4096)
+    if request.param == "streamed":
+        tune(copying, STREAMED_BYTES=0, CACHE_BYTES=5000, STREAMED_RUN_BYTES=0)
+
+
+@pytest.mark.usefixtures("memory")
+@pytest.mark.parametrize("mode", ["raise", "fill"])
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_each_kernel_agrees_with_numpy(rng, tune, isa, kernel, mode):
+    if kernel == "permute_elements" and isa != "avx512":
+        pytest.skip("needs AVX-512")
+    strategy, widths = KERNELS[kernel]
+    tune(planner, STRATEGIES=[strategy])
+    for width in widths * (40 // len(widths)):
+        rows, size = pick(rng, [1, 2, 21, 300]), pick(rng, [2, 9, 32, 33, 128])
+        counts = [49, 64, 100] if kernel == "permute_elements" else [2, 7, 8, 33, 100]
+        count = pick(rng, [*counts, 2100, 5000] if width * rows < 200 else counts)
+        rows = min(rows, 21) if width > 256 else rows
+        x = guarded(random_bytes(rng, (rows, size, width), "u1"), at_end=rng.random() < 0.7)
+        own = (pick(rng, [1, rows]), count, 1)
+        indices = guarded(rng.integers(-size, size + (mode == "fill") * 2, own))
+        expected = np.where(indices < size, np.take_along_axis(x, indices % size, 1), np.uint8(9))
+        arguments, options = (x, indices, 1), {"mode": mode, "fill_value": 9}
+        assert stook.plan(stook.take_along_axis, *arguments, **options).kernel == kernel
+        out = guarded(np.zeros_like(expected, order="C"), at_end=rng.random() < 0.7)
+        assert_same_bytes(stook.take_along_axis(*arguments, **options, out=out), expected)
+
+
+@pytest.mark.usefixtures("memory")
+def test_rotation_and_filling(rng):
+    for size in (2, 15, 16, 17, 100, 1500, 5000):
+        x, shifts = guarded(random_bytes(rng, (5, size), "f4")), rng.integers(-size, size, 5)
+        assert stook.plan(stook.roll, x, shifts).kernel == "rotate_rows"
+        assert_same_bytes(stook.roll(x, shifts), list(map(np.roll, x, shifts)))
+        for dtype in ("u1", "f4", "f8"):
+            same = np.broadcast_to(random_bytes(rng, (), dtype), size)
+            memory = guarded(np.zeros(same.nbytes + 1, "u1"))
+            assert stook.plan(stook.at(same)[:].get).kernel == "fill_elements"
+            for out in (memory[1:].view(dtype), memory[:-1].view(dtype)):
+                assert_same_bytes(stook.at(same)[:].get(out=out), same)
+
+
+@pytest.mark.usefixtures("memory")
+def test_transposed_and_outer_indexing(rng):
+    x = guarded(random_bytes(rng, (150, 90), "f4"))
+    rows, columns = rng.integers(0, 90, 70), rng.integers(0, 90, 60)
+    assert_same_bytes(stook.take(x.T, rows, 0), x.T[rows])
+    assert_same_bytes(stook.at(x)[rows[:, None], columns].get(), x[np.ix_(rows, columns)])
+    filled = stook.at(x)[np.array([[1], [150]]), [0, 90]].get(mode="fill")
+    assert_same_bytes(filled, np.float32([[x[1, 0], 0], [0, 0]]))
+    out = np.zeros((90, 70), "f4").T
+    assert_same_bytes(stook.take(x, rows, 0, out=out), x[rows])
+
+
+@pytest.mark.usefixtures("small_tasks")
+@pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "f8", "S12"])
+def test_mask_compaction(rng, dtype):
+    for size in (1, 2, 15, 16, 17, 100, 4096, 4097, 20_000):
+        for share in (0, 0.02, 0.5, 1):
+            x, mask = guarded(random_bytes(rng, size, dtype)), guarded(rng.random(size) < share)
+            assert_same_bytes(stook.at(x)[mask].get(), x[mask])
+            assert_same_bytes(stook.at(x[::-1])[mask].get(), x[::-1][mask])
+    expected = "copy_short_rows" if dtype == "S12" else "compress_elements"
+    assert stook.plan(stook.at(x)[mask].get).kernel == expected
+
+
+def test_any_nonzero_byte_of_a_mask_is_true():
+    mask = np.uint8([0, 2, 255, 0, 128] * 20).view(bool)
+    assert stook.at(np.arange(100))[mask].get().tolist() == np.flatnonzero(mask).tolist()
+
+
+def test_equivalent_spellings_reach_the_same_kernel():
+    x, indices = np.zeros((50, 300), np.float32), np.arange(40)
+    dims = stook.IndexDims((1,), (0,), (0,))
+    plans = [
+        stook.plan(stook.take, x, indices, axis=0),
+        stook.plan(stook.at(x)[indices].get),
+        stook.plan(stook.at(x)[indices, :].get),
+        stook.plan(stook.take_along_axis, x, indices[:, None], axis=0),
+        stook.plan(stook.take_along_axis, x, np.broadcast_to(indices[:, None], (40, 300)), axis=0),
+        stook.plan(stook.gather, x, indices[:, None], dims, (1, 300)),
+    ]
+    assert {plan.kernel for plan in plans} == {"copy_rows"}
+    assert len({str(plan).splitlines()[1] for plan in plans}) == 1
+
+
+def test_a_large_result_at_the_real_thresholds(rng):
+    x = rng.random((3000, 700), np.float32)
+    for width, count in ((700, 7000), (25, 200_000), (1, 5_000_000)):
+        rows, indices = np.ascontiguousarray(x[:, :width]), rng.integers(0, 3000, count)
+        assert ("streamed" in str(stook.plan(stook.take, rows, indices, 0))) == (width == 700)
+        assert_same_bytes(stook.take(rows, indices, 0), rows[indices])

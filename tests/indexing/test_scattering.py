@@ -1,0 +1,273 @@
+"""Every way to update, against `np.ufunc.at` and JAX."""
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+
+import stook
+from stook.indexing import scatter_planner as planner
+from tests.arrays import (
+    assert_same_bytes,
+    assert_same_values,
+    guarded,
+    pick,
+    random_bytes,
+    random_shape,
+    relaid,
+    small_numbers,
+)
+from tests.indexing.cases import random_key, random_windows
+from tests.indexing.oracle import reduce_at
+
+METHODS = {"set": "set", "add": "sum", "multiply": "prod", "min": "min", "max": "max"}
+REDUCTIONS = ["set", "sum", "prod", "mean", "min", "max"]
+DTYPES = [
+    "?",
+    "i1",
+    "u2",
+    "i4",
+    "i8",
+    "u8",
+    "f2",
+    ml_dtypes.bfloat16,
+    "f4",
+    ">f4",
+    "f8",
+    "c8",
+    "c16",
+]
+
+
+def operands(rng, reduce, dtype, x_shape, shape):
+    """Values for which every order of reducing gives the same answer."""
+    x, updates = small_numbers(rng, x_shape, dtype), small_numbers(rng, shape, dtype)
+    if reduce == "prod" and updates.dtype.kind not in "biu":
+        units = [1, -1, 1j] if updates.dtype.kind == "c" else [1, -1]
+        updates = np.asarray(rng.choice(units, shape)).astype(dtype)
+        updates.flat[:3] = 2
+    return relaid(rng, x), relaid(rng, updates)
+
+
+@pytest.mark.usefixtures("small_tasks")
+@pytest.mark.parametrize("method", METHODS)
+def test_any_key_agrees_with_numpy(rng, method):
+    for _ in range(40):
+        shape = random_shape(rng, (0, 4))
+        key = random_key(rng, shape)
+        selected = np.zeros(shape)[key].shape
+        own = pick(rng, [selected, selected, [pick(rng, [n, 1]) for n in selected[1:]]])
+        x, updates = operands(rng, METHODS[method], "f4", shape, own)
+        expected, before = reduce_at(x, key, updates, METHODS[method]), x.copy()
+        update = getattr(stook.at(x)[key], method)
+        if rng.random() < 0.5:
+            assert_same_values(update(updates), expected)
+            assert_same_bytes(x, before)
+        else:
+            assert update(updates, out=x) is x
+            assert_same_values(x, expected)
+
+
+@pytest.mark.usefixtures("small_tasks")
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_reduction_on_every_dtype(rng, dtype):
+    for reduce in REDUCTIONS[: 4 if np.dtype(dtype).kind == "c" else None]:
+        include_self, width = rng.random() < 0.5, pick(rng, [1, 3, 37])
+        x, updates = operands(rng, reduce, dtype, (9, width), (60, width))
+        indices = rng.integers(-7, 0, (60, 1))
+        expected = reduce_at(x, indices[:, 0], updates, reduce, include_self)
+        options = {"reduce": reduce, "include_self": include_self}
+        result = stook.scatter_along_axis(x, indices, updates, 0, **options)
+        if reduce == "mean" and x.dtype.kind == "c":  # NumPy multiplies by the reciprocal
+            np.testing.assert_allclose(result, expected, rtol=1e-6)
+        else:
+            assert_same_values(result, expected)
+
+
+# Thresholds that force each way to divide the work, and the shape of x and axis that it needs.
+WAYS = {
+    "a table for each task": ({"PRIVATE_REUSE": 1, "ENOUGH_SLICES": 99}, 1),
+    "a range for each task": ({"PRIVATE_TABLE_BYTES": 0}, 1),
+    "independent slices": ({}, 11),
+}
+
+
+@pytest.mark.usefixtures("small_tasks")
+@pytest.mark.parametrize("mode", ["raise", "drop"])
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
+@pytest.mark.parametrize("way", WAYS)
+def test_each_way_to_share_the_work(rng, tune, way, reduce, mode):
+    thresholds, slices = WAYS[way]
+    tune(planner, **thresholds, CACHED_BYTES=pick(rng, [0, 1 << 30]))
+    for width in (1, 3, 16, 50):
+        for count in (40, 1030, 2500):
+            x = guarded(small_numbers(rng, (slices, 20, width), "f4"))
+            updates = guarded(small_numbers(rng, (slices, count, width), "f4"))
+            indices = rng.zipf(1.5, (pick(rng, [1, slices]), count, 1)) % (
+                23 if mode == "drop" else 20
+            )
+            include_self = width != 3
+            roomy = np.concatenate([x, x], axis=1)
+            key = (np.arange(slices)[:, None], indices[..., 0])
+            expected = reduce_at(roomy, key, updates, reduce, include_self)[:, :20]
+            arguments = (stook.scatter_along_axis, x, guarded(indices), updates, 1)
+            options = {"reduce": reduce, "mode": mode, "include_self": include_self}
+            assert way in str(stook.plan(*arguments, **options))
+            assert_same_values(arguments[0](*arguments[1:], **options, out=x), expected)
+
+
+@pytest.mark.usefixtures("small_tasks")
+@pytest.mark.parametrize("reduce", ["set", "sum", "mean"])
+def test_scatter_along_axis_is_the_transpose_of_take_along_axis(rng, reduce):
+    for _ in range(30):
+        shape = random_shape(rng, sizes=(1, 2, 9, 140))[:2]
+        axis = int(rng.integers(len(shape)))
+        own = [pick(rng, [n, n, 1]) for n in shape]
+        own[axis] = pick(rng, [1, 4, 30])
+        indices = relaid(rng, rng.integers(-shape[axis], shape[axis], own))
+        key = list(np.indices(shape, sparse=True))
+        key[axis] = indices
+        x, updates = operands(rng, reduce, "f4", shape, np.broadcast(*key).shape)
+        result = stook.scatter_along_axis(x, indices, updates, axis, reduce=reduce)
+        assert_same_values(result, reduce_at(x, tuple(key), updates, reduce))
+
+
+@pytest.mark.usefixtures("small_tasks")
+@pytest.mark.parametrize("reduce", ["set", "sum", "mean"])
+def test_many_short_rows(rng, reduce):
+    for rows, count in ((16, 2), (301, 5), (90, 48)):
+        x, updates = operands(rng, reduce, "f4", (rows, 6), (rows, count))
+        updates, indices = guarded(updates), guarded(rng.integers(0, 7, (rows, count)))
+        key = (np.arange(rows)[:, None], indices)
+        expected = reduce_at(np.hstack([x, x]), key, updates, reduce)[:, :6]
+        result = stook.scatter_along_axis(x, indices, updates, reduce=reduce, mode="drop")
+        assert_same_values(result, expected)
+
+
+@pytest.mark.usefixtures("small_tasks")
+@pytest.mark.parametrize("mode", ["raise", "clip", "drop"])
+def test_scatter_agrees_with_xla_and_transposes_gather(rng, mode):
+    lax = jax.lax
+    theirs = {"set": lax.scatter, "sum": lax.scatter_add, "prod": lax.scatter_mul}
+    theirs |= {"min": lax.scatter_min, "max": lax.scatter_max}
+    for turn in range(25):
+        shape, indices, dims, sizes = random_windows(rng, in_range=mode == "raise")
+        reduce, probe = list(theirs)[turn % 5], small_numbers(rng, shape, "f4")
+        gathered = stook.gather(probe, indices, dims, sizes, mode=mode.replace("drop", "fill"))
+        x, updates = operands(rng, reduce, "f4", shape, gathered.shape)
+        numbers = lax.ScatterDimensionNumbers(*dims)
+        inputs = np.array(x), indices, np.array(updates)
+        expected = theirs[reduce](*inputs, numbers, mode=mode.replace("raise", "clip"))
+        result = stook.scatter(x, relaid(rng, indices), updates, dims, reduce=reduce, mode=mode)
+        assert_same_values(result, expected)
+        summed = stook.scatter(np.zeros_like(x), indices, updates, dims, reduce="sum", mode=mode)
+        assert np.sum(gathered * updates) == np.sum(probe * summed)
+
+
+@pytest.mark.usefixtures("small_tasks")
+@pytest.mark.parametrize("dtype", ["f4", "f2"])
+def test_overlapping_windows_are_averaged_element_by_element(rng, dtype):
+    starts, dims = rng.integers(0, 9, (50, 1)), stook.IndexDims((1,), (), (0,))
+    x, updates = operands(rng, "mean", dtype, (12,), (50, 4))
+    result = stook.scatter(x, starts, updates, dims, reduce="mean", include_self=False)
+    assert_same_values(result, reduce_at(x, starts + np.arange(4), updates, "mean", False))
+
+
+@pytest.mark.parametrize("dtype", ["S3", "U5", "M8[s]", "i2,f8", "c16", ">f2", "V7"])
+def test_set_moves_every_dtype(rng, dtype):
+    for shape in ((9,), (9, 5)):
+        x, updates = (relaid(rng, random_bytes(rng, (n, *shape[1:]), dtype)) for n in (9, 20))
+        indices, expected = rng.integers(0, 9, 20), x.copy()
+        for index, update in zip(indices, updates[:, None], strict=True):
+            expected[index : index + 1] = update
+        assert_same_bytes(stook.at(x)[indices].set(updates), expected)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
+def test_a_few_updates_in_place_leave_the_rest_of_a_table_alone(rng, reduce):
+    for width in (1, 19):
+        x, updates = small_numbers(rng, (500, width), "f2"), small_numbers(rng, (9, width), "f2")
+        indices = rng.choice([0, 7, 499], (9, 1))
+        expected = reduce_at(x, indices[:, 0], updates, reduce, False)
+        arguments, options = (x, indices, updates, 0), {"reduce": reduce, "include_self": False}
+        steps = str(stook.plan(stook.scatter_along_axis, *arguments, **options, out=x))
+        assert "finish_touched" in steps
+        assert "clear_tables" not in steps
+        assert_same_values(stook.scatter_along_axis(*arguments, **options, out=x), expected)
+
+
+def test_half_precision_sums_do_not_stall():
+    for dtype, count in ((ml_dtypes.bfloat16, 1000), (np.float16, 4096)):
+        ones, slots = np.ones(count, dtype), np.zeros(count, int)
+        assert float(stook.at(np.zeros(1, dtype))[slots].add(ones)[0]) == count
+        assert float(stook.segment_reduce(ones, slots)[0]) == count
+
+
+def test_known_answers():
+    assert stook.at(np.zeros(1))[[0, 0]].set([5, 7]).tolist() == [7]
+    summed = stook.scatter_along_axis(np.zeros((2, 2)), [[1, 0]], [[1, 2], [3, 4]], 1, reduce="sum")
+    assert summed.tolist() == [[2, 1], [4, 3]]
+    a = np.array([1, 2, 3])
+    stook.at(a)[[2, 1, 0]].set(a, out=a)
+    assert a.tolist() == [3, 2, 1]
+    means = stook.scatter_along_axis(np.int8([0, 100]), [0, 0, 1], [-1, -3, 101], reduce="mean")
+    assert means.tolist() == [-2, 100]
+
+
+def test_indices_may_be_the_array_that_is_updated():
+    a = np.array([2, 0, 1])
+    stook.at(a)[a].set([10, 20, 30], out=a)
+    assert a.tolist() == [20, 30, 10]
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f2"])
+@pytest.mark.parametrize("size", [10, 300_000])
+def test_a_failed_update_in_place_changes_nothing(dtype, size):
+    for count in (3, 400_000):
+        x, indices = np.ones(size, dtype), np.arange(count) % size
+        indices[-1] = size
+        with pytest.raises(IndexError, match=rf"index {size} .*indices\[{count - 1}\]"):
+            stook.at(x)[indices].add(1, out=x)
+        assert (x == 1).all()
+
+
+@pytest.mark.parametrize("width", [1, 20])
+@pytest.mark.parametrize("method", ["min", "max"])
+def test_nan_propagates_from_either_side(method, width):
+    x = np.float32([np.nan, 1, 1, 1])[:, None].repeat(width, 1)
+    updates = np.float32([1, np.nan, 1, 1, np.nan, 1])[:, None]
+    result = getattr(stook.at(x)[[0, 1, 1, 2, 2, 3]], method)(updates)
+    assert np.isnan(result).all(axis=1).tolist() == [True, True, True, False]
+
+
+@pytest.mark.usefixtures("small_tasks")
+def test_places_with_no_update_keep_their_bits():
+    x = np.float32([-0.0, np.inf, 0])
+    for dtype in ("f4", "f2"):
+        result = stook.at(x.astype(dtype))[[2] * 200].add(1)
+        assert_same_bytes(result, np.array([-0.0, np.inf, 200], dtype))
+
+
+def test_updates_take_the_dtype_of_x():
+    x = np.zeros(2, np.float32)
+    for updates in (np.float64([1.5, 2]), np.float16([1.5, 2]), [1.5, 2]):
+        assert_same_bytes(stook.at(x)[[0, 0]].add(updates), np.float32([3.5, 0]))
+    assert_same_bytes(stook.at(x)[[1, 1]].add(np.array([True, True])), np.float32([0, 2]))
+    assert_same_bytes(stook.at(x.astype("c8"))[[1]].set(np.int8([-3])), np.complex64([0, -3]))
+    just_over_a_tie = np.float64([1 + 2**-11 + 2**-40])
+    assert stook.at(x.astype("f2"))[[0]].set(just_over_a_tie)[0] == 1 + 2**-10
+
+
+@pytest.mark.parametrize(
+    ("size", "width", "count"), [(50, 1, 400_000), (300_000, 1, 400_000), (9000, 40, 30_000)]
+)
+def test_the_bits_do_not_depend_on_the_threads(rng, threads, size, width, count):
+    values, ids = rng.standard_normal((count, width), np.float32), rng.zipf(1.2, count) % size
+    results = []
+    for number in (1, 2, 7):
+        threads(number)
+        spellings = (ids, np.sort(ids), stook.Segments(ids, size))
+        found = [stook.segment_reduce(values, each, size) for each in spellings]
+        found += [stook.segment_softmax(values, ids, size), stook.at(found[0])[ids].set(values)]
+        results.append([array.tobytes() for array in found])
+    assert results[0] == results[1] == results[2]

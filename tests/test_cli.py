@@ -1,0 +1,59 @@
+import json
+
+import pytest
+
+from stook.bench import harness
+from stook.cli import main
+from tests.processes import run_python
+
+
+@pytest.fixture(autouse=True)
+def _short_turns(monkeypatch):
+    monkeypatch.setattr(harness, "_TURN_SECONDS", 1e-4)
+    monkeypatch.setenv("NPROC", "")  # restores what `Peers` sets
+
+
+def test_info(capsys, isa):
+    assert main(["info"]) == 0
+    assert isa in capsys.readouterr().out
+
+
+def test_the_quick_benchmark_reports_every_group(tmp_path, capsys):
+    graph, files = tmp_path / "[bold]$x^$.txt", [tmp_path / "out.json", tmp_path / "out.png"]
+    graph.write_text("0 1\n1 2\n2 0\n")
+    arguments = ["bench", "--quick", "--matrix", graph, "--json", files[0], "--plot", files[1]]
+    assert main(list(map(str, arguments))) == 0
+    printed, report = capsys.readouterr().out, json.loads(files[0].read_text())
+    assert "[bold]$x^$: 3 rows" in printed
+    assert "Which spelling wins" in printed
+    assert files[1].read_bytes().startswith(b"\x89PNG")
+    assert [len(suite["groups"]) for suite in report["suites"].values()] == [3, 5]
+    case = report["suites"]["gather"]["groups"][0]["cases"][-1]
+    assert case["ratio"] == case["seconds"][case["fastest_peer"]] / case["seconds"]["stook"]
+    assert "torch.index_select" in case["with_out"]["seconds"]
+
+
+def test_peers_that_are_not_installed_are_named():
+    printed = run_python("""
+        import sys
+        sys.modules.update(dict.fromkeys(["torch", "jax", "sklearn"]))
+        from stook.cli import main
+        sys.stderr = sys.stdout
+        main(["bench", "--quick", "--only", "pad"])
+    """)
+    assert printed.endswith("not installed, so not compared: torch, jax, sklearn")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nothing"], "there is no suite 'nothing'"),
+        (["--only", "nothing"], "no case has 'nothing'"),
+        (["--matrix", "missing.mtx"], "cannot read missing.mtx: No such file"),
+        (["--json", "missing/out.json"], "cannot write missing/out.json"),
+        (["--plot", "out.doc"], "its suffix must be one of"),
+    ],
+)
+def test_mistakes_are_named_before_any_timing(capsys, arguments, message):
+    assert main(["bench", *arguments]) == 1
+    assert message in capsys.readouterr().err

@@ -1,0 +1,23 @@
+"""The examples in the manual and in the public docstrings run as written."""
+
+import doctest
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import stook
+
+ROOT = Path(__file__).parent.parent
+PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+TEXTS = PAGES | {name: getattr(stook, name).__doc__ for name in stook.__all__}
+
+
+@pytest.mark.parametrize("name", sorted(name for name, text in TEXTS.items() if ">>>" in text))
+def test_examples(name):
+    test = doctest.DocTestParser().get_doctest(
+        TEXTS[name], {"np": np, "stook": stook}, name, name, 0
+    )
+    outcome = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test)
+    assert outcome.attempted > 0
+    assert outcome.failed == 0
