@@ -62,6 +62,7 @@ def test_a_users_graph_is_read(tmp_path, name, text, entries):
         ("a.mtx", MATRIX.replace("3 3 2", f"{10**12} {10**12} 2"), "would not fit in memory"),
         ("a.txt", "", "no entries"),
         ("a.txt", "0 -1", "node -1 is negative"),
+        ("a.csv", "0,1\n#N/A,2", "cannot read"),
         ("a.txt", "from to", "cannot read"),
     ],
 )

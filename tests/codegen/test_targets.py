@@ -8,7 +8,7 @@ import pytest
 
 import stook
 from stook.core import prepared
-from stook.indexing import gather_planner, scatter_planner, segment_planner
+from stook.indexing import gather_planner, scatter_tasks, segment_planner
 from stook.ir import I64, POINTER
 from stook.ir.host import trace_host
 from stook.runtime.cpu import compiler, entry_code, pool_code
@@ -48,7 +48,7 @@ def calls():
 @pytest.fixture
 def kernels_for(tune):
     def find(isa, *names):
-        for planner in (gather_planner, scatter_planner, segment_planner):
+        for planner in (gather_planner, scatter_tasks, segment_planner):
             tune(planner, host_target=lambda: PORTABLE[isa])
         programs = []  # those that measure their input run even under `plan`
         tune(prepared, assemble=lambda program: programs.append(program) or assemble(program))

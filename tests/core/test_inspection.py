@@ -42,3 +42,10 @@ def test_a_plan_refuses_what_the_call_would():
     with pytest.raises(TypeError, match="not one of stook's operations"):
         stook.plan(np.take, [1], [0])
     assert stook.take([5], [0]).tolist() == [5]
+
+
+def test_a_plan_leaves_a_tensor_alone():
+    for wants_gradient in (False, True):
+        x = torch.ones(3, requires_grad=wants_gradient) * 1
+        stook.plan(stook.at(x)[[0]].add, 1.0, out=x)
+        assert (x.tolist(), x._version) == ([1, 1, 1], 0)

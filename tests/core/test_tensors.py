@@ -64,8 +64,9 @@ def test_errors_are_the_same_as_for_numpy():
         stook.take(x.to_sparse(), indices)
 
 
-def test_a_freed_storage_is_refused():
-    x = torch.ones(3)
+@pytest.mark.parametrize("offset", [0, 1000])
+def test_a_freed_storage_is_refused(offset):
+    x = torch.ones(offset + 3)[offset:]
     thrice(lambda: stook.take(x, INDICES))
     x.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="freed or shrunk"):

@@ -81,6 +81,13 @@ DYNAMIC = {
     "unpad and pad": (lambda x, u, i: stook.pad(*stook.unpad(x * x, MASK)[:2], (4, 3)), REPEATS),
     "unpad all": (lambda x, u, i: stook.unpad(x, MASK)[0], REPEATS),
     "no num_segments": (lambda x, u, i: stook.segment_reduce(u, i), REPEATS),
+    "from_offsets": (
+        lambda x, u, i: stook.segment_reduce(
+            u, stook.Segments.from_offsets(i[1:4].cumsum(0) * 5 // 4)
+        ),
+        REPEATS,
+    ),
+    "computed count": (lambda x, u, i: stook.segment_reduce(u, i, i.max() + 2), REPEATS),
     "new Segments": (lambda x, u, i: stook.segment_reduce(u, stook.Segments(i, 4)), REPEATS),
 }
 ALL = CASES | DYNAMIC
@@ -119,6 +126,20 @@ def test_torch_func_agrees_with_autograd(name):
     expected = torch.autograd.functional.jacobian(lambda x, u: function(x, u, indices), (x, u))
     for transform in (torch.func.jacrev, torch.func.jacfwd):
         torch.testing.assert_close(transform(function, (0, 1))(x, u, indices), expected)
+
+
+@pytest.mark.parametrize(
+    "name", ["take", "set", "prod with self", "segment mean", "logsumexp", "softmax"]
+)
+def test_forward_mode_nests(name):
+    function, indices = ALL[name]
+    x, u = (tensor.detach() for tensor in data())
+
+    def loss(u):
+        return function(x * u[:4], u.sin(), indices).square().sum()
+
+    forward, reverse = torch.func.jacfwd, torch.func.jacrev
+    torch.testing.assert_close(forward(forward(loss))(u), reverse(reverse(loss))(u))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -284,3 +305,54 @@ def test_vmap_says_why_it_cannot_map_a_shape(name):
     function, indices = DYNAMIC[name]
     with pytest.raises(ValueError, match="vmap"):
         torch.vmap(function, (None, None, 0))(*data(), torch.stack([indices] * 2))
+
+
+NUMBERS = {
+    "shift": lambda x, n: stook.roll(x, n),
+    "index": lambda x, n: stook.take(x, n, mode="wrap"),
+    "list": lambda x, n: stook.take(x, [0, n, len(x) - 1], mode="clip"),
+    "update": lambda x, n: stook.at(x)[REPEATS].add(n),
+    "fill": lambda x, n: stook.take(x, OUTSIDE, mode="fill", fill_value=x.detach().max() + n),
+}
+
+
+@pytest.mark.parametrize("name", NUMBERS)
+def test_a_number_that_changes_does_not_recompile(name):
+    torch.compiler.reset()
+    compiled = torch.compile(NUMBERS[name], fullgraph=True, dynamic=True, backend="aot_eager")
+    for n in (2, 3, 17):
+        x = torch.randn(n + 6)
+        with torch.compiler.set_stance("fail_on_recompile" if n > 2 else "default"):
+            torch.testing.assert_close(compiled(x, n), NUMBERS[name](x, n))
+
+
+@pytest.mark.parametrize(("reduce", "kept"), [("logsumexp", [0.5, 0.5]), ("prod", [2, 2])])
+def test_a_dropped_row_gets_no_gradient_whatever_it_holds(reduce, kept):
+    values = torch.tensor([2, 2, 1e30, torch.nan], requires_grad=True)
+    stook.segment_reduce(values, [0, 0, -1, 1], 1, reduce=reduce, mode="drop").backward()
+    assert values.grad.tolist() == pytest.approx([*kept, 0, 0])
+
+
+def test_an_infinite_factor_of_x_has_a_finite_gradient():
+    x = torch.tensor([-torch.inf, torch.inf], requires_grad=True)
+    stook.at(x)[[0]].multiply(2.0).sum().backward()
+    assert x.grad.tolist() == [2, 1]
+
+
+def test_a_broadcast_update_sums_its_gradient_in_its_own_dtype():
+    update = torch.zeros((), requires_grad=True)
+    stook.at(torch.zeros(1, dtype=torch.float16))[[0] * 70_000].add(update).backward()
+    assert update.grad.item() == 70_000
+
+
+def test_what_the_rules_keep_survives_what_callers_do():
+    x = torch.tensor([2.0, 3], requires_grad=True)
+    y = x * 1
+    stook.at(y)[[1, 0]].multiply(y.detach(), out=y).sum().backward()
+    assert x.grad.tolist() == [3, 2]
+    with torch.inference_mode():
+        segments = stook.Segments(torch.tensor([0, 0]))
+    y = x - x.detach()
+    result = stook.segment_softmax(y, segments)
+    y += 1
+    assert torch.autograd.grad(result[0], x)[0].tolist() == [0.25, -0.25]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import stook
-from stook.indexing import scatter_planner as planner
+from stook.indexing import scatter_tasks
 from tests.arrays import (
     assert_same_bytes,
     assert_same_values,
@@ -98,7 +98,7 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 def test_each_way_to_share_the_work(rng, tune, way, reduce, mode):
     thresholds, slices = WAYS[way]
-    tune(planner, **thresholds, CACHED_BYTES=pick(rng, [0, 1 << 30]))
+    tune(scatter_tasks, **thresholds, CACHED_BYTES=pick(rng, [0, 1 << 30]))
     for width in (1, 3, 16, 50):
         for count in (40, 1030, 2500):
             x = guarded(small_numbers(rng, (slices, 20, width), "f4"))

@@ -66,6 +66,17 @@ def test_every_dtype_in_registers(rng, dtype):
 
 
 @pytest.mark.usefixtures("in_registers")
+@pytest.mark.parametrize("reduce", ["mean", "min"])
+def test_narrow_rows_take_their_counts_from_the_segments(rng, tune, reduce):
+    tune(segment_planner, ORDERED_ROW_BYTES=128)
+    for row in ((), (3,), (2, 8)):
+        values, ids = small_numbers(rng, (900, *row), "f4"), random_ids(rng, 900, 40, False)
+        expected = reduce_at(np.zeros((40, *row), "f4"), ids, values, reduce, False)
+        result = stook.segment_reduce(values, stook.Segments(ids, 40), reduce=reduce)
+        assert_same_values(result, expected)
+
+
+@pytest.mark.usefixtures("in_registers")
 def test_sorted_indices_reduce_into_an_existing_array(rng):
     x, updates = small_numbers(rng, (30, 7), "f4"), small_numbers(rng, (200, 7), "f4")
     ids = random_ids(rng, 200, 30, True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -93,9 +94,9 @@ def _read_matrix(path: Path) -> tuple[tuple[int, int], NDArray, NDArray]:
 
 
 def _read_edges(path: Path) -> tuple[tuple[int, int], NDArray, NDArray]:
-    lines = path.read_text("utf-8-sig").replace(",", " ").splitlines()
+    lines = re.sub(r'[,;"]', " ", path.read_text("utf-8-sig")).splitlines()
     with warnings.catch_warnings(action="ignore"):  # an empty file gets our own message
-        edges = np.loadtxt(lines, np.int64, comments=("#", "%"), usecols=(0, 1), ndmin=2)
+        edges = np.loadtxt(lines, np.int64, comments=("# ", "%"), usecols=(0, 1), ndmin=2)
     if edges.min(initial=0) < 0:
         raise ValueError(f"node {edges.min()} is negative")
     nodes = int(edges.max(initial=0)) + 1

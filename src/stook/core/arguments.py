@@ -9,13 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from stook.core.intake import is_tensor, tensor_support
-from stook.core.operation import DType, NDArray, Shape
+from stook.core.intake import is_symbolic, is_tensor, tensor_support
+from stook.core.operation import Array, DType, Shape
 
 
 def as_int(name: str, what: str, value: Any) -> int:
     if type(value) is int or type(value).__name__ == "SymInt":  # to convert one is to fix it
         return value  # type: ignore[no-any-return]
+    if (
+        is_tensor(value)
+        and is_symbolic(value)
+        and value.ndim == 0
+        and not value.is_floating_point()
+    ):
+        return tensor_support().read_int(value)  # type: ignore[no-any-return]
     if not isinstance(value, bool):
         try:
             return operator.index(value)
@@ -26,7 +33,7 @@ def as_int(name: str, what: str, value: Any) -> int:
 
 def as_count(name: str, what: str, value: Any) -> int:
     count = as_int(name, what, value)
-    if count < 0:
+    if not holds(count >= 0):
         raise ValueError(f"{name}: {what} is {count}, but must be 0 or more")
     return count
 
@@ -60,14 +67,14 @@ def broadcast(*shapes: Shape) -> Shape | None:
         for axis, size in enumerate(shape, len(result) - len(shape)):
             if is_one(result[axis]):
                 result[axis] = size
-            elif not (is_one(size) or are_equal(size, result[axis])):
+            elif not (is_one(size) or holds(size == result[axis])):
                 return None
     return tuple(result)
 
 
-def are_equal(a: int, b: int) -> bool:
-    """Sizes that depend on the data are taken to be equal, and checked when the graph runs."""
-    return a == b if type(a) is type(b) is int else bool(tensor_support().expect(a == b))
+def holds(condition: Any) -> bool:
+    """A condition on sizes that depend on the data is assumed, and checked when the graph runs."""
+    return condition if type(condition) is bool else bool(tensor_support().expect(condition))
 
 
 def is_one(size: int) -> bool:
@@ -75,8 +82,8 @@ def is_one(size: int) -> bool:
     return type(size) is int and size == 1
 
 
-def as_scalar(name: str, what: str, value: Any, dtype: DType) -> NDArray:
-    if is_tensor(value):
+def as_scalar(name: str, what: str, value: Any, dtype: DType) -> Array:
+    if is_tensor(value) and (value.requires_grad or not is_symbolic(value)):
         value = tensor_support().as_number(name, what, value)
     scalar = as_values(name, what, value, dtype)
     if scalar.ndim != 0:
@@ -84,8 +91,10 @@ def as_scalar(name: str, what: str, value: Any, dtype: DType) -> NDArray:
     return scalar
 
 
-def as_values(name: str, what: str, value: Any, dtype: DType) -> NDArray:
+def as_values(name: str, what: str, value: Any, dtype: DType) -> Array:
     """A scalar or list as an array of `dtype`. Rounding is allowed; truncating is not."""
+    if is_symbolic(value):
+        return tensor_support().from_symbols(value, dtype)
     if type(value) is int and value == 0:
         return np.zeros((), dtype)  # also the empty string, the epoch and the zero record
     try:

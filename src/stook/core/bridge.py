@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
-from stook.core import custom_ops, tensors
+from stook.core import custom_ops, tensor_calls, tensors
 from stook.core.custom_ops import Call
 from stook.core.operation import Array, Saved, Spelling, Tensor
 from stook.core.prepared import check_out, lower
@@ -22,17 +24,16 @@ def apply_rules(
     inputs = [tensors.as_tensor(name, operand) for operand in operands]
     parameters, result = lower(spelling, options, [tensors.shaped(tensor) for tensor in inputs])
     call = Call(name, operation, parameters)
-    if out is None:
-        return _apply(call, *inputs)
-    check_out(name, tensors.shaped(out), result)
-    # What the rules keep must outlive the write, if that lands on it.
-    first_kept = 0 if operation.needs_values(parameters) else operation.data_operands
-    inputs[first_kept:] = [t.clone() if _may_alias(t, out) else t for t in inputs[first_kept:]]
-    return out.copy_(_apply(call, *inputs))
-
-
-def _may_alias(a: Tensor, b: Tensor) -> bool:
-    return (a if a._base is None else a._base) is (b if b._base is None else b._base)
+    if out is not None:
+        check_out(name, tensors.shaped(out), result)
+    for slot, tensor in enumerate(inputs):
+        # What the rules keep must outlive a write to `out`, and cannot be an inference tensor.
+        is_data = slot < operation.data_operands
+        may_be_overwritten = out is not None and is_data and operation.keeps_data(parameters)
+        if may_be_overwritten or (not is_data and tensor.is_inference()):
+            inputs[slot] = tensor.clone()
+    value = _apply(call, *inputs)
+    return value if out is None else tensor_calls.copy_to(name, out, value)
 
 
 class Rules(torch.autograd.Function):
@@ -49,10 +50,10 @@ class Rules(torch.autograd.Function):
         call, *operands = inputs
         context.call, context.shapes = call, [tensors.shaped(operand) for operand in operands]
         context.set_materialize_grads(False)
-        kept = [*operands, result]
-        if not call.operation.needs_values(call.parameters):  # so they may be freed, or changed
-            kept[: call.operation.data_operands] = [None] * call.operation.data_operands
-            kept[-1] = None
+        operation = call.operation
+        kept = [*operands, result if operation.keeps_result(call.parameters) else None]
+        if not operation.keeps_data(call.parameters):  # so it may be freed, or changed
+            kept[: operation.data_operands] = [None] * operation.data_operands
         context.save_for_backward(*kept)
         context.save_for_forward(*kept)
         if not (result.is_floating_point() or result.is_complex()):
@@ -62,7 +63,8 @@ class Rules(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         call, found = context.call, []
         if gradient is not None:
-            saved = _saved(context, context.needs_input_grad[1:])
+            *operands, result = context.saved_tensors
+            saved = Saved(operands, context.shapes, result, context.needs_input_grad[1:])
             found = list(call.operation.vjp(call.parameters, saved, gradient))
         return None, *found, *[None] * (len(context.shapes) - len(found))
 
@@ -71,7 +73,13 @@ class Rules(torch.autograd.Function):
         call, wanted = context.call, [tangent is not None for tangent in tangents]
         if not any(wanted):
             return None
-        return call.operation.jvp(call.parameters, _saved(context, wanted), tangents)
+        # PyTorch turns forward mode off in here, which would hide this rule from an outer `jvp`.
+        with forward_ad._set_fwd_grad_enabled(True):
+            kept = [
+                t if t is None else forward_ad.unpack_dual(t).primal for t in context.saved_tensors
+            ]
+            saved = Saved(kept[:-1], context.shapes, kept[-1], wanted)
+            return call.operation.jvp(call.parameters, saved, tangents)
 
     @staticmethod
     def vmap(
@@ -80,10 +88,7 @@ class Rules(torch.autograd.Function):
         return call.batch(operands, axes[1:], info.batch_size), 0
 
 
-def _saved(context: Any, wanted: Sequence[bool]) -> Saved:
-    *operands, result = context.saved_tensors
-    return Saved(operands, context.shapes, result, wanted)
-
-
+# `apply` asks for this signature on every call, and working it out takes longer than the call.
+Rules.forward.__signature__ = inspect.signature(Rules.forward)  # type: ignore[attr-defined]
 _apply: Callable[..., Tensor] = Rules.apply
 custom_ops.differentiate_with(_apply)

@@ -11,7 +11,8 @@ from stook.core.public import FUNCTIONS
 
 
 def record(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if any(isinstance(value, torch.Tensor) for value in (*args, *kwargs.values())):
+    """The first argument is the data, and decides what kind of array comes back."""
+    if any(isinstance(value, torch.Tensor) for value in args[:1] or kwargs.values()):
         return _in_graph(name, *args, **kwargs)[0]
     return _outside_graph(name, *args, **kwargs)
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from stook.core import tensors
+from stook.core import tensor_calls, tensors
 from stook.core.operation import Operation, Shaped, Spelling, Tensor
 from stook.core.tensor_dtypes import to_torch
 
@@ -35,7 +35,9 @@ class Call:
     parameters: Any
 
     def run(self, operands: Sequence[Tensor]) -> Tensor:
-        return tensors.run(_spelling(self.name, self.operation), (self.parameters,), operands)
+        arguments = _spelling(self.name, self.operation), (self.parameters,), operands
+        result = tensor_calls.repeat(*arguments)
+        return tensor_calls.run(*arguments) if result is None else result
 
     def batch(self, operands: Sequence[Tensor], axes: Sequence[int | None], size: int) -> Tensor:
         pairs = zip(operands, axes, strict=True)

@@ -39,11 +39,11 @@ def _invoke_other(
     spelling: Spelling, options: tuple[Any, ...], operands: tuple[Any, ...], out: Any
 ) -> Array:
     if intake.is_tensor(operands[0]):
-        return intake.tensor_support().invoke(spelling, options, operands, out)
+        return intake.tensor_calls().invoke(spelling, options, operands, out)
     name, data = spelling.name, spelling.operation.data_operands
     arrays = intake.as_operands(spelling, operands)
     if any(map(intake.is_tensor, arrays[:data])):
-        return intake.tensor_support().invoke(spelling, options, tuple(arrays), out)
+        return intake.tensor_calls().invoke(spelling, options, tuple(arrays), out)
     arrays = [
         intake.tensor_support().as_ndarray(name, array) if intake.is_tensor(array) else array
         for array in arrays

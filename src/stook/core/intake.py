@@ -28,6 +28,13 @@ def tensor_support() -> ModuleType:
     return tensors
 
 
+@functools.cache
+def tensor_calls() -> ModuleType:
+    from stook.core import tensor_calls
+
+    return tensor_calls
+
+
 def as_array(name: str, value: Any) -> Array:
     if type(value) is np.ndarray or is_tensor(value):
         return value
@@ -36,10 +43,20 @@ def as_array(name: str, value: Any) -> Array:
         raise TypeError(f"{name}: a masked array would lose its mask; pass its .data or .filled()")
     if _is_foreign(value):
         return _read_foreign(name, value)
+    if is_symbolic(value):
+        return tensor_support().from_symbols(value)
     try:
         return np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name}: an argument is not an array: {error}") from None
+
+
+def is_symbolic(value: Any) -> bool:
+    """Whether `torch.compile` is tracing this call, and does not know `value`."""
+    if "stook.core.compiling" not in sys.modules:
+        return False
+    support = tensor_support()
+    return support.counts_read.get(None) is not None and bool(support.is_symbolic(value))
 
 
 def as_indices(name: str, value: Any) -> Array:

@@ -94,7 +94,7 @@ class Site(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """What the rules know of a call. Data and result are None unless it `needs_values`."""
+    """What the rules know of a call. Data and result are None unless it keeps them."""
 
     operands: Sequence[Tensor]
     shapes: Sequence[Shaped]
@@ -123,8 +123,11 @@ class Operation(ABC, Generic[P]):
     # The rules, which `bridge` hands to PyTorch. They compute with operations and tensor methods
     # alone, so that they can be differentiated, batched and traced in their turn.
 
-    def needs_values(self, parameters: P) -> bool:
+    def keeps_data(self, parameters: P) -> bool:
         return False
+
+    def keeps_result(self, parameters: P) -> bool:
+        return self.keeps_data(parameters)
 
     def jvp(self, parameters: P, saved: Saved, tangents: Sequence[Tensor | None]) -> Tensor:
         """The result's change for a change in the operands."""

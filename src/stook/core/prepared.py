@@ -38,6 +38,11 @@ threads.on_change.append(cache.clear)
 recorders: dict[int, list[Program]] = {}
 
 
+def is_planning() -> bool:
+    """Whether this thread is inside `stook.plan`, where nothing may be written."""
+    return threading.get_ident() in recorders
+
+
 def look_up(key: list[Any]) -> Any:
     try:
         return None if recorders else cache.get(tuple(key))

@@ -50,5 +50,5 @@ def _learn_layouts(key: tuple[Any, ...], x: NDArray, y: NDArray) -> None:
 
 
 def _learn_type(x: Any) -> Any:
-    if intake.is_tensor(x) and type(x) in intake.tensor_support().PLAIN_TYPES:
-        _tensor_shortcuts[type(x)] = intake.tensor_support().shortcut
+    if intake.is_tensor(x) and type(x) in intake.tensor_calls().PLAIN_TYPES:
+        _tensor_shortcuts[type(x)] = intake.tensor_calls().shortcut

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from stook.core import ndarrays
 from stook.core.operation import NDArray, Shaped, Spelling, View
-from stook.core.prepared import Prepared, check_out, look_up, lower, prepare, recorders, remember
+from stook.core.prepared import (
+    Prepared,
+    check_out,
+    is_planning,
+    look_up,
+    lower,
+    prepare,
+    remember,
+)
 
 
 class _Target(NamedTuple):
@@ -40,7 +47,7 @@ def write_to(
     for slot in range(in_place, len(addresses) - 1):
         before, after = target.spans[slot]
         overlaps = addresses[slot] + before < high and low < addresses[slot] + after
-        if overlaps and threading.get_ident() not in recorders:  # a plan must write nothing
+        if overlaps and not is_planning():
             return False
 
     call = target.calls.get(in_place)

@@ -15,7 +15,7 @@ from stook.core.operation import NDArray, Operation, Saved, Shape, Shaped, Site,
 from stook.indexing.access import ROLLING_MODES, SKIPPING_MODES, Access
 from stook.indexing.checking import index_error
 from stook.indexing.gather_planner import plan_gather
-from stook.indexing.scatter_planner import Request
+from stook.indexing.scatter_request import Request
 from stook.indexing.segment_planner import plan_reduction
 from stook.runtime.program import Program
 
@@ -50,6 +50,8 @@ class Gather(Operation[Access]):
         self, access: Access, operands: Sequence[Tensor], batched: Sequence[bool], size: int
     ) -> Tensor:
         x, *rest = operands
+        if access.mode in SKIPPING_MODES and batched[-1]:
+            raise ValueError("vmap cannot map over a fill_value")
         x_too = batched[0] or access.mode in ROLLING_MODES  # a roll keeps the shape of x
         x = x.expand(size, *access.x_shape) if x_too else x
         return invoke(_GATHER, (access.batched(size, x_too, batched[1:]),), (x, *rest))
@@ -97,7 +99,7 @@ class Scatter(Operation[Scattering]):
         indices = operands[2:-1] if how.grouped else operands[2:]
         return index_error(name, how.access, indices, "ids" if "segment" in name else "indices")
 
-    def needs_values(self, how: Scattering) -> bool:
+    def keeps_data(self, how: Scattering) -> bool:
         return how.reduce in ("prod", "min", "max", "logsumexp")
 
     # To first order a scatter is a weighted sum: d result = a * dx + scatter_sum(b * d updates).
@@ -122,7 +124,9 @@ class Scatter(Operation[Scattering]):
             x = _unbroadcast(weigh_x(gradient), saved.shapes[0].shape)
         if saved.wanted[1]:
             updates = weigh_updates(gather(how.access, gradient, _indices(how, saved)))
-            updates = _unbroadcast(updates, saved.shapes[1].shape)
+            updates = _unbroadcast(
+                intake.astype(updates, saved.shapes[1].dtype), saved.shapes[1].shape
+            )
         return x, updates
 
     def batch(
@@ -174,43 +178,49 @@ def _weights(how: Scattering, saved: Saved, conjugate: bool) -> tuple[Weigh, Wei
         turns = intake.tensor_support().arange(math.prod(slim.shape)).reshape(slim.shape)
         last = total(-1, turns, slim, "set")
         return (lambda x: x.where(last < 0, 0)), (lambda u: u.where(spread(last, slim) == turns, 0))
+    true = intake.tensor_support().as_tensor("scatter", np.ones((), bool))
+    if how.reduce in ("logsumexp", "prod"):
+        updates = saved.operands[1].to(saved.result.dtype).expand(access.shape)
+        if access.mode in SKIPPING_MODES:  # a skipped value must not turn its zero into NaN
+            updates = updates.where(spread(true.expand(slim.x_shape), slim), 1)
     if how.reduce == "logsumexp":
-        _, values, *_ = saved.operands
-        return (lambda x: x * 0), (lambda u: u * (values - spread(saved.result)).exp())
+        return (lambda x: x * 0), (lambda change: change * (updates - spread(saved.result)).exp())
 
-    counts = total(0, intake.tensor_support().as_tensor("scatter", np.ones((), np.int64)), slim)
+    counts = total(0, true.long(), slim)
     takes_part = (counts == 0) | how.include_self
     if how.reduce == "sum":
         return (lambda x: x.where(takes_part, 0)), (lambda updates: updates)
     if how.reduce == "mean":
         return _shared_equally(takes_part, None, counts + takes_part, lambda n: spread(n, slim))
 
-    result = saved.result
-    x, updates = saved.operands[0], saved.operands[1].to(result.dtype).expand(access.shape)
+    x, result = saved.operands[0], saved.result
     if how.reduce in ("min", "max"):
+        updates = saved.operands[1].to(result.dtype).expand(access.shape)
         x_ties = takes_part & ((x == result) | x.isnan())
         ties = (updates == spread(result.detach())) | updates.isnan()
         return _shared_equally(x_ties, ties, total(x_ties.int(), ties), spread)
 
-    # A factor's weight is the product of the others. Zeros are kept apart from the division,
-    # but stay in the expression, so that second derivatives are right too.
-    x = x.where(takes_part, 1)
-    nonzero = total(x.where(x != 0, 1), updates.where(updates != 0, 1), reduce="prod")
-    zeros = total((x == 0).int(), updates == 0)
-    zeros_sum = total(x.where(x == 0, 0), updates.where(updates == 0, 0))
+    def weigh_x(change: Tensor) -> Tensor:
+        weight = total(1, updates, reduce="prod")
+        return (change * (weight.conj() if conjugate else weight)).where(takes_part, 0)
 
-    def others(factor: Tensor, nonzero: Tensor, zeros: Tensor, zeros_sum: Tensor) -> Tensor:
-        is_zero = factor == 0
-        other_zeros = zeros - is_zero.int()
-        vanishing = (zeros_sum - factor.where(is_zero, 0)).where(other_zeros == 1, 0)
-        weight = nonzero / factor.where(~is_zero, 1) * vanishing.where(other_zeros > 0, 1)
-        return weight.conj() if conjugate else weight
+    def weigh_updates(change: Tensor) -> Tensor:
+        weight = _product_of_others(x.where(takes_part, 1), updates, total, spread)
+        return change * (weight.conj() if conjugate else weight)
 
-    tables = (nonzero, zeros, zeros_sum)
-    return (
-        lambda change: (change * others(x, *tables)).where(takes_part, 0),
-        lambda change: change * others(updates, *map(spread, tables)),
-    )
+    return weigh_x, weigh_updates
+
+
+def _product_of_others(
+    x: Tensor, updates: Tensor, total: Callable[..., Tensor], spread: Weigh
+) -> Tensor:
+    """Zeros are kept out of the division but in the expression, so second derivatives hold too."""
+    is_zero = updates == 0
+    nonzero, zero = updates.where(~is_zero, 1), updates.where(is_zero, 0)
+    other_nonzeros = spread(total(x.where(x != 0, 1), nonzero, reduce="prod")) / nonzero
+    other_zeros = spread(total((x == 0).int(), is_zero)) - is_zero.int()
+    the_other_zero = spread(total(x.where(x == 0, 0), zero)) - zero
+    return other_nonzeros * the_other_zero.where(other_zeros == 1, 0).where(other_zeros > 0, 1)
 
 
 def _shared_equally(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stook.core import intake
-from stook.core.arguments import are_equal, as_count, as_ints, as_scalar
+from stook.core.arguments import as_count, as_ints, as_scalar, holds
 from stook.core.dispatch import invoke
 from stook.core.operation import Array, Shaped, Spelling
 from stook.core.public import public
@@ -66,7 +66,7 @@ def pad(values: Array, indices: Array, shape: Sequence[int], fill_value: Any = 0
     """
     name = "pad"
     sizes = as_ints(name, "shape", shape)
-    if len(sizes) != 2 or any(size < 0 for size in sizes):
+    if len(sizes) != 2 or not all(holds(size >= 0) for size in sizes):
         raise ValueError(f"{name}: shape is {sizes}, but must be (batch, length), both 0 or more")
     fill = as_scalar(name, "fill_value", fill_value, intake.dtype_of(name, values))
     return invoke(_PAD, (sizes,), (fill, values, indices))
@@ -76,7 +76,7 @@ def _lower_pad(name: str, operands: Sequence[Shaped], sizes: tuple[int, int]) ->
     _, values, indices = operands
     check_integers(name, "indices", [indices])
     if not (
-        len(indices.shape) == 1 and values.shape and are_equal(values.shape[0], indices.shape[0])
+        len(indices.shape) == 1 and values.shape and holds(values.shape[0] == indices.shape[0])
     ):
         raise ValueError(
             f"{name}: indices has shape {indices.shape}, but must have one entry for each row "

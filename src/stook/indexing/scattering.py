@@ -113,7 +113,7 @@ def reducing(
 
 
 def check_reducible(name: str, reduce: str, dtype: DType) -> None:
-    element = Element.of(dtype)
+    element = Element.find(dtype)
     if reduce == "set":
         return
     if element is None or (dtype.kind == "c" and reduce not in ("sum", "prod", "mean")):
@@ -123,7 +123,7 @@ def check_reducible(name: str, reduce: str, dtype: DType) -> None:
 
 
 def _check_castable(name: str, given: DType, wanted: DType) -> None:
-    source, target = Element.of(given), Element.of(wanted)
+    source, target = Element.find(given), Element.find(wanted)
     if source and target:
         narrower = _GENERALITY[source.kind] <= _GENERALITY[target.kind]
         allowed = narrower and (given.kind != "c" or wanted.kind == "c")
@@ -134,7 +134,7 @@ def _check_castable(name: str, given: DType, wanted: DType) -> None:
 
 
 def _kernel_converts(given: DType, wanted: DType, reduce: str) -> bool:
-    source, target = Element.of(given), Element.of(wanted)
+    source, target = Element.find(given), Element.find(wanted)
     if source is None or target is None or (given.kind == "c") != (wanted.kind == "c"):
         return False
     if reduce == "mean" and target.type.kind != "float":

@@ -8,7 +8,10 @@ from typing import NamedTuple
 from stook.core.operation import View
 from stook.indexing.access import Lookup, Walk
 from stook.indexing.gather_planner import plan_copy
-from stook.indexing.scatter_planner import CACHED_BYTES, Request, plan_scatter
+from stook.indexing.scatter_planner import plan_scatter
+from stook.indexing.scatter_request import Request
+from stook.indexing.scatter_tasks import CACHED_BYTES
+from stook.indexing.table_kernels import Offsets
 from stook.ir import I32, I64, Address, Buffer, Builder, Step, Type
 from stook.primitives.elements import dtype_holding
 from stook.primitives.row_reduction import Rows, plan_row_reduction
@@ -67,7 +70,8 @@ def plan_reduction(request: Request, packed: View | None = None) -> Program:
         probe = Step.of(was_sorted, grouping.is_sorted, grouping.type, groups=1, work=0)
         in_order = _in_registers(request, grouping.offsets, None, grouping.type)
         if row_bytes < ORDERED_ROW_BYTES:
-            return [Branch([probe], in_order, plan_scatter(request))]
+            counted = request._replace(offsets=Offsets(grouping.offsets, grouping.type))
+            return [Branch([probe], in_order, plan_scatter(counted))]
         return [
             Branch(
                 [probe],

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from stook.core import intake
-from stook.core.arguments import are_equal, as_count, check_choice
+from stook.core.arguments import as_count, check_choice, holds
 from stook.core.dispatch import invoke
 from stook.core.operation import Array, DType, NDArray, Shaped, Spelling
 from stook.core.public import public
@@ -147,7 +147,7 @@ def _group_offsets(offsets: Array) -> tuple[Array, int, int]:
     count = _bound(name, "offsets", offsets) - 1
     if offsets.shape[0] == 0:
         raise ValueError(f"{name}: offsets is empty, but must at least hold 0")
-    count = count if type(count) is not int else max(count, 0)
+    count = count if holds(count >= 0) else 0  # the kernel will refuse negative offsets
     return invoke(_GROUP_OFFSETS, (count,), (offsets,)), count, offsets.shape[0] - 1
 
 
@@ -160,7 +160,7 @@ def _empty_segment(reduce: str, dtype: DType) -> NDArray:
 def _indices(name: str, ids: Array, segments: Any, count: int | None) -> tuple[list[Array], int]:
     """The operation's index operands, and the number of segments."""
     if count is not None:
-        return [ids[:count], ids], segments
+        return [ids.narrow(0, 0, count) if intake.is_tensor(ids) else ids[:count], ids], segments
     if segments is not None:
         return [ids], as_count(name, "num_segments", segments)
     ids = intake.as_indices(name, ids)
@@ -184,7 +184,7 @@ def _check_vector(name: str, what: str, array: Shaped) -> None:
 
 def _check_rows(name: str, values: Shaped, ids: Shaped) -> None:
     _check_vector(name, "ids", ids)
-    if not (values.shape and are_equal(values.shape[0], ids.shape[0])):
+    if not (values.shape and holds(values.shape[0] == ids.shape[0])):
         raise ValueError(
             f"{name}: values of shape {values.shape} must have one row for each of "
             f"the {ids.shape[0]} ids"

@@ -12,7 +12,7 @@ from stook.indexing.checking import checks, index_error
 from stook.indexing.gather_planner import plan_copy
 from stook.indexing.grouping import by_ids
 from stook.indexing.operations import Scattering, gather, scatter
-from stook.indexing.scatter_planner import Request
+from stook.indexing.scatter_request import Request
 from stook.indexing.segment_planner import plan_extremes, plan_reduction
 from stook.ir import Address, Builder, Fixed, Size, Step, Value
 from stook.primitives import maths
@@ -67,7 +67,7 @@ class Softmax(Operation[Normalising]):
             name, by_ids(how.segments, operands[0].shape, "raise"), operands[1:2], "ids"
         )
 
-    def needs_values(self, how: Normalising) -> bool:
+    def keeps_result(self, how: Normalising) -> bool:
         return True
 
     def jvp(self, how: Normalising, saved: Saved, tangents: Sequence[Tensor | None]) -> Tensor:
@@ -120,17 +120,14 @@ class Spread(NamedTuple):
 def _spread(kernel: Callable[..., None], source: View, table: View, ids: Keys, out: View) -> Step:
     width, work = math.prod(out.shape[1:]), out.size * _ELEMENT_WORK
     share = ceil_div(task_work(work) // _ELEMENT_WORK, _BLOCK) * _BLOCK
-    elements = [Element.of(view.dtype) for view in (source, out)]
-    assert elements[0] is not None
-    assert elements[1] is not None
     width = Fixed(width) if width in (1, 2, 4, 8, 16) else width
     job = Spread(
         source.buffer,
-        elements[0],
+        Element.of(source.dtype),
         table.buffer,
         ids,
         out.buffer,
-        elements[1],
+        Element.of(out.dtype),
         width,
         out.size,
         share,

@@ -6,8 +6,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from stook.indexing.scatter_kernels import Counts
-from stook.ir import I32, I64, Address, Builder, Operand, Pointer, Size, Value
+from stook.ir import I32, I64, Address, Builder, Operand, Pointer, Size, Type, Value
 from stook.primitives.reductions import Ending, Reduction
+
+
+class Offsets(NamedTuple):
+    """Cell c gets offsets[c + 1] - offsets[c] updates."""
+
+    address: Address
+    type: Type
 
 
 class Tables(NamedTuple):
@@ -20,6 +27,7 @@ class Tables(NamedTuple):
     cells: Size
     share: Size
     counts: Counts | None
+    offsets: Offsets | None = None  # in place of counts, where they are known beforehand
 
     def totals(self, table: Operand) -> Pointer:
         totals: Pointer = (self.address + table * self.spacing).of(self.reduction.type)
@@ -58,6 +66,9 @@ def finish_tables(k: Builder, tables: Tables, ending: Ending, by_cell: bool) -> 
         return total.get()
 
     def count_of(cell: Value, lanes: int) -> Value | None:
+        if tables.offsets is not None:
+            offsets: Pointer = tables.offsets.address.of(tables.offsets.type)
+            return offsets.at(cell + 1).load(lanes) - offsets.at(cell).load(lanes)
         if tables.counts is None:
             return None
         wide = I64 if tables.counts.type == I64 else I32

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Literal
 
@@ -24,14 +25,22 @@ class Element:
     swapped: bool = False
 
     @staticmethod
-    def of(dtype: DType) -> Element | None:
+    @functools.lru_cache(256)
+    def find(dtype: DType) -> Element | None:
         """None for a dtype that can only be moved."""
         size = dtype.itemsize // (2 if dtype.kind == "c" else 1)
-        if dtype.isbuiltin == 2 or dtype.type.__module__ != "numpy":
+        if dtype.type.__module__ != "numpy":
             return Element("bfloat", 2) if dtype.name == "bfloat16" else None
         if dtype.kind not in _KINDS or size > 8:
             return None
         return Element(_KINDS[dtype.kind], size, not dtype.isnative)
+
+    @staticmethod
+    def of(dtype: DType) -> Element:
+        element = Element.find(dtype)
+        if element is None:
+            raise TypeError(f"there is no arithmetic on {dtype}")
+        return element
 
     @staticmethod
     def holding(type: Type) -> Element:

@@ -28,10 +28,8 @@ class Keys(NamedTuple):
 
     @staticmethod
     def of(view: View, limit: int) -> Keys:
-        element = Element.of(view.dtype)
-        assert element is not None
         stride = None if view.is_dense else view.strides[0]
-        return Keys(view.buffer, element, stride, view.size, limit)
+        return Keys(view.buffer, Element.of(view.dtype), stride, view.size, limit)
 
     def read(self, k: Builder, position: Operand, lanes: int = 1) -> Value:
         """As int64; a uint64 of 2**63 or more comes out negative."""

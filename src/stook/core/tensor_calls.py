@@ -1,0 +1,149 @@
+"""One call with a tensor result: repeated quickly, run with care, or handed to the bridge."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from stook.core import intake, tensor_memory
+from stook.core.operation import Array, NDArray, Spelling, Tensor, View
+from stook.core.prepared import (
+    Prepared,
+    cache,
+    check_out,
+    is_planning,
+    look_up,
+    prepare,
+    recorders,
+    remember,
+)
+from stook.core.tensors import (
+    address_of,
+    as_ndarray,
+    check_supported,
+    is_watched,
+    needs_rules,
+    resolved,
+    shaped,
+    view_of,
+)
+from stook.core.writing import write_to
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_COMPLEX = {torch.complex32, torch.complex64, torch.complex128}
+# A new call, an unhashable option, a tensor with no strides or no memory.
+_NOT_REPEATABLE = (KeyError, TypeError, RuntimeError)
+# A tensor whose storage has been freed gives its offset as its address.
+_MAX_ITEMSIZE = 16
+
+
+def shortcut(spelling: Spelling, options: tuple[Any, ...], x: Tensor, y: Any) -> Tensor | None:
+    """`repeat` without its loop, for an `x` of a plain type and integers `y`."""
+    if type(y) is not torch.Tensor or not (x.is_cpu and y.is_cpu) or is_watched():
+        return None
+    if x.is_neg() or y.is_neg() or x.is_conj() or (x.requires_grad and torch.is_grad_enabled()):
+        return None
+    try:
+        call = cache[spelling, options, x.shape, x.stride(), x.dtype, y.shape, y.stride(), y.dtype]
+        x_address, y_address = x.data_ptr(), y.data_ptr()
+    except _NOT_REPEATABLE:
+        return None
+    if x_address <= _MAX_ITEMSIZE * x.storage_offset() or y_address <= 8 * y.storage_offset():
+        return None
+    result = call.allocate()
+    return None if call.run(x_address, y_address, result.data_ptr()) else result
+
+
+def repeat(spelling: Spelling, options: tuple[Any, ...], operands: Sequence[Any]) -> Tensor | None:
+    """Repeat a call on ordinary tensors. None if it is new, unusual or mistaken."""
+    if recorders or is_watched():
+        return None
+    key, addresses = [spelling, options], []
+    try:
+        for tensor in operands:
+            if type(tensor) is np.ndarray:
+                key += tensor.shape, tensor.strides, tensor.dtype
+                addresses.append(tensor)
+                continue
+            if type(tensor) not in PLAIN_TYPES or not tensor.is_cpu or tensor.is_neg():
+                return None
+            dtype, address = tensor.dtype, tensor.data_ptr()
+            if address <= _MAX_ITEMSIZE * tensor.storage_offset() or (
+                dtype in _COMPLEX and tensor.is_conj()
+            ):
+                return None
+            if tensor.requires_grad and torch.is_grad_enabled():
+                return None
+            key += tensor.shape, tensor.stride(), dtype
+            addresses.append(address)
+        call = cache[tuple(key)]
+    except _NOT_REPEATABLE:
+        return None
+    result = call.allocate()
+    return None if call.run(*addresses, result.data_ptr()) else result
+
+
+def invoke(
+    spelling: Spelling, options: tuple[Any, ...], operands: tuple[Any, ...], out: Any = None
+) -> Tensor:
+    """As `dispatch.invoke`, for a tensor result."""
+    if out is None and (result := repeat(spelling, options, operands)) is not None:
+        return result
+    name = spelling.name
+    arrays = intake.as_operands(spelling, operands)
+    if out is not None and not isinstance(out, torch.Tensor):
+        raise TypeError(f"{name}: out must be a tensor here, not {type(out).__name__}")
+    for array in (*arrays, out):
+        if isinstance(array, torch.Tensor):
+            check_supported(name, array)
+    if needs_rules((*arrays, out)):
+        from stook.core.bridge import apply_rules
+
+        return apply_rules(spelling, options, arrays, out)
+    return run(spelling, options, arrays, out)
+
+
+def run(
+    spelling: Spelling, options: tuple[Any, ...], operands: Sequence[Array], out: Any = None
+) -> Tensor:
+    """Compute on memory alone, unseen by autograd. Operands may also be ndarrays."""
+    name = spelling.name
+    arrays = [array if type(array) is np.ndarray else resolved(array) for array in operands]
+    if out is not None:
+        if out.is_neg() or out.is_conj():
+            return copy_to(name, out, run(spelling, options, operands))
+        arrays.append(out)
+    key = [spelling, options]
+    for array in arrays:
+        strides = array.strides if isinstance(array, np.ndarray) else array.stride()
+        key += array.shape, strides, array.dtype
+    addresses = [address_of(name, array) for array in arrays]
+
+    def views() -> list[View]:
+        return [view_of(name, slot, array) for slot, array in enumerate(arrays)]
+
+    def as_ndarrays() -> list[NDArray]:
+        return [a if type(a) is np.ndarray else as_ndarray(name, a.detach()) for a in operands]
+
+    if out is not None:
+        if not write_to(spelling, options, [*key, "out"], addresses, views, as_ndarrays):
+            return copy_to(name, out, run(spelling, options, operands))
+        if not is_planning():
+            torch.autograd.graph.increment_version(out)  # or a saved `out` gives wrong gradients
+        return out
+    call: Prepared | None = look_up(key)
+    if call is None:
+        call = prepare(spelling, options, views(), tensor_memory.allocator)
+        remember(tuple(key), call)
+    result = call.allocate()
+    if call.run(*addresses, result.data_ptr()):
+        raise spelling.operation.failure(name, call.parameters, as_ndarrays())
+    return result
+
+
+def copy_to(name: str, out: Tensor, result: Tensor) -> Tensor:
+    check_out(name, shaped(out), shaped(result))
+    return out if is_planning() else out.copy_(result)

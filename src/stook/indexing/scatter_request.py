@@ -1,0 +1,86 @@
+"""One scatter as its planners see it, and the arithmetic that its dtypes call for."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from stook.core.operation import DType, Scratch, View
+from stook.indexing.access import Access
+from stook.indexing.table_kernels import Offsets
+from stook.ir import I64, U64
+from stook.primitives.elements import Element
+from stook.primitives.reductions import Ending, Reduction
+
+
+class Request(NamedTuple):
+    """result = x, with `updates` reduced into it through `access`.
+
+    Besides the public reductions there is "exp" (the log of the sum of exponentials; `x` holds
+    the maxima) and "arg" (the first position of an update that equals `x`).
+    """
+
+    access: Access
+    reduce: str
+    include_self: bool
+    x: View | None  # may be 0-d; without it, a place with no update gets the identity
+    updates: View  # of the selection's shape
+    indices: Sequence[View]
+    result: View
+    scratch: Scratch
+    in_place: bool = False
+    check_first: bool = False
+    offsets: Offsets | None = None  # of the result's rows, if the indices are a `Segments`
+
+    @property
+    def elements(self) -> tuple[Element, Element]:
+        """Of the result and of the updates."""
+        return _arithmetic(self.reduce, self.result.dtype, self.updates.dtype)[:2]
+
+    @property
+    def reduction(self) -> Reduction:
+        return _arithmetic(self.reduce, self.result.dtype, self.updates.dtype)[2]
+
+    @property
+    def parts(self) -> int:
+        """The elements in one item of the result."""
+        return self.result.dtype.itemsize // self.elements[0].bytes
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether there is no update, or no place that one could go to."""
+        return self.updates.size == 0 or 0 in map(self.access.limit, self.access.lookups)
+
+    @property
+    def needs_counts(self) -> bool:
+        replaces = not self.include_self and self.x is not None
+        return self.reduce == "mean" or (replaces and self.reduce not in ("set", "exp", "arg"))
+
+    def ending(self, base: View | None, out: View, width: int) -> Ending:
+        base = base or out
+        return Ending(
+            out=out.buffer,
+            element=Element.of(out.dtype),
+            base=base.buffer,
+            base_is_scalar=not any(base.strides),
+            base_element=Element.of(base.dtype),
+            include_base=self.include_self and self.x is not None,
+            form={"mean": "mean", "exp": "log", "arg": "position"}.get(self.reduce, "total"),
+            width=width,
+        )
+
+
+@functools.lru_cache(256)
+def _arithmetic(reduce: str, result: DType, updates: DType) -> tuple[Element, Element, Reduction]:
+    if reduce == "set" and result == updates:
+        word = Element("uint", math.gcd(result.itemsize, 8))
+        return word, word, Reduction(reduce, word.type)
+    element = Element.of(result)
+    op, type = {"mean": "sum", "exp": "sum", "arg": "min"}.get(reduce, reduce), element.type
+    if reduce == "mean" and type.kind != "float":
+        type = U64 if type == U64 else I64
+    elif element.kind == "bool":
+        op = {"sum": "max", "prod": "min"}.get(op, op)
+    return element, Element.of(updates), Reduction(op, type, result.kind == "c" and op != "set")

@@ -1,0 +1,168 @@
+"""Cuts a scatter's updates into tasks that keep out of each other's way.
+
+Private tables change how a sum is cut, so that choice looks only at the inputs. Slices and owners
+add each cell's updates in their given order, so those may follow the number of threads.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from stook.core.operation import View
+from stook.indexing import scatter_kernels as kernels
+from stook.indexing.access import NOWHERE, SKIPPING_MODES, Access
+from stook.indexing.folding import folded
+from stook.indexing.nest import FIRST_TERM, SELECTION, Nest, X, first_element, loops_of, terms_of
+from stook.indexing.scatter_kernels import BLOCK, MAX_AHEAD, Job, Table, Updates
+from stook.indexing.scatter_request import Request
+from stook.ir import Fixed, Step
+from stook.primitives.elements import Element
+from stook.primitives.loops import Loop, Tiling, ceil_div, merge, task_work
+from stook.runtime.cpu.script import THREADED_WORK
+from stook.runtime.cpu.targets import host_target
+from stook.runtime.cpu.threads import get_num_threads
+
+CELL_WORK = 12  # locating and reading a cell costs about as much as moving this many bytes
+ENOUGH_SLICES = 8  # with fewer, some threads would wait for the others
+SLICE_COLUMNS_BYTES = 256  # narrower slices would fetch lines that their neighbours use
+PRIVATE_TABLE_BYTES = 8 << 20  # a table for each task pays while it stays in the cache,
+PRIVATE_REUSE = 4  # and each of its cells is updated this often
+MAX_TABLES = 16
+MAX_OWNERS = 8  # every owner reads every index
+CACHED_BYTES = 512 << 10  # smaller tables and updates need no prefetching
+PREFETCH_BYTES = 2048
+
+
+def whole_job(request: Request, table: View, counted: bool = False) -> Job:
+    """The whole scatter as one task."""
+    access, updates = request.access, request.updates
+    loops = loops_of(access, table, updates, request.indices)
+    if request.reduce == "arg":  # one more stream, which counts the ids
+        along = access.lookups[0].follows[-1]
+        loops = [Loop(n, (*strides, int(a == along))) for a, (n, strides) in enumerate(loops)]
+    # Where windows overlap, the later index wins, whichever way the updates' axes are ordered.
+    windows = _overlapping_axes(access)
+    loops = merge(loops[a] for a in sorted(range(len(loops)), key=windows.__contains__))
+    start, terms = first_element(access, table), terms_of(access, table, request.indices)
+
+    items, item = 1, table.dtype.itemsize
+    if loops and loops[-1].strides[X] == item and not any(loops[-1].strides[FIRST_TERM:]):
+        moves = [loop.strides[X] for loop in loops[:-1]] + [
+            a.strides[0] for t in terms for a in t.axes
+        ]
+        moves += start.offset - table.buffer.offset, table.size * item
+        tiles_table = all(move % (loops[-1].extent * item) == 0 for move in moves)
+        keeps_parts = request.parts == 1 or loops[-1].strides[SELECTION] == updates.dtype.itemsize
+        if keeps_parts and (tiles_table or not counted):
+            items, stride = loops[-1].extent, loops.pop().strides[SELECTION]
+    width, reduction = items * request.parts, request.reduction
+    lanes = min(host_target().lanes(reduction.type), 1 << (width.bit_length() - 1))
+    nest = Nest.of(start, updates.buffer, loops, terms)
+    cached = max(nest.reach, updates.size * updates.dtype.itemsize * (items > 1)) <= CACHED_BYTES
+    return Job(
+        nest=nest,
+        tiling=Tiling.of(nest.rows, nest.inner.extent, nest.rows, nest.inner.extent),
+        width=Fixed(width) if width == lanes else width,
+        lanes=Fixed(lanes),
+        stride=None if items == 1 or stride == updates.dtype.itemsize else stride or Fixed(0),
+        same_columns=int(nest.inner.extent <= BLOCK and nest.repeats_columns),
+        ahead=None if cached else max(1, min(PREFETCH_BYTES // (items * item), MAX_AHEAD)),
+        bounds=None,
+        skips=access.mode in SKIPPING_MODES,
+    )
+
+
+def plan_accumulation(request: Request, job: Job, table: Table, tables: int = 1) -> list[Step]:
+    element, reference = (
+        request.elements[1],
+        request.x if request.reduce in ("exp", "arg") else None,
+    )
+    updates = Updates(element)
+    if reference is not None:
+        assert reference.is_dense
+        updates = Updates(element, request.reduce, reference.buffer, Element.of(reference.dtype))
+    steps, work, threads = [], _work(request, job), get_num_threads()
+    rows, columns, groups, how = job.tiling.rows, job.tiling.columns, None, "in order"
+    if tables > 1:
+        tiling, how = _even_tiles(rows, columns, tables), "a table for each task"
+    elif work < THREADED_WORK or threads == 1 or _overlapping_axes(request.access):
+        tiling = job.tiling
+    elif (sliced := _slices(request, job, threads)) is not None:
+        tiling, how = sliced, "independent slices"
+    else:
+        tiling, groups, how = job.tiling, min(threads, MAX_OWNERS), "a range for each task"
+        bounds = request.scratch.array((groups + 1,), np.dtype(np.int64))
+        job = job._replace(bounds=bounds.buffer, same_columns=0)
+        steps.append(Step.of(kernels.choose_bounds, job, groups, groups=1, work=0))
+    note = f"{rows:,} x {columns:,} cells of {int(job.width):,}, {how}"
+    arguments = (_with_short_rows_folded(job._replace(tiling=tiling)), table, updates)
+    return [
+        *steps,
+        Step.of(
+            kernels.accumulate, *arguments, groups=groups or tiling.tiles, work=work, note=note
+        ),
+    ]
+
+
+def _with_short_rows_folded(job: Job) -> Job:
+    nest, fold = folded(job.nest, or_repeated=False)
+    tiling = job.tiling
+    if not fold.columns or len(job.nest.outer) > 1 or tiling.column_tiles > 1:
+        return job
+    tiling = Tiling.of(1, nest.inner.extent, 1, tiling.tile_rows * fold.columns)
+    return job._replace(nest=nest, tiling=tiling, same_columns=0, block=fold.block, fold=fold)
+
+
+def private_tables(request: Request, job: Job) -> int:
+    reduction, size = request.reduction, request.result.size * request.parts
+    if reduction.op == "set" or (reduction.op == "prod" and reduction.is_complex):
+        return 1  # these have no identity that leaves every value as it is
+    if size * reduction.type.bytes > PRIVATE_TABLE_BYTES or _slices(request, job, ENOUGH_SLICES):
+        return 1
+    reuse = request.updates.size // request.result.size // PRIVATE_REUSE
+    most = min(reuse, _work(request, job) * 2 // THREADED_WORK, MAX_TABLES)
+    if most < 2:
+        return 1
+    # Past two, only as many as cost next to nothing to clear and merge.
+    cheap = min(
+        most, reuse // PRIVATE_REUSE, 4 * PRIVATE_TABLE_BYTES // (size * reduction.type.bytes)
+    )
+    wanted = 1 << max(1, cheap.bit_length() - 1)
+    return int(_even_tiles(job.tiling.rows, job.tiling.columns, wanted).tiles)
+
+
+def _slices(request: Request, job: Job, wanted: int) -> Tiling | None:
+    """Tiles that share no cell, if the nest has `wanted` or more, or very wide rows."""
+    if _overlapping_axes(request.access):
+        return None
+    nest, slices = job.nest, 1
+    for loop in nest.outer:
+        if loop.strides[X] == 0 and loop.extent > 1:
+            break
+        slices *= loop.extent
+    rows, columns, work = nest.rows, nest.inner.extent, _work(request, job)
+    if slices >= min(wanted, ENOUGH_SLICES):
+        together = max(1, slices * task_work(work) // work)
+        return Tiling.of(rows, columns, rows // slices * together, columns)
+    cell = int(job.width) * request.reduction.type.bytes
+    if nest.inner.strides[X] != 0 and columns * cell >= 2 * SLICE_COLUMNS_BYTES:
+        narrowest = ceil_div(SLICE_COLUMNS_BYTES, cell)
+        return Tiling.of(rows, columns, rows, ceil_div(columns, wanted * narrowest) * narrowest)
+    return None
+
+
+def _even_tiles(rows: int, columns: int, count: int) -> Tiling:
+    if rows >= count:
+        return Tiling.of(rows, columns, ceil_div(rows, count), columns)
+    return Tiling.of(rows, columns, rows, ceil_div(columns, count))
+
+
+def _overlapping_axes(access: Access) -> set[int]:
+    """The selection's axes along which two windows can partly cover each other."""
+    wide = [a for a in access.lookups if access.window(a) > 1 and access.limit(a) > 1]
+    return {access.walks[lookup.axes[0]].follows for lookup in wide} - {NOWHERE}
+
+
+def _work(request: Request, job: Job) -> int:
+    cells: int = job.tiling.rows * job.tiling.columns
+    return cells * (int(job.width) * request.reduction.type.bytes + CELL_WORK)
