@@ -3,6 +3,7 @@
 import pickle
 import tracemalloc
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -139,3 +140,29 @@ def test_nothing_optional_is_imported():
         print(heavy & set(sys.modules))
     """
     assert run_python(code) == "set() {'llvmlite'}"
+
+
+def test_jax_updates_do_not_narrow_a_numpy_array():
+    result = stook.at(np.array([2**40 + 1, 5]))[[1]].set(jnp.array([7]))
+    assert (type(result), result.tolist()) == (np.ndarray, [2**40 + 1, 7])
+
+
+def test_spare_rows_survive_jaxs_32_bit_indices():
+    x = jnp.array([[1.0, 2, 0], [3, 4, 5]])
+    assert stook.pad(*stook.unpad(x, x > 0, size=6)[:2], (2, 3)).tolist() == x.tolist()
+
+
+def test_a_jax_tracer_is_refused():
+    with pytest.raises(TypeError, match="is JAX tracing"):
+        jax.jit(lambda x: stook.take(x, [0]))(jnp.ones(1))
+
+
+def test_a_small_update_that_overlaps_out_is_all_that_is_copied():
+    x = np.arange(1e6).reshape(1000, 1000)
+    stook.at(x)[[0, 1]].set(x[1, ::-1], out=x)
+    tracemalloc.start()
+    stook.at(x)[[0, 2]].set(x[0, ::-1], out=x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert x[:3, 0].tolist() == [1000, 1999, 1000]
+    assert peak < 100_000

@@ -50,6 +50,8 @@ def test_each_kernel_agrees_with_numpy(rng, tune, isa, kernel, mode):
 
 @pytest.mark.usefixtures("memory")
 def test_rotation_and_filling(rng):
+    short = guarded(random_bytes(rng, (300, 3), "f4"))
+    assert_same_bytes(stook.roll(short, -1), np.roll(short, -1, axis=1))
     for size in (2, 15, 16, 17, 100, 1500, 5000):
         x, shifts = guarded(random_bytes(rng, (5, size), "f4")), rng.integers(-size, size, 5)
         assert stook.plan(stook.roll, x, shifts).kernel == "rotate_rows"

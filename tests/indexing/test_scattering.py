@@ -271,3 +271,49 @@ def test_the_bits_do_not_depend_on_the_threads(rng, threads, size, width, count)
         found += [stook.segment_softmax(values, ids, size), stook.at(found[0])[ids].set(values)]
         results.append([array.tobytes() for array in found])
     assert results[0] == results[1] == results[2]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "method", "update"), [("i4", "min", 2**63 - 1), ("u1", "max", -1), ("u1", "min", 256)]
+)
+def test_a_wider_integer_is_compared_before_it_is_narrowed(dtype, method, update):
+    for count in (1, 5000):
+        selection = stook.at(np.array([1, 2], dtype))[np.zeros(count, int)]
+        assert getattr(selection, method)(np.full(count, update)).tolist() == [1, 2]
+
+
+@pytest.mark.usefixtures("small_tasks")
+@pytest.mark.parametrize("dtype", ["i8", "u8"])
+def test_the_mean_of_64_bit_integers_does_not_overflow(rng, dtype):
+    for row in ((), (5,)):
+        values, ids = random_bytes(rng, (2000, *row), dtype), rng.integers(0, 40, 2000)
+        values[ids == 0], values[ids == 1] = np.iinfo(dtype).min, np.iinfo(dtype).max
+        values[ids > 30] >>= 40
+        expected = [
+            values[ids == s].astype(object).sum(0) // int((ids == s).sum()) for s in range(40)
+        ]
+        for order in (np.arange(2000), np.argsort(ids)):
+            result = stook.segment_reduce(values[order], ids[order], reduce="mean")
+            assert_same_values(result, np.array(expected, dtype))
+
+
+@pytest.mark.parametrize("layout", [np.s_[:, :19], np.s_[::2, 1::3], "transposed"], ids=str)
+def test_a_few_updates_of_a_strided_table(rng, layout):
+    whole = small_numbers(rng, (500, 64), "f2")
+    x, before = whole.T if layout == "transposed" else whole[layout], whole.copy()
+    indices, updates = [3, 60, 3], small_numbers(rng, (3, x.shape[1]), "f2")
+    expected = reduce_at(x, indices, updates, "sum")
+    assert "finish_touched" in str(stook.plan(stook.at(x)[indices].add, updates, out=x))
+    assert_same_values(stook.at(x)[indices].add(updates), expected)
+    assert_same_values(stook.at(x)[indices].add(updates, out=x), expected)
+    stook.at(x)[indices].add(-updates, out=x)
+    assert_same_values(whole, before)
+
+
+def test_column_major_arrays_are_walked_in_their_own_order():
+    x, updates = np.zeros((500, 30), "f4", order="F"), np.ones((500, 20), "f4", order="F")
+    assert "1 x 20 cells of 500" in str(stook.plan(stook.at(x)[:, range(20)].add, updates, out=x))
+
+
+def test_updates_may_have_leading_axes_of_one():
+    assert stook.at(np.zeros((2, 2)))[0].set(np.ones((1, 1, 2))).tolist() == [[1, 1], [0, 0]]

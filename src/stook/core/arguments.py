@@ -99,12 +99,14 @@ def as_values(name: str, what: str, value: Any, dtype: DType) -> Array:
         return np.zeros((), dtype)  # also the empty string, the epoch and the zero record
     try:
         with np.errstate(all="ignore"):
-            if dtype.kind != "c" and dtype.names is None and np.iscomplexobj(value):
+            given = np.asarray(value) if dtype.names is None else np.array(value, dtype)
+            if given.dtype.kind == "c" != dtype.kind:
                 raise TypeError("it is complex")
-            array = np.array(value, dtype)
-            if dtype.kind in "biu" and not (array.astype(object) == np.array(value, object)).all():
+            is_plain = given.dtype.kind == dtype.kind or given.dtype.kind in "biu"
+            array = given.astype(dtype) if is_plain else np.array(value, dtype)
+            if dtype.kind in "biu" and not (array == given).all():
                 raise ValueError("it would change")
-            if dtype.kind in "SU" and not (array == np.array(value, dtype.kind)).all():
+            if dtype.kind in "SU" and not (array == given.astype(dtype.kind)).all():
                 raise ValueError("it is too long")
     except (TypeError, ValueError, OverflowError) as error:
         shown = reprlib.repr(value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from numpy import copyto, ndarray
 from stook.core import intake, ndarrays
 from stook.core.operation import Array, NDArray, Spelling, View
 from stook.core.prepared import Prepared, look_up, prepare, remember
-from stook.core.writing import write_to
+from stook.core.writing import with_copy, write_to
 from stook.runtime.cpu.native import native
 
 
@@ -49,7 +50,9 @@ def _invoke_other(
         for array in arrays
     ]
     result = invoke(spelling, options, tuple(arrays), out)
-    convert = next(filter(None, map(intake.way_back, operands[:data])), None)
+    # The first array decides. A 0-d ndarray before it is only the value that a result starts from.
+    is_start = data > 1 and type(operands[0]) is ndarray and operands[0].ndim == 0
+    convert = intake.way_back(operands[is_start])
     return result if convert is None or out is not None else convert(result)
 
 
@@ -69,10 +72,13 @@ def _invoke_with_out(
     arrays = (*operands, target)
     key += "out", target.shape, target.strides, target.dtype
     addresses = list(map(native().address, arrays))
-    if not write_to(
-        spelling, options, key, addresses, lambda: _views(spelling, arrays), lambda: operands
-    ):
-        copyto(target, invoke(spelling, options, operands))
+    views = functools.partial(_views, spelling, arrays)
+    slot = write_to(spelling, options, key, addresses, views, lambda: operands)
+    if slot is None:
+        return out
+    if operands[slot].size <= target.size:
+        return invoke(spelling, options, with_copy(operands, slot, operands[slot].copy()), out)
+    copyto(target, invoke(spelling, options, operands))
     return out
 
 

@@ -99,6 +99,10 @@ def astype(array: Array, dtype: DType) -> Array:
     return array.to(tensor_support().to_torch(dtype)) if is_tensor(array) else array.astype(dtype)
 
 
+def copy(array: Array) -> Array:
+    return array.clone() if is_tensor(array) else array.copy()
+
+
 def detached(array: Array) -> Array:
     return array.detach() if is_tensor(array) else array
 
@@ -124,6 +128,8 @@ def _is_foreign(value: Any) -> bool:
 
 
 def _read_foreign(name: str, value: Any) -> NDArray:
+    if not hasattr(value, "__dlpack_device__"):
+        raise TypeError(f"{name}: a {type(value).__name__} has no memory to read; is JAX tracing?")
     device, _ = value.__dlpack_device__()
     if device != _DLPACK_CPU:
         raise TypeError(f"{name}: this {type(value).__name__} is not in the CPU's memory")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,7 +31,7 @@ from stook.core.tensors import (
     shaped,
     view_of,
 )
-from stook.core.writing import write_to
+from stook.core.writing import with_copy, write_to
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _COMPLEX = {torch.complex32, torch.complex64, torch.complex128}
@@ -129,7 +130,10 @@ def run(
         return [a if type(a) is np.ndarray else as_ndarray(name, a.detach()) for a in operands]
 
     if out is not None:
-        if not write_to(spelling, options, [*key, "out"], addresses, views, as_ndarrays):
+        slot = write_to(spelling, options, [*key, "out"], addresses, views, as_ndarrays)
+        if slot is not None and math.prod(arrays[slot].shape) <= out.numel():
+            return run(spelling, options, with_copy(operands, slot, intake.copy(arrays[slot])), out)
+        if slot is not None:
             return copy_to(name, out, run(spelling, options, operands))
         if not is_planning():
             torch.autograd.graph.increment_version(out)  # or a saved `out` gives wrong gradients

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from stook.core import ndarrays
-from stook.core.operation import NDArray, Shaped, Spelling, View
+from stook.core.operation import Array, NDArray, Shaped, Spelling, View
 from stook.core.prepared import (
     Prepared,
     check_out,
@@ -34,8 +34,11 @@ def write_to(
     addresses: Sequence[int],
     views: Callable[[], Sequence[View]],
     operands: Callable[[], Sequence[NDArray]],
-) -> bool:
-    """Run with the last of `addresses` as the result. False if overlap calls for a copy."""
+) -> int | None:
+    """Run with the last of `addresses` as the result, or return an operand that overlaps it.
+
+    The caller then copies that operand, or the result, whichever is smaller.
+    """
     target: _Target | None = look_up(key)
     if target is None:
         target = _examine(spelling, options, views())
@@ -48,7 +51,7 @@ def write_to(
         before, after = target.spans[slot]
         overlaps = addresses[slot] + before < high and low < addresses[slot] + after
         if overlaps and not is_planning():
-            return False
+            return slot
 
     call = target.calls.get(in_place)
     if call is None:
@@ -57,7 +60,11 @@ def write_to(
         target.calls[in_place] = call
     if call.run(*addresses):
         raise spelling.operation.failure(spelling.name, call.parameters, operands())
-    return True
+    return None
+
+
+def with_copy(operands: Sequence[Array], slot: int, copy: Array) -> tuple[Array, ...]:
+    return (*operands[:slot], copy, *operands[slot + 1 :])
 
 
 def _examine(spelling: Spelling, options: tuple[Any, ...], views: Sequence[View]) -> _Target:
@@ -66,7 +73,7 @@ def _examine(spelling: Spelling, options: tuple[Any, ...], views: Sequence[View]
     check_out(spelling.name, Shaped(out.shape, out.dtype), result)
     if out.size and _overlaps_itself(out):
         raise ValueError(
-            f"{spelling.name}: out has elements that share memory "
+            f"{spelling.name}: out has elements that may share memory "
             f"(shape {out.shape}, strides {out.strides} in bytes)"
         )
     first = inputs[0]
@@ -86,7 +93,10 @@ def _span(view: View) -> tuple[int, int]:
 
 
 def _overlaps_itself(view: View) -> bool:
-    """Catches broadcasts and sliding windows: more bytes of elements than of memory."""
-    low, high = _span(view)
-    repeats = any(n > 1 and stride == 0 for n, stride in zip(view.shape, view.strides, strict=True))
-    return view.dtype.itemsize > 0 and (repeats or view.size * view.dtype.itemsize > high - low)
+    """Slicing and transposing leave each axis stepping over all the shorter ones."""
+    reach = view.dtype.itemsize
+    for stride, size in sorted(zip(map(abs, view.strides), view.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return True
+        reach += stride * (size - 1)
+    return False

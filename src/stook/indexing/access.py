@@ -18,7 +18,7 @@ from typing import NamedTuple
 from stook.core.operation import Shape, Shaped
 
 NOWHERE = -1
-ABSENT = 2**63 - 1  # under the mode "absent", the one index that may be out of range
+ABSENT = 2**63 - 1  # the index of a row that has no place; in int32, the largest of that type
 SKIPPING_MODES = ("skip", "absent")
 ROLLING_MODES = ("roll", "unroll")
 
@@ -101,6 +101,10 @@ class Access(NamedTuple):
     def limit(self, lookup: Lookup) -> int:
         """Indices are in range below this."""
         return self.size(lookup) - self.window(lookup) + 1
+
+
+def absent_index(bits: int) -> int:
+    return 2**31 - 1 if bits == 32 else ABSENT
 
 
 def check_integers(name: str, what: str, arrays: Sequence[Shaped]) -> None:

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from numpy import ndarray
+
 from stook.core import intake
+from stook.core.arguments import is_one
 from stook.core.dispatch import invoke
 from stook.core.operation import Array, Shaped, Spelling
 from stook.core.public import public
@@ -88,6 +91,10 @@ def get_at(x: Array, key: Any, mode: str, fill_value: Any, out: Array | None) ->
 @public
 def update_at(x: Array, key: Any, updates: Any, reduce: str, mode: str, out: Array | None) -> Array:
     pattern, arrays = keys.split("at", key, mode)
+    while (type(updates) is ndarray or intake.is_tensor(updates)) and is_one(
+        (*updates.shape, 0)[0]
+    ):
+        updates = updates[0, ...]  # NumPy lets these axes exceed the selection's
     return write(
         _UPDATE, (pattern, reduce, mode), x, updates, _without_masks(pattern, arrays), reduce, out
     )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from stook.core.operation import NDArray, View
-from stook.indexing.access import ABSENT, NOWHERE, ROLLING_MODES, Access, Lookup
+from stook.indexing.access import NOWHERE, ROLLING_MODES, Access, Lookup, absent_index
 from stook.indexing.locating import check_indices
 from stook.indexing.nest import FIRST_TERM, Nest, Term, loops_of, terms_of
 from stook.ir import Fixed, Step
@@ -84,7 +84,7 @@ def _first_out_of_range(
         chunk = part.flat[start : start + _SEARCH_CHUNK]
         wrong = (chunk >= limit) | (chunk < (-limit if access.from_end else 0))
         if access.mode == "absent":
-            wrong &= chunk != ABSENT
+            wrong &= chunk != absent_index(8 * chunk.itemsize)
         if wrong.any():
             first = int(wrong.argmax())
             place = np.unravel_index(start + first, part.shape)

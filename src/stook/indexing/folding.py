@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from stook.indexing.access import ROLLING_MODES
 from stook.indexing.nest import FIRST_TERM, SELECTION, Nest, X
 from stook.ir import I64, Builder, Pointer, Size, Value
 from stook.primitives.loops import Loop
@@ -48,9 +47,8 @@ def folded(nest: Nest, *, or_repeated: bool) -> tuple[Nest, Fold]:
     pairs = zip(rows.strides, inner.strides, strict=True)
     follows = [row == column * inner.extent for row, column in pairs]
     indices_fit = all(follows[FIRST_TERM:]) or (or_repeated and nest.repeats_columns)
-    rolls = any(term.mode in ROLLING_MODES for term in nest.column_terms)
     is_short = inner.extent <= SHORT_COLUMNS and rows.extent >= ENOUGH_ROWS
-    if not (is_short and follows[SELECTION] and indices_fit) or nest.row_terms or rolls:
+    if not (is_short and follows[SELECTION] and indices_fit) or nest.row_terms:
         return nest, Fold()
     long = Loop(rows.extent * inner.extent, (0, *inner.strides[1:]))
     outer = outer or [Loop(1, (0,) * len(inner.strides))]

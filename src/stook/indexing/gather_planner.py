@@ -134,7 +134,7 @@ def _rotation(job: Job, target: Target) -> Step | None:
         return None
     if nest.inner.strides != (0, cell, 0, 1) or nest.column_terms[0].axes[0].strides != (cell,):
         return None
-    if cell >= PIECE_BYTES[1]:
+    if cell >= PIECE_BYTES[1] or job.fold.columns:
         return None
     return _plain_copies(kernels.rotate_rows, job, nest.inner.extent * cell // 2, cell)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from stook.indexing.access import ABSENT, ROLLING_MODES, SKIPPING_MODES
+from stook.indexing.access import ROLLING_MODES, SKIPPING_MODES, absent_index
 from stook.indexing.nest import Nest, Term, X
 from stook.ir import BOOL, I64, U64, Builder, Value
 from stook.primitives.loops import Loop, Tiling, walk
@@ -88,7 +88,11 @@ def _locate(
             if term.mode in SKIPPING_MODES:
                 usable, index = usable & inside, k.select(inside, index, 0)
             if term.mode != "skip":
-                wrong = wrong | (~inside & (given != ABSENT) if term.mode == "absent" else ~inside)
+                wrong = wrong | (
+                    ~inside & (given != absent_index(term.type.bits))
+                    if term.mode == "absent"
+                    else ~inside
+                )
         offsets = offsets + _offset(term, index)
     return offsets, usable, wrong
 

@@ -13,7 +13,7 @@ from stook.core.dispatch import invoke
 from stook.core.operation import Array, Shaped, Spelling
 from stook.core.public import public
 from stook.indexing import masks
-from stook.indexing.access import Access, check_integers
+from stook.indexing.access import Access, absent_index, check_integers
 from stook.indexing.masks import Cut
 from stook.indexing.operations import GATHER, SCATTER, Scattering
 
@@ -52,8 +52,10 @@ def unpad(x: Array, mask: Array, size: int | None = None) -> Unpadded:
     rows = intake.read_count(tally, batch) if size is None else as_count(name, "size", size)
     indices = invoke(_POSITIONS, (Cut(True, rows),), (mask, tally))
     fill = () if size is None else (np.zeros((), intake.dtype_of(name, x)),)
-    arrays = [invoke(_ROWS, (), (x, indices, *fill)), indices, tally[:-1]]
-    values, indices, offsets = arrays if convert is None else map(convert, arrays)
+    values, offsets = invoke(_ROWS, (), (x, indices, *fill)), tally[:-1]
+    if convert is not None:  # JAX may narrow the indices to int32
+        largest = absent_index(8 * convert(indices[:0]).dtype.itemsize)
+        values, indices, offsets = map(convert, (values, np.minimum(indices, largest), offsets))
     return Unpadded(values, indices, offsets, intake.read_count(tally, batch + 1, mask.shape[1]))
 
 

@@ -129,7 +129,7 @@ def _contribution(
         bits = source.gather([(column + lane) * job.stride for lane in range(lanes)])
     value = updates.element.decode(k, bits)
     if updates.reference_element is None:
-        return value.to(table.reduction.type)
+        return table.reduction.admit(k, value)
     place = (cell.offset + table.first) // table.element.bytes + column
     reference = updates.reference_element.load(
         updates.reference + place * updates.reference_element.bytes, lanes

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from stook.core.operation import CACHE_LINE, View
+from stook.core.operation import CACHE_LINE, DType, View
 from stook.indexing import scatter_kernels as kernels
 from stook.indexing.checking import checks
 from stook.indexing.gather_planner import plan_copy
@@ -16,35 +16,43 @@ from stook.ir import I32, I64, U8, Step
 from stook.primitives.elements import Element, dtype_holding
 from stook.primitives.loops import ceil_div, task_work
 
-SPARSE_SHARE = 8  # in place, updates this much fewer than the elements visit only their own
+SPARSE_SHARE = 8  # updates this much fewer than the elements visit only their own
+MIRRORED_GAPS = 8  # a table for a strided result reserves addresses for its gaps too
 
 
 def plan_scatter(request: Request) -> list[Step]:
     access, x, result = request.access, request.x, request.result
     if result.size * result.dtype.itemsize == 0:
         return checks(access, result, request.indices)
-    element, reduction = request.elements[0], request.reduction
-    widens = request.reduce != "set" and reduction.type.bytes != element.bytes
-    if widens or request.needs_counts or request.reduce in ("exp", "arg") or x is None:
-        few = 0 < request.updates.size * SPARSE_SHARE < result.size
-        is_sparse = request.in_place and result.is_dense and few
-        return _through_touched_cells(request) if is_sparse else _through_tables(request)
-    started = [] if request.in_place else plan_copy(x, result)
+    if x is None or request.reduce in ("exp", "arg"):
+        return _through_tables(request)
     if request.is_idle:
-        return [*checks(access, result, request.indices), *started]
+        return [*checks(access, result, request.indices), *_start(request, x, check=False)]
+    element, reduction = request.elements[0], request.reduction
+    if request.needs_counts or (request.reduce != "set" and reduction.type.bytes != element.bytes):
+        if request.updates.size * SPARSE_SHARE < result.size and _can_mirror(result):
+            check = request.check_first and not request.in_place  # else nothing is written early
+            return [*_start(request, x, check), *_through_touched_cells(request)]
+        return _through_tables(request)
     job = whole_job(request, result)
     if private_tables(request, job) > 1:
         return _through_tables(request)
-    checked = checks(access, result, request.indices) if request.check_first else []
     table = Table(element, reduction, first=0, spacing=0, counts=None)
-    return [*checked, *started, *plan_accumulation(request, job, table)]
+    return [*_start(request, x, request.check_first), *plan_accumulation(request, job, table)]
+
+
+def _start(request: Request, x: View, check: bool) -> list[Step]:
+    """Make the result equal to x."""
+    checked = checks(request.access, request.result, request.indices) if check else []
+    return checked if request.in_place else checked + plan_copy(x, request.result)
 
 
 def _through_tables(request: Request) -> list[Step]:
     """The result is written only after every index has passed, so none is checked ahead."""
     scratch, result, reduction = request.scratch, request.result, request.reduction
     offsets = request.offsets if request.needs_counts else None
-    first_table, counted = _new_table(request), request.needs_counts and offsets is None
+    first_table = scratch.array(result.shape, _table_item(request))
+    counted = request.needs_counts and offsets is None
     job = None if request.is_idle else whole_job(request, first_table, counted)
     count = 1 if job is None else private_tables(request, job)
     spacing = scratch.size - first_table.buffer.offset + CACHE_LINE
@@ -52,14 +60,14 @@ def _through_tables(request: Request) -> list[Step]:
     width = int(job.width) if job and counted else request.parts
     if offsets is not None:
         width *= result.size // result.shape[0]
-    counts = _new_counts(request, width, count) if counted else None
+    cells = result.size * request.parts // width
+    counts = _new_counts(request, cells, width, count) if counted else None
     if job is None:
         accumulating = checks(request.access, result, request.indices)
     else:
         table = _table(request, job, first_table, spacing if count > 1 else 0, counts)
         accumulating = plan_accumulation(request, job, table, count)
 
-    cells = result.size * request.parts // width
     work = cells * width * reduction.type.bytes * (count + 1)
     share = ceil_div(cells, ceil_div(work, task_work(work)))
     shares = ceil_div(cells, share)
@@ -78,9 +86,15 @@ def _through_tables(request: Request) -> list[Step]:
 
 
 def _through_touched_cells(request: Request) -> list[Step]:
-    view = _new_table(request)
+    """The table mirrors the result's layout. Only the parts that get updates are ever touched."""
+    result, item = request.result, _table_item(request)
+    steps = [stride // result.dtype.itemsize for stride in result.strides]
+    span = 1 + sum(step * (size - 1) for step, size in zip(steps, result.shape, strict=True))
+    strides = tuple(step * item.itemsize for step in steps)
+    view = View(request.scratch.array((span,), item).buffer, result.shape, strides, item)
     job = whole_job(request, view, counted=True)
-    table = _table(request, job, view, 0, _new_counts(request, int(job.width), 1))
+    cells = ceil_div(span * request.parts, int(job.width))
+    table = _table(request, job, view, 0, _new_counts(request, cells, int(job.width), 1))
     ending = request.ending(request.result, request.result, int(job.width))
     *choosing, accumulate = plan_accumulation(request, job, table)
     return [
@@ -91,9 +105,15 @@ def _through_touched_cells(request: Request) -> list[Step]:
     ]
 
 
-def _new_table(request: Request) -> View:
-    item = np.dtype(f"V{request.reduction.type.bytes * request.parts}")
-    return request.scratch.array(request.result.shape, item)
+def _can_mirror(result: View) -> bool:
+    size = result.dtype.itemsize
+    reach = sum(stride * (n - 1) for stride, n in zip(result.strides, result.shape, strict=True))
+    regular = all(stride >= 0 and stride % size == 0 for stride in result.strides)
+    return regular and reach < MIRRORED_GAPS * result.size * size
+
+
+def _table_item(request: Request) -> DType:
+    return np.dtype(f"V{request.reduction.type.bytes * request.parts}")
 
 
 def _table(request: Request, job: Job, view: View, spacing: int, counts: Counts | None) -> Table:
@@ -101,9 +121,9 @@ def _table(request: Request, job: Job, view: View, spacing: int, counts: Counts 
     return Table(Element.holding(reduction.type), reduction, first, spacing, counts)
 
 
-def _new_counts(request: Request, width: int, tables: int) -> Counts:
+def _new_counts(request: Request, cells: int, width: int, tables: int) -> Counts:
     type = U8 if request.reduce != "mean" else I32 if request.updates.size < 2**31 - 1 else I64
-    cells = ceil_div(request.result.size * request.parts // width, CACHE_LINE) * CACHE_LINE
+    cells = ceil_div(cells, CACHE_LINE) * CACHE_LINE
     address = request.scratch.array((tables, cells), dtype_holding(type)).buffer
     cell_bytes = width * request.reduction.type.bytes
     shift = (cell_bytes & -cell_bytes).bit_length() - 1

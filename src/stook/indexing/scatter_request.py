@@ -10,7 +10,7 @@ from typing import NamedTuple
 from stook.core.operation import DType, Scratch, View
 from stook.indexing.access import Access
 from stook.indexing.table_kernels import Offsets
-from stook.ir import I64, U64
+from stook.ir import I64, I128
 from stook.primitives.elements import Element
 from stook.primitives.reductions import Ending, Reduction
 
@@ -80,7 +80,7 @@ def _arithmetic(reduce: str, result: DType, updates: DType) -> tuple[Element, El
     element = Element.of(result)
     op, type = {"mean": "sum", "exp": "sum", "arg": "min"}.get(reduce, reduce), element.type
     if reduce == "mean" and type.kind != "float":
-        type = U64 if type == U64 else I64
+        type = I128 if type.bits == 64 else I64
     elif element.kind == "bool":
         op = {"sum": "max", "prod": "min"}.get(op, op)
     return element, Element.of(updates), Reduction(op, type, result.kind == "c" and op != "set")

@@ -6,13 +6,24 @@ add each cell's updates in their given order, so those may follow the number of 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from stook.core.operation import View
 from stook.indexing import scatter_kernels as kernels
 from stook.indexing.access import NOWHERE, SKIPPING_MODES, Access
 from stook.indexing.folding import folded
-from stook.indexing.nest import FIRST_TERM, SELECTION, Nest, X, first_element, loops_of, terms_of
+from stook.indexing.nest import (
+    FIRST_TERM,
+    SELECTION,
+    Nest,
+    Term,
+    X,
+    first_element,
+    loops_of,
+    terms_of,
+)
 from stook.indexing.scatter_kernels import BLOCK, MAX_AHEAD, Job, Table, Updates
 from stook.indexing.scatter_request import Request
 from stook.ir import Fixed, Step
@@ -40,10 +51,8 @@ def whole_job(request: Request, table: View, counted: bool = False) -> Job:
     if request.reduce == "arg":  # one more stream, which counts the ids
         along = access.lookups[0].follows[-1]
         loops = [Loop(n, (*strides, int(a == along))) for a, (n, strides) in enumerate(loops)]
-    # Where windows overlap, the later index wins, whichever way the updates' axes are ordered.
-    windows = _overlapping_axes(access)
-    loops = merge(loops[a] for a in sorted(range(len(loops)), key=windows.__contains__))
     start, terms = first_element(access, table), terms_of(access, table, request.indices)
+    loops = merge(_ordered(access, loops, terms))
 
     items, item = 1, table.dtype.itemsize
     if loops and loops[-1].strides[X] == item and not any(loops[-1].strides[FIRST_TERM:]):
@@ -70,6 +79,21 @@ def whole_job(request: Request, table: View, counted: bool = False) -> Job:
         bounds=None,
         skips=access.mode in SKIPPING_MODES,
     )
+
+
+def _ordered(access: Access, loops: Sequence[Loop], terms: Sequence[Term]) -> list[Loop]:
+    """In the order of the table's memory, but with the updates of each place in their own."""
+    if windows := _overlapping_axes(access):  # the later index wins, wherever the windows' axes are
+        return [loops[axis] for axis in sorted(range(len(loops)), key=windows.__contains__)]
+
+    def distance(loop: Loop) -> int:
+        jumps = [axis.strides[0] for term in terms if term.varies_in(loop) for axis in term.axes]
+        return int(abs(loop.strides[X]) or max(map(abs, jumps), default=2**63))
+
+    loops = [loop for loop in loops if loop.extent > 1]
+    colliding = (loop for loop in loops if loop.strides[X] == 0)
+    by_distance = sorted(loops, key=distance, reverse=True)
+    return [next(colliding) if loop.strides[X] == 0 else loop for loop in by_distance]
 
 
 def plan_accumulation(request: Request, job: Job, table: Table, tables: int = 1) -> list[Step]:

@@ -52,12 +52,12 @@ class Segments:
     @property
     def ids(self) -> Array:
         """A copy of each row's segment."""
-        return _copy(self._packed[: self._count])
+        return intake.copy(self._packed[: self._count])
 
     @property
     def offsets(self) -> Array:
         """A copy of where each segment starts among the sorted rows, and of their number."""
-        return _copy(self._packed[2 * self._count : -1])
+        return intake.copy(self._packed[2 * self._count : -1])
 
     def __repr__(self) -> str:
         return f"Segments({self._count} rows in {self._segments} segments)"
@@ -170,10 +170,6 @@ def _indices(name: str, ids: Array, segments: Any, count: int | None) -> tuple[l
 def _bound(name: str, what: str, array: Array) -> int:
     _check_vector(name, what, Shaped(tuple(array.shape), intake.dtype_of(name, array)))
     return intake.read_count(invoke(_BOUND, (None,), (array,)), 0)
-
-
-def _copy(array: Array) -> Array:
-    return array.clone() if intake.is_tensor(array) else array.copy()
 
 
 def _check_vector(name: str, what: str, array: Shaped) -> None:

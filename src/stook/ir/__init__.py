@@ -3,7 +3,7 @@
 from stook.ir.builder import Builder
 from stook.ir.kernel import Address, Buffer, Fixed, Kernel, Size, Step
 from stook.ir.target import Target
-from stook.ir.types import BOOL, F16, F32, F64, I8, I16, I32, I64, POINTER, U8, U16, U32, U64, Type
+from stook.ir.types import BOOL, F16, F32, F64, I32, I64, I128, POINTER, U8, U16, U32, U64, Type
 from stook.ir.values import Function, Instruction, Operand, Pointer, Value, Variable
 
 __all__ = [
@@ -11,10 +11,9 @@ __all__ = [
     "F16",
     "F32",
     "F64",
-    "I8",
-    "I16",
     "I32",
     "I64",
+    "I128",
     "POINTER",
     "U8",
     "U16",

@@ -86,4 +86,4 @@ class Element:
 
 
 def dtype_holding(type: Type) -> DType:
-    return np.dtype(f"{type.kind[0]}{type.bytes}")
+    return np.dtype(f"{type.kind[0] if type.bits <= 64 else 'V'}{type.bytes}")

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stook.ir import I64, Address, Builder, Size, Type, Value
+from stook.ir import I64, U64, Address, Builder, Size, Type, Value
 from stook.primitives import maths
 from stook.primitives.elements import Element
 
@@ -29,8 +29,14 @@ class Reduction:
             return k.constant(-0.0 if type.kind == "float" else 0, type)  # -0.0 + 0.0 is 0.0
         if type.kind == "float":
             return k.constant(math.inf if self.op == "min" else -math.inf, type)
-        lowest = -(1 << (type.bits - 1)) if type.kind == "int" else 0
-        return k.constant(lowest - 1 if self.op == "min" else lowest, type)  # wraps to the highest
+        return k.constant(_limits(type)[self.op == "min"], type)
+
+    def admit(self, k: Builder, value: Value) -> Value:
+        """`value` in the reduction's type. An integer that is to be compared must not wrap."""
+        if self.op in ("min", "max") and "float" not in (value.type.kind, self.type.kind):
+            (low, high), (own_low, own_high) = _limits(self.type), _limits(value.type)
+            value = k.clamp(value, max(low, own_low), min(high, own_high))
+        return value.to(self.type)
 
     def combine(self, k: Builder, earlier: Value, later: Value) -> Value:
         if self.op == "set":
@@ -43,6 +49,11 @@ class Reduction:
         return (
             k.select(earlier != earlier, earlier, extreme) if self.type.kind == "float" else extreme
         )
+
+
+def _limits(type: Type) -> tuple[int, int]:
+    lowest = -(1 << (type.bits - 1)) if type.kind == "int" else 0
+    return lowest, lowest + (1 << type.bits) - 1
 
 
 def _complex_product(k: Builder, a: Value, b: Value) -> Value:
@@ -105,6 +116,30 @@ def finite_or_zero(k: Builder, value: Value) -> Value:
 def _mean(k: Builder, total: Value, count: Value) -> Value:
     if total.type.kind == "float":
         return total / count.to(total.type.scalar)
-    divisor = count.to(total.type.scalar)
-    quotient = total // divisor
-    return quotient - (total % divisor < 0).to(I64) if total.type.kind == "int" else quotient
+    if total.type.bits <= 64:
+        return _floor_divide(total, count.to(total.type.scalar))
+    # The sum of 64-bit integers has 128 bits. Most fit in 64, and need no long division.
+    narrow = total.to(I64)
+    quotient = k.var(_floor_divide(narrow, count.to(I64)))
+    with k.when(k.any(narrow.to(total.type.scalar) != total)):
+        bias = k.select(total < 0, count.to(total.type.scalar) << 63, 0)  # so none is negative
+        unbiased = _long_divide(
+            k, total + bias, k.coerce(count.to(U64), narrow.type.as_kind("uint"))
+        )
+        quotient.set(unbiased.view(I64) ^ k.select(total < 0, _limits(I64)[0], 0))
+    return quotient.get()
+
+
+def _floor_divide(a: Value, b: Value) -> Value:
+    return a // b - (a % b < 0).to(a.type.scalar)
+
+
+def _long_divide(k: Builder, wide: Value, divisor: Value) -> Value:
+    """Bit by bit, for a quotient of 64 bits: LLVM would call a helper that the process may lack."""
+    remainder, bits = k.var((wide >> 64).to(U64)), k.var(wide.to(U64))
+    for _ in k.range(0, 64):
+        doubled = (remainder << 1) | (bits >> 63)
+        fits = doubled >= divisor
+        remainder.set(k.select(fits, doubled - divisor, doubled))
+        bits.set((bits << 1) | fits.to(U64))
+    return bits.get()

@@ -71,7 +71,9 @@ def plan_row_reduction(
     job = (rows, Shares(size, cut.buffer, partials.buffer), reduction, ending)
 
     is_run = rows.order is None and width == 1 and rows.stride == rows.element.bytes >= 4
-    if is_run and target.isa in ("avx512", "avx2"):  # the others have no masked load
+    if (
+        is_run and reduction.type.bits <= 64 and target.isa in ("avx512", "avx2")
+    ):  # the others have no masked load
         main = Step.of(reduce_runs, *job, groups=tasks, work=work)
     else:
         lanes = min(
@@ -112,7 +114,7 @@ def reduce_rows(
                 if lanes > 1:
                     (upcoming + ((columns[-1] + lanes) * size - 1)).prefetch()
                 for column, total in zip(columns, totals, strict=True):
-                    value = rows.element.load(row + column * size, lanes).to(reduction.type)
+                    value = reduction.admit(k, rows.element.load(row + column * size, lanes))
                     total.set(reduction.combine(k, total, value))
             part.deliver(k, shares, reduction, ending, list(zip(columns, totals, strict=True)))
 
@@ -126,12 +128,12 @@ def reduce_runs(
         total, position = k.var(reduction.identity(k, lanes)), k.var(part.first)
         with k.loop():
             k.break_if(part.last - position <= lanes)
-            value = rows.element.load(values.at(position), lanes).to(reduction.type)
+            value = reduction.admit(k, rows.element.load(values.at(position), lanes))
             total.set(reduction.combine(k, total, value))
             position += lanes
         counting = reduction.type.as_kind("int")
         inside = k.iota(lanes, counting) < k.max(part.last - position, 0).to(counting)
-        rest = rows.element.decode(k, values.at(position).load(lanes, inside)).to(reduction.type)
+        rest = reduction.admit(k, rows.element.decode(k, values.at(position).load(lanes, inside)))
         total.set(k.select(inside, reduction.combine(k, total, rest), total))
         folded = k.fold(lambda a, b: reduction.combine(k, a, b), total)
         part.deliver(k, shares, reduction, ending, [(k.constant(0), folded)])
