@@ -317,3 +317,25 @@ def test_column_major_arrays_are_walked_in_their_own_order():
 
 def test_updates_may_have_leading_axes_of_one():
     assert stook.at(np.zeros((2, 2)))[0].set(np.ones((1, 1, 2))).tolist() == [[1, 1], [0, 0]]
+
+
+@pytest.mark.usefixtures("small_tasks")
+@pytest.mark.parametrize("mode", ["raise", "clip", "wrap", "drop"])
+@pytest.mark.parametrize("reduce", ["sum", "mean", "min", "max"])
+def test_the_histogram_kernel_on_its_rare_branches(rng, reduce, mode):
+    for rows, dtype, rare in ((1, "f4", [np.inf, -np.inf, np.nan]), (9, "i1", [-128, 127])):
+        x, updates = small_numbers(rng, (rows, 40), dtype), small_numbers(rng, (rows, 403), dtype)
+        indices = rng.integers(-40 if mode == "raise" else -50, 20, updates.shape)
+        indices[indices % 40 > 30] = 0
+        for number, value in enumerate(rare):  # alone in a place, and among others
+            updates[:, 2 * number : 2 * number + 2] = value
+            indices[:, 2 * number : 2 * number + 2] = 35 + number, 5 + number
+        places = {"clip": indices.clip(0), "wrap": indices % 40}.get(mode, indices)
+        key = (np.arange(rows)[:, None], np.where(places < -40, 40, places % 40))
+        expected = reduce_at(np.hstack([x, x]), key, updates, reduce, False)[:, :40]
+        arguments = (x, guarded(indices), guarded(updates))
+        options = {"reduce": reduce, "mode": mode, "include_self": False}
+        assert "accumulate_elements" in str(
+            stook.plan(stook.scatter_along_axis, *arguments, **options)
+        )
+        assert_same_values(stook.scatter_along_axis(*arguments, **options), expected)

@@ -30,6 +30,7 @@ _BINARY = {
     "eq": ("icmp eq", "icmp eq", "fcmp oeq"),
     "ne": ("icmp ne", "icmp ne", "fcmp une"),
 }
+_ODDS = {None: "", True: ", !prof !1", False: ", !prof !2"}
 _UNALIGNED = literal(I32, [1])
 
 
@@ -45,7 +46,9 @@ def print_llvm(functions: Sequence[Function], target: Target) -> str:
             # "no-builtins" keeps our copy loops from turning into calls to memcpy.
             f'attributes #0 = {{ nounwind "no-builtins" "prefer-vector-width"="{width}" '
             f'"min-legal-vector-width"="{width}" }}',
-            "!0 = !{i32 1}\n",
+            "!0 = !{i32 1}",
+            '!1 = !{!"branch_weights", i32 2000, i32 1}',
+            '!2 = !{!"branch_weights", i32 1, i32 2000}\n',
         ]
     )
 
@@ -184,7 +187,8 @@ class _Printer:
                 module.call("llvm.prefetch.p0", None, address, read, keep, data)
             case "if", condition:
                 labels = [module.fresh(stem) for stem in ("then", "else", "join")]
-                module.do(f"br {condition}, label %{labels[0]}, label %{labels[1]}")
+                odds = _ODDS[instruction.detail]
+                module.do(f"br {condition}, label %{labels[0]}, label %{labels[1]}{odds}")
                 for label, block in zip(labels[:2], instruction.blocks, strict=True):
                     module.label(label)
                     self.block(block)

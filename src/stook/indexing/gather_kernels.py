@@ -16,7 +16,13 @@ from stook.indexing.folding import Fold
 from stook.indexing.locating import locate_columns, locate_row, read_indices, shift
 from stook.indexing.nest import SELECTION, Nest, X
 from stook.ir import BOOL, I64, U8, Address, Builder, Fixed, Operand, Pointer, Size, Type, Value
-from stook.primitives.copying import copy_both_ends, copy_bytes, copy_lines, repeat_item
+from stook.primitives.copying import (
+    copy_both_ends,
+    copy_bytes,
+    copy_in_cache,
+    copy_lines,
+    repeat_item,
+)
 from stook.primitives.loops import Tiling, walk
 
 BLOCK = 2048  # columns located at a time: 16 KiB of offsets, which stay in L1
@@ -49,6 +55,7 @@ class Run(NamedTuple):
     target: Pointer
     stride: Value
     cells: Value
+    next_indices: list[Pointer]  # of the block after this one, for each term
 
     def source(self, j: Operand) -> Pointer:
         return self.x + self.offsets[j]
@@ -61,32 +68,38 @@ class Pieces(NamedTuple):
     size: Size
 
 
-def copy_rows(k: Builder, job: Job, pieces: Pieces, cached_shares: Size | None) -> None:
+def copy_rows(k: Builder, job: Job, pieces: Pieces | None, cached_shares: Size | None) -> None:
     """Cells of a line or more: aligned stores, while the same line of a later row is prefetched.
 
     Long rows are cut into pieces, and one piece of every row is copied before the next. That
     gives a few huge rows to many threads, and keeps rows that repeat in the cache. With
     `cached_shares`, only that many of every `SHARES` tasks write to the cache; the rest stream.
     """
-    tiles = job.tiling.tiles
-    piece = k.group // tiles
-    for run in _runs(k, job, k.group % tiles):
-        for j in k.range(0, run.cells):
-            row = run.target + j * run.stride
-            skew = row.to_integer() & (CACHE_LINE - 1)  # cut where the target's lines end
-            start = k.select(piece == 0, 0, piece * pieces.size - skew)
-            stop = k.select(piece == pieces.number - 1, job.cell, (piece + 1) * pieces.size - skew)
-            target, source, size = row + start, run.source(j) + start, stop - start
-            upcoming = run.source(j + job.ahead) + start
-            upcoming.prefetch()
-            streams = cached_shares is not None
-            with k.when(
-                k.group % SHARES >= cached_shares if cached_shares is not None else job.ahead > 0
-            ):
+    piece, tile = k.group // job.tiling.tiles, k.group % job.tiling.tiles
+    streams = cached_shares is not None
+    prefetches = job.ahead > 0 if cached_shares is None else k.group % SHARES >= cached_shares
+
+    def part(run: Run, j: Value) -> tuple[Pointer, Operand, Value]:
+        row = run.target + j * run.stride
+        if pieces is None:
+            return row, 0, job.cell
+        skew = row.to_integer() & (CACHE_LINE - 1)  # cut where the target's lines end
+        start = k.select(piece == 0, 0, piece * pieces.size - skew)
+        stop = k.select(piece == pieces.number - 1, job.cell, (piece + 1) * pieces.size - skew)
+        return row + start, start, stop - start
+
+    for run in _runs(k, job, tile):
+        with k.when(prefetches):
+            for j in k.range(0, run.cells):
+                target, start, size = part(run, j)
+                source, upcoming = run.source(j) + start, run.source(j + job.ahead) + start
+                upcoming.prefetch()
                 (upcoming + (size - 1)).prefetch()
                 copy_lines(k, target, source, size, streams=streams, upcoming=upcoming)
-            with k.otherwise():
-                copy_bytes(k, target, source, size)
+        with k.otherwise():
+            for j in k.range(0, run.cells):
+                target, start, size = part(run, j)
+                copy_in_cache(k, target, run.source(j) + start, size)
 
 
 def copy_short_rows(k: Builder, job: Job, width: Fixed) -> None:
@@ -107,6 +120,8 @@ def gather_elements(k: Builder, job: Job, type: Type) -> None:
             with k.when(job.ahead > 0):
                 for lane in range(lanes):
                     run.source(j + job.ahead + lane).prefetch()
+            for indices in run.next_indices:  # reading them in bursts defeats the hardware
+                indices.at(j).prefetch()
             offsets = [run.offsets[j + lane] for lane in range(lanes)]
             run.target.of(type).at(j).store(run.x.of(type).gather(offsets))
 
@@ -180,7 +195,13 @@ def _runs(k: Builder, job: Job, number: Value, position_type: Type | None = None
                 block.locate(row, first, count)
                 block.is_current.set(job.same_columns != 0)
             target = nest.selection + (row[SELECTION] + first * stride)
-            run = Run(x, block.offsets, target, stride, count)
+            following = [
+                (t.indices + (row[t.stream] + (first + count) * nest.inner.strides[t.stream])).of(
+                    t.type
+                )
+                for t in nest.column_terms
+            ]
+            run = Run(x, block.offsets, target, stride, count, following)
             yield run
             if job.fill is not None:
                 _fill_skipped(k, run, job.cell, job.fill, block, row_usable)

@@ -189,7 +189,7 @@ def _rows(job: Job, target: Target) -> Step:
     if count > 1:
         cells = task_work(size) // piece
         job = job._replace(tiling=Tiling.in_order(nest.rows, nest.inner.extent, cells))
-    arguments = (Pieces(count, piece), cached_shares if streams else None)
+    arguments = (Pieces(count, piece) if count > 1 else None, cached_shares if streams else None)
     return _step(kernels.copy_rows, job, *arguments, pieces=count, streams=streams)
 
 

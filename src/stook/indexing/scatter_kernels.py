@@ -12,12 +12,13 @@ No two tasks ever touch one cell, so there are no atomics. The tasks either
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from stook.core.operation import CACHE_LINE
 from stook.indexing.folding import Fold
 from stook.indexing.locating import locate_columns, locate_row
-from stook.indexing.nest import SELECTION, Nest
+from stook.indexing.nest import SELECTION, Nest, X
 from stook.ir import BOOL, I64, U8, Address, Builder, Fixed, Operand, Pointer, Size, Type, Value
 from stook.primitives import maths
 from stook.primitives.elements import Element
@@ -26,6 +27,7 @@ from stook.primitives.reductions import Ending, Reduction, finite_or_zero
 
 BLOCK = 1024  # columns located at a time
 MAX_AHEAD = 32
+_STREAM_AHEAD = 384  # elements
 _SAMPLES = 128  # balance the ranges to within a few percent
 _LOWEST, _HIGHEST = -(2**63), 2**63 - 1
 
@@ -43,6 +45,10 @@ class Counts(NamedTuple):
     def cell_at(self, offset: Value) -> Value:
         cell: Value = (offset >> self.shift) * self.inverse
         return cell
+
+    def add(self, k: Builder, table: Table, cell: Value) -> None:
+        tally = self.address.of(self.type).at(k.select(table.spacing == 0, 0, k.group * self.cells))
+        tally[cell] = 1 if self.type == U8 else tally[cell] + 1
 
 
 class Table(NamedTuple):
@@ -111,11 +117,52 @@ def accumulate(k: Builder, job: Job, table: Table, updates: Updates) -> None:
                 table.element.store(own + cell.offset + column * size, combined(cell, column))
         prefetch(upcoming, job.width - 1)
         table.element.store(own + cell.offset + last * size, ending)
-        if (counts := table.counts) is not None:
-            slot = counts.cell_at(cell.offset + table.first)
-            slot = k.select(table.spacing == 0, slot, slot + k.group * counts.cells)
-            tally = counts.address.of(counts.type)
-            tally[slot] = 1 if counts.type == U8 else tally[slot] + 1
+        if table.counts is not None:
+            table.counts.add(k, table, table.counts.cell_at(cell.offset + table.first))
+
+
+def accumulate_elements(k: Builder, job: Job, table: Table, updates: Updates) -> None:
+    """Single elements, where the table, indices and updates are all contiguous: a histogram.
+
+    This loop is bound by its instruction count, so whatever is rare has a branch of its own: an
+    index that needs its mode, and a value that a plain minimum or maximum would get wrong.
+    """
+    nest, tile, (term,) = job.nest, job.tiling.tile(k, k.group), job.nest.column_terms
+    element, reduction, counts = table.element, table.reduction, table.counts
+
+    def update(row: list[Value], index: Value, value: Value) -> None:
+        place = (nest.x + (k.group * table.spacing + row[X])).of(element.raw).at(index)
+
+        def in_full() -> None:
+            element.store(place, reduction.combine(k, element.load(place), value))
+            if counts is not None:
+                counts.add(k, table, counts.cell_at(row[X] + table.first) + index)
+
+        if reduction.op not in ("min", "max"):
+            in_full()
+            return
+        identity = reduction.identity(k, 1)
+        with k.when(value > identity if reduction.op == "max" else value < identity, likely=True):
+            # In this order a NaN in the table stays. Leaving the identity counts as the flag.
+            element.store(
+                place, (k.max if reduction.op == "max" else k.min)(value, element.load(place))
+            )
+        with k.otherwise():
+            in_full()
+
+    for row in walk(k, nest.outer, tile):
+        indices = (term.indices + row[term.stream]).of(term.type)
+        values = (nest.selection + row[SELECTION]).of(updates.element.raw)
+        for strip, count in k.strips(tile.first, tile.last, 8):
+            for stream in (indices, values) if count > 1 else ():
+                stream.at(strip + _STREAM_AHEAD).prefetch()
+            for column in (strip + step for step in range(count)):
+                index = k.var(indices[column].to(I64))
+                with k.when(~index.below(term.limit), likely=False):
+                    offset, usable = locate_columns(k, nest, row, column, 1)
+                    index.set(k.select(usable, offset // element.bytes, -1))
+                with k.when(index >= 0) if job.skips else nullcontext():
+                    update(row, index, reduction.admit(k, updates.element.load(values.at(column))))
 
 
 def _contribution(

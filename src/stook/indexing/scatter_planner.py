@@ -96,7 +96,7 @@ def _through_touched_cells(request: Request) -> list[Step]:
     cells = ceil_div(span * request.parts, int(job.width))
     table = _table(request, job, view, 0, _new_counts(request, cells, int(job.width), 1))
     ending = request.ending(request.result, request.result, int(job.width))
-    *choosing, accumulate = plan_accumulation(request, job, table)
+    *choosing, accumulate = plan_accumulation(request, job, table, flags_every_cell=True)
     return [
         Step.of(kernels.reset_touched, job, table, groups=1, work=accumulate.work // 2),
         *choosing,

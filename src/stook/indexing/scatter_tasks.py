@@ -40,7 +40,7 @@ PRIVATE_TABLE_BYTES = 8 << 20  # a table for each task pays while it stays in th
 PRIVATE_REUSE = 4  # and each of its cells is updated this often
 MAX_TABLES = 16
 MAX_OWNERS = 8  # every owner reads every index
-CACHED_BYTES = 512 << 10  # smaller tables and updates need no prefetching
+CACHED_BYTES = 768 << 10  # smaller tables and updates need no prefetching
 PREFETCH_BYTES = 2048
 
 
@@ -96,7 +96,9 @@ def _ordered(access: Access, loops: Sequence[Loop], terms: Sequence[Term]) -> li
     return [next(colliding) if loop.strides[X] == 0 else loop for loop in by_distance]
 
 
-def plan_accumulation(request: Request, job: Job, table: Table, tables: int = 1) -> list[Step]:
+def plan_accumulation(
+    request: Request, job: Job, table: Table, tables: int = 1, flags_every_cell: bool = False
+) -> list[Step]:
     element, reference = (
         request.elements[1],
         request.x if request.reduce in ("exp", "arg") else None,
@@ -119,13 +121,25 @@ def plan_accumulation(request: Request, job: Job, table: Table, tables: int = 1)
         job = job._replace(bounds=bounds.buffer, same_columns=0)
         steps.append(Step.of(kernels.choose_bounds, job, groups, groups=1, work=0))
     note = f"{rows:,} x {columns:,} cells of {int(job.width):,}, {how}"
-    arguments = (_with_short_rows_folded(job._replace(tiling=tiling)), table, updates)
-    return [
-        *steps,
-        Step.of(
-            kernels.accumulate, *arguments, groups=groups or tiling.tiles, work=work, note=note
-        ),
-    ]
+    job = _with_short_rows_folded(job._replace(tiling=tiling))
+    is_histogram = _is_histogram(job, table, updates) and not flags_every_cell
+    kernel = kernels.accumulate_elements if is_histogram else kernels.accumulate
+    groups = groups or tiling.tiles
+    return [*steps, Step.of(kernel, job, table, updates, groups=groups, work=work, note=note)]
+
+
+def _is_histogram(job: Job, table: Table, updates: Updates) -> bool:
+    nest = job.nest
+    if job.width != 1 or job.bounds or job.fold or job.ahead or updates.reference:
+        return False
+    if nest.row_terms or len(nest.column_terms) != 1:
+        return False
+    (term,) = nest.column_terms
+    return (
+        not term.swapped
+        and [axis.strides for axis in term.axes] == [(table.element.bytes,)]
+        and nest.inner.strides == (0, updates.element.bytes, term.type.bytes)
+    )
 
 
 def _with_short_rows_folded(job: Job) -> Job:

@@ -81,6 +81,9 @@ def finish_tables(k: Builder, tables: Tables, ending: Ending, by_cell: bool) -> 
             lambda table: tables.totals(table).at(position).load(lanes),
             lambda a, b: reduction.combine(k, a, b),
         )
+        if count is not None and not by_cell and reduction.op in ("min", "max"):
+            # `accumulate_elements` flags only the cells that it may leave at the identity.
+            count = count | (total != reduction.identity(k, lanes)).to(count.type.scalar)
         ending.write(k, reduction, position, total, count)
 
     vector = (k.target.lanes(reduction.type), reduction.least_lanes)

@@ -138,9 +138,9 @@ class Builder:
 
     # Control flow
 
-    def when(self, condition: Value) -> AbstractContextManager[None]:
+    def when(self, condition: Value, likely: bool | None = None) -> AbstractContextManager[None]:
         then: list[Instruction] = []
-        self.append(Instruction("if", None, (self.coerce(condition, BOOL),), blocks=(then, [])))
+        self.append(Instruction("if", None, (self.coerce(condition, BOOL),), likely, (then, [])))
         return self._inside(then)
 
     def otherwise(self) -> AbstractContextManager[None]:
@@ -184,7 +184,7 @@ class Builder:
 
     def fail_if(self, condition: Value) -> None:
         """End this work-item and mark the launch as failed."""
-        with self.when(condition):
+        with self.when(condition, likely=False):
             self.effect("fail")
 
     @contextmanager

@@ -74,6 +74,14 @@ def copy_lines(
         move(target + (size - CACHE_LINE), source + (size - CACHE_LINE), CACHE_LINE)
 
 
+def copy_in_cache(k: Builder, target: Pointer, source: Pointer, size: Value) -> None:
+    """Copy a line or more that needs no prefetching."""
+    with k.when(size < BLOCK_MOVE_BYTES):
+        copy_lines(k, target, source, size)
+    with k.otherwise():
+        target.copy_from(source, size)
+
+
 def copy_bytes(
     k: Builder, target: Pointer, source: Pointer, size: Value, *, streams: bool = False
 ) -> None:
@@ -82,11 +90,8 @@ def copy_bytes(
     with k.otherwise():
         if streams:
             copy_lines(k, target, source, size, streams=True)
-            return
-        with k.when(size < BLOCK_MOVE_BYTES):
-            copy_lines(k, target, source, size)
-        with k.otherwise():
-            target.copy_from(source, size)
+        else:
+            copy_in_cache(k, target, source, size)
 
 
 def _stream_line(k: Builder, target: Pointer, source: Pointer) -> None:
