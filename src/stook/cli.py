@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     add = bench.add_argument
     add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")
     add("--quick", action="store_true", help="a few cases of each kind")
-    add("--large", action="store_true", help="add the cases with arrays of 4 GB (needs 24 GB)")
+    add("--large", action="store_true", help="add the cases with arrays of 2 to 4 GB")
     add("--only", default="", metavar="TEXT", help="just the cases whose name or group has TEXT")
     add(
         "--matrix",

@@ -29,10 +29,10 @@ def test_contenders_alternate_and_the_ratio_is_to_the_fastest_peer(monkeypatch):
 
     monkeypatch.setattr(harness.time, "perf_counter", lambda: clock[0])
     result = harness.measure(
-        "", Contest(EXPECTED, taking(1), {"slow": taking(8), "fast": taking(2)})
+        "", Contest(EXPECTED, taking(1), {"slow": taking(7), "fast": taking(2)})
     )
     assert (result.fastest_peer, result.ratio) == ("fast", 2)
-    assert order[-9:] == [2, 8, 1, 1, 8, 2, 2, 8, 1]
+    assert order[-9:] == [2, 7, 1, 1, 7, 2, 2, 7, 1]
 
 
 MATRIX = "%%MatrixMarket matrix coordinate pattern symmetric\n% note\n3 3 2\n2 1\n3 3\n"

@@ -7,11 +7,12 @@ import stook
 
 def test_a_plan_runs_compiles_and_writes_nothing():
     x, indices, out = np.ones((9, 5), "S7"), np.arange(3, dtype=">u2"), np.zeros((3, 5), "S7")
-    before = stook.stats()
+    stook.empty_cache()
+    before = dict(stook.stats())
     plan = stook.plan(stook.take, x, indices, axis=0, out=out)
     stook.plan(stook.take, x, indices, axis=0, out=x[3:6])
     stook.plan(stook.take, torch.ones(9), [2])
-    assert stook.stats()[:2] == before[:2]
+    assert dict(stook.stats()) == before
     assert not out.any()
     assert (x == b"1").all()
     assert plan.kernel == "copy_short_rows"

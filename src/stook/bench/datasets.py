@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stook.core.operation import NDArray
+from stook.core.operation import CACHE_LINE, NDArray
 from stook.runtime import environment
 
 PADDED_BATCHES = [(32, 128, 768), (16, 64, 64), (64, 512, 1024), (256, 200, 16)]
@@ -29,11 +29,17 @@ class Graph(NamedTuple):
     columns: NDArray
 
 
+def aligned_empty(size: int, dtype: type) -> NDArray:
+    memory = np.empty(size * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % CACHE_LINE :][: memory.size - CACHE_LINE].view(dtype)
+
+
 def values(*shape: int) -> NDArray:
     """Random float32. Past a million they repeat, which is much quicker to make."""
     size = math.prod(shape)
     first = np.random.default_rng(size).standard_normal(min(size, _PERIOD), np.float32)
-    array = np.empty(size, np.float32)
+    # JAX takes an aligned array without a copy, which for gigabytes there is no room for.
+    array = aligned_empty(size, np.float32) if size >= 5 * 10**8 else np.empty(size, np.float32)
     for start in range(0, size, _PERIOD):
         array[start : start + _PERIOD] = first[: size - start]
     return array.reshape(shape)

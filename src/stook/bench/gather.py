@@ -157,7 +157,7 @@ def take(peers: Peers, x: NDArray, indices: NDArray, axis: int) -> Contest:
     if expected.nbytes < LARGE_OUTPUT_BYTES:
         return contest
 
-    out = np.zeros_like(expected)
+    out = np.empty_like(expected)
 
     def cleared(run: Run) -> Run:
         """The first call, which is checked, must not pass on what another left in `out`."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+import stook
 from stook.bench.suite import Contest, Run
 
 OURS, LIMIT = "stook", "streaming copy"
@@ -18,6 +19,8 @@ _BATCH_SECONDS = 2e-4  # long enough for the clock
 _TURN_SECONDS = 8e-3  # outlasts the spinning threads of the contender before
 _CASE_SECONDS = 1.0
 _ROUNDS = (3, 7)
+# A peer that is this slow, and this many times slower than another, is timed only once.
+_SLOW_SECONDS, _FAR_BEHIND = 0.1, 4
 _CHECK_CHUNK = 1 << 22
 
 
@@ -49,6 +52,7 @@ def measure(name: str, contest: Contest, quick: bool = False) -> Result:
         if not _agrees(run(), contest.expected, contest.tolerance):
             raise WrongResultError(f"{contender} gave a wrong result for {name}")
     times = race(runs | ({LIMIT: contest.limit} if contest.limit else {}), quick)
+    stook.empty_cache()
     with_out = measure(f"{name} with out=", contest.with_out, quick) if contest.with_out else None
     ours, limit = times.pop(OURS), times.pop(LIMIT, None)
     return Result(ours, times, limit, with_out)
@@ -58,7 +62,11 @@ def race(runs: Mapping[str, Run], quick: bool = False) -> dict[str, float]:
     """Median seconds a call. Contenders alternate, so that noise falls on all alike."""
     names = list(runs)
     first = {name: _seconds(runs[name], 1) for name in names}
-    rounds = int(_CASE_SECONDS / sum(max(seconds, _TURN_SECONDS) for seconds in first.values()))
+    best = min((seconds for name, seconds in first.items() if name not in (OURS, LIMIT)), default=0)
+    cutoff = max(_FAR_BEHIND * best, _SLOW_SECONDS)
+    far_behind = {name: first[name] for name in names if name != OURS and first[name] > cutoff}
+    names = [name for name in names if name not in far_behind]
+    rounds = int(_CASE_SECONDS / sum(max(first[name], _TURN_SECONDS) for name in names))
     rounds = _ROUNDS[0] if quick else min(max(rounds, _ROUNDS[0]), _ROUNDS[1])
     turns: dict[str, list[float]] = {name: [] for name in names}
     gc.disable()
@@ -68,7 +76,7 @@ def race(runs: Mapping[str, Run], quick: bool = False) -> dict[str, float]:
                 turns[name].append(_turn(runs[name]))
     finally:
         gc.enable()
-    return {name: statistics.median(turns[name]) for name in names}
+    return {name: statistics.median(turns[name]) for name in names} | far_behind
 
 
 def _turn(run: Run) -> float:

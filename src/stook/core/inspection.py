@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 from stook.codegen.llvm import print_llvm
 from stook.core import prepared
@@ -86,12 +87,25 @@ def plan(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     return Plan(title, [node for program in programs for node in program])
 
 
-class Stats(NamedTuple):
+@dataclass(frozen=True)
+class Stats(Mapping[str, int]):
+    """Read a count by attribute or by name."""
+
     compilations: int  # runs of the compiler; code found in the disk cache does not count
     launches: int  # native calls
     uploads: int  # copies to a device
     downloads: int  # copies from a device
     pool_bytes: int  # memory that the pool remembers, in use or not
+
+    def __getitem__(self, name: str) -> int:
+        count: int = vars(self)[name]
+        return count
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self))
+
+    def __len__(self) -> int:
+        return len(vars(self))
 
 
 def stats() -> Stats:

@@ -25,7 +25,7 @@ def shortcut(spelling: Spelling, options: tuple[Any, ...], x: Any, y: Any) -> Ar
     if type(x) is not ndarray or type(y) is not ndarray:
         other = _tensor_shortcuts.get(type(x))
         return _learn_type(x) if other is None else other(spelling, options, x, y)
-    key = (spelling, options, native().layouts(x, y))
+    key = (spelling, options, _layouts(x, y))
     try:
         call: Prepared = cache[key]
     except KeyError:
@@ -33,12 +33,22 @@ def shortcut(spelling: Spelling, options: tuple[Any, ...], x: Any, y: Any) -> Ar
         return None
     except TypeError:  # an unhashable option
         return None
-    result = call.allocate()
-    return None if call.run(x, y, result) else result
+    allocate, run = call.allocate, call.run  # not method calls, which Python would look up slowly
+    result = allocate()
+    return None if run(x, y, result) else result
 
 
 # What torch.compile traces in its place. A test of our own would cost every call 0.1 us.
 shortcut._torchdynamo_inline = lambda *arguments: None  # type: ignore[attr-defined]
+
+
+def _load_layouts(x: NDArray, y: NDArray) -> bytes:
+    global _layouts
+    _layouts = native().layouts
+    return _layouts(x, y)
+
+
+_layouts: Callable[[NDArray, NDArray], bytes] = _load_layouts
 
 
 def _learn_layouts(key: tuple[Any, ...], x: NDArray, y: NDArray) -> None:

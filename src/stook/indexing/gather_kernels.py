@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from stook.core.operation import CACHE_LINE
 from stook.indexing.folding import Fold
-from stook.indexing.locating import locate_columns, locate_row, read_indices, shift
+from stook.indexing.locating import indices_at, locate_columns, locate_row, read_indices, shift
 from stook.indexing.nest import SELECTION, Nest, X
 from stook.ir import BOOL, I64, U8, Address, Builder, Fixed, Operand, Pointer, Size, Type, Value
 from stook.primitives.copying import (
@@ -133,19 +133,20 @@ def permute_elements(k: Builder, job: Job, type: Type, parts: Fixed) -> None:
     for run in _runs(k, job, k.group, position_type=type):
         row = run.x.of(type)
         table = [row.at(2 * lanes * p).load(2 * lanes, inside[p]) for p in range(parts)]
-
-        def pick(j: Value, table: list[Value] = table, positions: Pointer = run.offsets) -> Value:
-            order = positions.at(j).load(lanes)
-            picked = k.permute(table[0], order)
-            for p in range(1, parts):
-                picked = k.select(order >= 2 * lanes * p, k.permute(table[p], order), picked)
-            return picked
-
         whole = run.cells & -lanes
         for j in k.range(0, whole, lanes):
-            run.target.of(type).at(j).store(pick(j))
+            run.target.of(type).at(j).store(_pick(k, table, run.offsets.at(j).load(lanes)))
         rest = k.iota(lanes, type) < (run.cells - whole).to(type)
-        run.target.of(type).at(whole).store(pick(whole), rest)
+        run.target.of(type).at(whole).store(
+            _pick(k, table, run.offsets.at(whole).load(lanes)), rest
+        )
+
+
+def _pick(k: Builder, table: list[Value], positions: Value) -> Value:
+    picked = k.permute(table[0], positions)
+    for number, part in enumerate(table[1:], 1):
+        picked = k.select(positions >= number * part.type.lanes, k.permute(part, positions), picked)
+    return picked
 
 
 def fill_elements(k: Builder, nest: Nest, tiling: Tiling, type: Type, streams: bool) -> None:
@@ -195,12 +196,7 @@ def _runs(k: Builder, job: Job, number: Value, position_type: Type | None = None
                 block.locate(row, first, count)
                 block.is_current.set(job.same_columns != 0)
             target = nest.selection + (row[SELECTION] + first * stride)
-            following = [
-                (t.indices + (row[t.stream] + (first + count) * nest.inner.strides[t.stream])).of(
-                    t.type
-                )
-                for t in nest.column_terms
-            ]
+            following = [indices_at(nest, term, row, first + count) for term in nest.column_terms]
             run = Run(x, block.offsets, target, stride, count, following)
             yield run
             if job.fill is not None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from stook.indexing.access import ROLLING_MODES, SKIPPING_MODES, absent_index
 from stook.indexing.nest import Nest, Term, X
-from stook.ir import BOOL, I64, U64, Builder, Value
+from stook.ir import BOOL, I64, U64, Builder, Pointer, Value
 from stook.primitives.loops import Loop, Tiling, walk
 
 
@@ -35,6 +35,12 @@ def check_indices(k: Builder, nest: Nest, tiling: Tiling) -> None:
         locate_row(k, nest, row)
         for column, lanes in k.strips(tile.first, tile.last, k.target.lanes(I64)):
             locate_columns(k, nest, row, column, lanes)
+
+
+def indices_at(nest: Nest, term: Term, row: Sequence[Value], column: Value) -> Pointer:
+    offset = row[term.stream] + column * nest.inner.strides[term.stream]
+    indices: Pointer = (term.indices + offset).of(term.type)
+    return indices
 
 
 def read_indices(k: Builder, term: Term, offset: Value, stride: Value, lanes: int) -> Value:
