@@ -87,7 +87,7 @@ def test_every_reduction_on_every_dtype(rng, dtype):
 # Thresholds that force each way to divide the work, and the shape of x and axis that it needs.
 WAYS = {
     "a table for each task": ({"PRIVATE_REUSE": 1, "ENOUGH_SLICES": 99}, 1),
-    "a range for each task": ({"PRIVATE_TABLE_BYTES": 0}, 1),
+    "a range for each task": ({"PRIVATE_TABLE_BYTES": 0, "CACHED_BYTES": 0}, 1),
     "independent slices": ({}, 11),
 }
 
@@ -98,7 +98,7 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 def test_each_way_to_share_the_work(rng, tune, way, reduce, mode):
     thresholds, slices = WAYS[way]
-    tune(scatter_tasks, **thresholds, CACHED_BYTES=pick(rng, [0, 1 << 30]))
+    tune(scatter_tasks, **{"CACHED_BYTES": pick(rng, [0, 1 << 30])} | thresholds)
     for width in (1, 3, 16, 50):
         for count in (40, 1030, 2500):
             x = guarded(small_numbers(rng, (slices, 20, width), "f4"))
@@ -259,16 +259,18 @@ def test_updates_take_the_dtype_of_x():
 
 
 @pytest.mark.parametrize(
-    ("size", "width", "count"), [(50, 1, 400_000), (300_000, 1, 400_000), (9000, 40, 30_000)]
+    ("size", "width", "count"),
+    [(50, 1, 400_000), (150_000, 1, 60_000), (300_000, 1, 400_000), (9000, 40, 30_000)],
 )
 def test_the_bits_do_not_depend_on_the_threads(rng, threads, size, width, count):
     values, ids = rng.standard_normal((count, width), np.float32), rng.zipf(1.2, count) % size
-    results = []
+    zeros, results = values * 0, []  # of both signs, which compare equal
     for number in (1, 2, 7):
         threads(number)
         spellings = (ids, np.sort(ids), stook.Segments(ids, size))
         found = [stook.segment_reduce(values, each, size) for each in spellings]
         found += [stook.segment_softmax(values, ids, size), stook.at(found[0])[ids].set(values)]
+        found += [stook.segment_reduce(zeros, ids, size, reduce="max")]
         results.append([array.tobytes() for array in found])
     assert results[0] == results[1] == results[2]
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stook.core.operation import View
+from stook.core.operation import CACHE_LINE, View
 from stook.indexing import scatter_kernels as kernels
 from stook.indexing.access import NOWHERE, SKIPPING_MODES, Access
 from stook.indexing.folding import folded
@@ -37,7 +37,7 @@ CELL_WORK = 12  # locating and reading a cell costs about as much as moving this
 ENOUGH_SLICES = 8  # with fewer, some threads would wait for the others
 SLICE_COLUMNS_BYTES = 256  # narrower slices would fetch lines that their neighbours use
 PRIVATE_TABLE_BYTES = 8 << 20  # a table for each task pays while it stays in the cache,
-PRIVATE_REUSE = 4  # and each of its cells is updated this often
+PRIVATE_REUSE = 4  # and its updates are this many times the work of clearing it
 MAX_TABLES = 16
 MAX_OWNERS = 8  # every owner reads every index
 CACHED_BYTES = 768 << 10  # smaller tables and updates need no prefetching
@@ -99,14 +99,12 @@ def _ordered(access: Access, loops: Sequence[Loop], terms: Sequence[Term]) -> li
 def plan_accumulation(
     request: Request, job: Job, table: Table, tables: int = 1, flags_every_cell: bool = False
 ) -> list[Step]:
-    element, reference = (
-        request.elements[1],
-        request.x if request.reduce in ("exp", "arg") else None,
-    )
-    updates = Updates(element)
-    if reference is not None:
+    updates, reference = Updates(request.elements[1]), request.x
+    if reference is not None and request.reduce in ("exp", "arg"):
         assert reference.is_dense
-        updates = Updates(element, request.reduce, reference.buffer, Element.of(reference.dtype))
+        updates = Updates(
+            updates.element, request.reduce, reference.buffer, Element.of(reference.dtype)
+        )
     steps, work, threads = [], _work(request, job), get_num_threads()
     rows, columns, groups, how = job.tiling.rows, job.tiling.columns, None, "in order"
     if tables > 1:
@@ -115,6 +113,8 @@ def plan_accumulation(
         tiling = job.tiling
     elif (sliced := _slices(request, job, threads)) is not None:
         tiling, how = sliced, "independent slices"
+    elif job.ahead is None and int(job.width) * table.element.bytes < CACHE_LINE:
+        tiling = job.tiling  # such cells cost an owner as much to pass over as to update
     else:
         tiling, groups, how = job.tiling, min(threads, MAX_OWNERS), "a range for each task"
         bounds = request.scratch.array((groups + 1,), np.dtype(np.int64))
@@ -157,14 +157,13 @@ def private_tables(request: Request, job: Job) -> int:
         return 1  # these have no identity that leaves every value as it is
     if size * reduction.type.bytes > PRIVATE_TABLE_BYTES or _slices(request, job, ENOUGH_SLICES):
         return 1
-    reuse = request.updates.size // request.result.size // PRIVATE_REUSE
-    most = min(reuse, _work(request, job) * 2 // THREADED_WORK, MAX_TABLES)
+    work, table_bytes = _work(request, job), size * reduction.type.bytes
+    most = min(work // table_bytes // PRIVATE_REUSE, work * 2 // THREADED_WORK, MAX_TABLES)
     if most < 2:
         return 1
     # Past two, only as many as cost next to nothing to clear and merge.
-    cheap = min(
-        most, reuse // PRIVATE_REUSE, 4 * PRIVATE_TABLE_BYTES // (size * reduction.type.bytes)
-    )
+    reuse = request.updates.size // request.result.size
+    cheap = min(most, reuse // PRIVATE_REUSE**2, 4 * PRIVATE_TABLE_BYTES // table_bytes)
     wanted = 1 << max(1, cheap.bit_length() - 1)
     return int(_even_tiles(job.tiling.rows, job.tiling.columns, wanted).tiles)
 

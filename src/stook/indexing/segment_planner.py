@@ -63,23 +63,10 @@ def plan_reduction(request: Request, packed: View | None = None) -> Program:
         return plan_scatter(request)
     count, segments = request.updates.shape[0], request.result.shape[0]
     row_bytes = math.prod(request.updates.shape[1:]) * request.updates.dtype.itemsize
-    if count * row_bytes < segments * SEGMENT_BYTES:
-        return plan_scatter(request)
+    are_short = count * row_bytes < segments * SEGMENT_BYTES
     if packed is not None and packed.is_dense:
-        grouping = Grouping.of(packed, count, segments)
-        probe = Step.of(was_sorted, grouping.is_sorted, grouping.type, groups=1, work=0)
-        in_order = _in_registers(request, grouping.offsets, None, grouping.type)
-        if row_bytes < ORDERED_ROW_BYTES:
-            counted = request._replace(offsets=Offsets(grouping.offsets, grouping.type))
-            return [Branch([probe], in_order, plan_scatter(counted))]
-        return [
-            Branch(
-                [probe],
-                in_order,
-                _in_registers(request, grouping.offsets, grouping.order, grouping.type),
-            )
-        ]
-    if count < PROBED_IDS:
+        return _grouped(request, Grouping.of(packed, count, segments), row_bytes, are_short)
+    if are_short or count < PROBED_IDS:
         return plan_scatter(request)
     type = index_type(count, segments)
     offsets = request.scratch.array((segments + 1,), dtype_holding(type)).buffer
@@ -92,6 +79,18 @@ def plan_reduction(request: Request, packed: View | None = None) -> Program:
         unsorted = [Branch(sort, _in_registers(request, offsets, order, type), unsorted)]
     in_order = _in_registers(request, offsets, None, type)
     return [Branch(plan_offsets_if_sorted(keys, offsets, type), in_order, unsorted)]
+
+
+def _grouped(request: Request, grouping: Grouping, row_bytes: int, are_short: bool) -> Program:
+    offsets, type = grouping.offsets, grouping.type
+    if row_bytes >= ORDERED_ROW_BYTES:
+        unsorted = _in_registers(request, offsets, grouping.order, type)
+    else:
+        unsorted = plan_scatter(request._replace(offsets=Offsets(offsets, type)))
+    if are_short:
+        return unsorted
+    probe = Step.of(was_sorted, grouping.is_sorted, type, groups=1, work=0)
+    return [Branch([probe], _in_registers(request, offsets, None, type), unsorted)]
 
 
 def was_sorted(k: Builder, flag: Address, type: Type) -> None:

@@ -83,7 +83,8 @@ def segment_reduce(
     maximum, or -1. An id that is negative or too large raises, or is clipped (`"clip"`) or
     skipped (`"drop"`). Without `num_segments`, there is one more than the largest id.
     """
-    return _reduce(values, *_unpack("segment_reduce", ids, num_segments), reduce, mode, return_arg)
+    ids, segments, count = _unpack("segment_reduce", ids, num_segments)
+    return _reduce(values, ids, segments, count, reduce, mode, return_arg)
 
 
 def segment_softmax(values: Array, ids: Array | Segments, num_segments: int | None = None) -> Array:

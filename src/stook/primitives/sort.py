@@ -14,6 +14,7 @@ _BLOCK = 1024
 _MAX_HISTOGRAMS = 16
 _MIN_TASK_KEYS = 1 << 14
 _SAMPLES = 16
+_CACHED_KEYS = 1 << 17  # the order of fewer stays in L2, and needs no prefetching
 _AHEAD = 32
 
 
@@ -150,10 +151,11 @@ def place_keys(k: Builder, keys: Keys, histograms: _Histograms, order: Address) 
     ):
         key = keys.read(k, position)
         k.fail_if(~key.below(keys.limit))
-        place, later = cursors[key], keys.read(k, k.min(position + _AHEAD, keys.count - 1))
-        order.of(histograms.type).at(
-            cursors[k.select(later.below(keys.limit), later, 0)].to(I64)
-        ).prefetch()
+        with k.when(keys.count > _CACHED_KEYS):
+            later = keys.read(k, k.min(position + _AHEAD, keys.count - 1))
+            cursor = cursors[k.select(later.below(keys.limit), later, 0)]
+            order.of(histograms.type).at(cursor.to(I64)).prefetch()
+        place = cursors[key]
         k.fail_if(~place.to(I64).below(keys.count))
         order.of(histograms.type)[place.to(I64)] = position.to(histograms.type)
         cursors[key] = place + 1
