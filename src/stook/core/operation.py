@@ -58,6 +58,15 @@ class View(NamedTuple):
         axes = zip(self.shape, self.strides, wanted, strict=True)
         return all(size == 1 or stride == dense for size, stride, dense in axes)
 
+    @property
+    def span(self) -> tuple[int, int]:
+        """The bytes that it can reach, counted from its first element."""
+        if self.size == 0:
+            return 0, 0
+        reaches = [stride * (n - 1) for n, stride in zip(self.shape, self.strides, strict=True)]
+        low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
+        return low, high + self.dtype.itemsize
+
     def broadcast(self, shape: Shape) -> View:
         own = [0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True)]
         return View(self.buffer, shape, (0,) * (len(shape) - len(own)) + tuple(own), self.dtype)

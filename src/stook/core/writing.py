@@ -80,16 +80,8 @@ def _examine(spelling: Spelling, options: tuple[Any, ...], views: Sequence[View]
     same_layout = (first.shape, first.dtype) == (out.shape, out.dtype) and (
         first.broadcast(first.shape).strides == out.broadcast(out.shape).strides
     )
-    spans = [_span(view) for view in views]
+    spans = [view.span for view in views]
     return _Target(views, spans, spelling.operation.works_in_place and same_layout, {})
-
-
-def _span(view: View) -> tuple[int, int]:
-    """The bytes that a view can reach, counted from its first element."""
-    reaches = [stride * (size - 1) for size, stride in zip(view.shape, view.strides, strict=True)]
-    if view.size == 0:
-        return 0, 0
-    return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + view.dtype.itemsize
 
 
 def _overlaps_itself(view: View) -> bool:

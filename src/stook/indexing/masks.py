@@ -73,7 +73,7 @@ class Tally(Operation[Cut]):
     ) -> Tensor:
         if not cut.is_static:
             return super().batch(cut, operands, batched, size)
-        return _for_each_problem(self, cut, operands)
+        return _for_each_problem(UNPAD_TALLY, cut, operands)
 
 
 class Positions(Operation[Cut]):
@@ -97,7 +97,7 @@ class Positions(Operation[Cut]):
     def batch(
         self, cut: Cut, operands: Sequence[Tensor], batched: Sequence[bool], size: int
     ) -> Tensor:
-        return _for_each_problem(self, cut, operands)  # the tally is batched as its mask is
+        return _for_each_problem(UNPAD_POSITIONS, cut, operands)  # a tally is batched like its mask
 
 
 class Compact(Operation[Cut]):
@@ -134,9 +134,7 @@ class Compact(Operation[Cut]):
 
 TALLY, POSITIONS, COMPACT = Tally(), Positions(), Compact()
 _TALLY, _POSITIONS = Spelling("at", TALLY), Spelling("at", POSITIONS)
-_BATCHED: dict[Operation[Cut], Spelling] = {
-    operation: Spelling("unpad", operation) for operation in (TALLY, POSITIONS)
-}
+UNPAD_TALLY, UNPAD_POSITIONS = Spelling("unpad", TALLY), Spelling("unpad", POSITIONS)
 _FLAT = (Cut(by_rows=False),)
 
 
@@ -162,9 +160,9 @@ def is_mask_dtype(dtype: DType) -> bool:
     return (dtype.kind in "biuf" and dtype.itemsize <= 8) or dtype.name == "bfloat16"
 
 
-def _for_each_problem(operation: Operation[Cut], cut: Cut, operands: Sequence[Tensor]) -> Tensor:
+def _for_each_problem(spelling: Spelling, cut: Cut, operands: Sequence[Tensor]) -> Tensor:
     more = cut._replace(problem_axes=cut.problem_axes + 1)
-    return invoke(_BATCHED[operation], (more,), tuple(operands))
+    return invoke(spelling, (more,), tuple(operands))
 
 
 def _list_positions(cut: Cut, site: Site, entries: View, tally: View, out: View) -> list[Step]:

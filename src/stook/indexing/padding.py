@@ -48,9 +48,9 @@ def unpad(x: Array, mask: Array, size: int | None = None) -> Unpadded:
     if not masks.is_mask_dtype(dtype := intake.dtype_of(name, mask)):
         raise TypeError(f"{name}: mask must hold booleans or real numbers, not {dtype}")
     mask, batch = intake.like(name, x, mask), mask.shape[0]
-    tally = invoke(_TALLY, (Cut(True, is_static=size is not None),), (mask,))
+    tally = invoke(masks.UNPAD_TALLY, (Cut(True, is_static=size is not None),), (mask,))
     rows = intake.read_count(tally, batch) if size is None else as_count(name, "size", size)
-    indices = invoke(_POSITIONS, (Cut(True, rows),), (mask, tally))
+    indices = invoke(masks.UNPAD_POSITIONS, (Cut(True, rows),), (mask, tally))
     fill = () if size is None else (np.zeros((), intake.dtype_of(name, x)),)
     values, offsets = invoke(_ROWS, (), (x, indices, *fill)), tally[:-1]
     if convert is not None:  # JAX may narrow the indices to int32
@@ -93,6 +93,5 @@ def _lower_rows(name: str, operands: Sequence[Shaped]) -> Access:
     return masks.first_axes(x.shape, 2, indices.shape[0], "skip" if fill else "raise")
 
 
-_TALLY, _POSITIONS = Spelling("unpad", masks.TALLY), Spelling("unpad", masks.POSITIONS)
 _ROWS = Spelling("unpad", GATHER, _lower_rows)
 _PAD = Spelling("pad", SCATTER, _lower_pad)

@@ -88,9 +88,9 @@ def _through_tables(request: Request) -> list[Step]:
 def _through_touched_cells(request: Request) -> list[Step]:
     """The table mirrors the result's layout. Only the parts that get updates are ever touched."""
     result, item = request.result, _table_item(request)
-    steps = [stride // result.dtype.itemsize for stride in result.strides]
-    span = 1 + sum(step * (size - 1) for step, size in zip(steps, result.shape, strict=True))
-    strides = tuple(step * item.itemsize for step in steps)
+    size = result.dtype.itemsize
+    span = result.span[1] // size
+    strides = tuple(stride // size * item.itemsize for stride in result.strides)
     view = View(request.scratch.array((span,), item).buffer, result.shape, strides, item)
     job = whole_job(request, view, counted=True)
     cells = ceil_div(span * request.parts, int(job.width))
@@ -107,9 +107,8 @@ def _through_touched_cells(request: Request) -> list[Step]:
 
 def _can_mirror(result: View) -> bool:
     size = result.dtype.itemsize
-    reach = sum(stride * (n - 1) for stride, n in zip(result.strides, result.shape, strict=True))
     regular = all(stride >= 0 and stride % size == 0 for stride in result.strides)
-    return regular and reach < MIRRORED_GAPS * result.size * size
+    return regular and result.span[1] - size < MIRRORED_GAPS * result.size * size
 
 
 def _table_item(request: Request) -> DType:
