@@ -12,9 +12,10 @@ demo: $(VENV)/demo.stamp
 	$(BIN)/stook bench --quick
 
 test: develop
+	@$(BIN)/python -m tests.devices
 	$(PYTEST)
 	@for isa in $$($(BIN)/python -c '$(NARROWER)'); do \
-		echo STOOK_CPU=$$isa; STOOK_CPU=$$isa $(PYTEST) $(KERNEL_TESTS) || exit; \
+		echo STOOK_CPU=$$isa; STOOK_CPU=$$isa STOOK_TEST_DEVICES=cpu $(PYTEST) $(KERNEL_TESTS) || exit; \
 	done
 
 lint: develop

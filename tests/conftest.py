@@ -8,11 +8,34 @@ import pytest
 
 import stook
 from stook.runtime.cpu import targets
+from stook.runtime.gpu import memory
+from tests import devices
 
 
 def pytest_configure(config):
     if "STOOK_CACHE_DIR" not in os.environ:
         os.environ["STOOK_CACHE_DIR"] = str(config.rootpath / ".pytest_cache" / "stook")
+    # Or PoCL builds each kernel twice, and keeps it in the user's cache.
+    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+    os.environ.setdefault("POCL_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "pocl"))
+    # With no slack after an array, Oclgrind and the shim's guard pages see one element too far.
+    memory.size_class = lambda size: max(size, 1)
+    if "cuda" in devices.NAMES:  # before anything looks for a driver, and remembers finding none
+        devices.why_missing("cuda")
+
+
+@pytest.fixture(params=devices.NAMES)
+def device(request):
+    """Each back end in turn. No failure may be left behind on it."""
+    yield devices.require(request.param)
+    stook.synchronize()
+
+
+@pytest.fixture(params=[name for name in devices.NAMES if name != "cpu"])
+def gpu(request):
+    """The same without the CPU."""
+    yield devices.require(request.param)
+    stook.synchronize()
 
 
 @pytest.fixture

@@ -20,6 +20,8 @@ from stook.bench.running import SUITES, run_suite
 from stook.bench.suite import Settings
 from stook.runtime import disk_cache, memory_pool
 from stook.runtime.cpu.targets import host_target
+from stook.runtime.gpu import registry
+from stook.runtime.gpu.driver import DeviceError
 
 _PIPED_WIDTH = 130
 
@@ -31,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         console.width = _PIPED_WIDTH
     try:
         options.run(console, options)
-    except (ValueError, OSError, MemoryError, WrongResultError) as error:
+    except (ValueError, OSError, MemoryError, DeviceError, WrongResultError) as error:
         print(f"stook: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
@@ -43,13 +45,16 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="stook", description=stook.__doc__)
     parser.add_argument("--version", action="version", version=f"stook {stook.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    commands.add_parser("info", help="show the processor and settings").set_defaults(run=_info)
+    commands.add_parser("info", help="show the processor, devices and settings").set_defaults(
+        run=_info
+    )
     bench = commands.add_parser("bench", help="time stook beside the installed peers")
     bench.set_defaults(run=_bench)
     add = bench.add_argument
     add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")
     add("--quick", action="store_true", help="a few cases of each kind")
     add("--large", action="store_true", help="add the cases with arrays of 2 to 4 GB")
+    add("--device", default="cpu", metavar="NAME", help="cpu (default), opencl, cuda, cuda:1, ...")
     add("--only", default="", metavar="TEXT", help="just the cases whose name or group has TEXT")
     add(
         "--matrix",
@@ -79,6 +84,9 @@ def _info(console: Console, options: argparse.Namespace) -> None:
         "memory pool": f"up to {memory_pool.limit() / 2**20:,.0f} MiB",
         "disk cache": str(disk_cache.directory()),
     }
+    facts |= {
+        device.name: device.driver.properties.description for device in registry.all_devices()
+    }
     for package in ("numpy", "llvmlite", "torch"):
         try:
             facts[package] = importlib.metadata.version(package)
@@ -99,10 +107,14 @@ def _bench(console: Console, options: argparse.Namespace) -> None:
         plot.check_plottable(options.plot)
     graphs = [datasets.read_graph(path) for path in options.matrix]
 
-    peers = Peers(stook.get_num_threads())
+    peers = Peers(stook.get_num_threads(), options.device)
     settings = Settings(peers, options.quick, options.large, graphs)
     machine = _machine()
     console.print(f"{machine['processor']}, {peers.threads} threads for every contender")
+    if (device := registry.open_device("bench", options.device)) is not None:
+        machine["device"] = f"{device.name}: {device.driver.properties.description}"
+        rivals = "PyTorch there" if peers.on_cuda else "the host's libraries"
+        console.print(f"stook on {machine['device']}, against {rivals}; targets are the CPU's")
     console.print("ratio = the fastest peer's time / stook's; means are geometric\n")
     reports = []
     for name in dict.fromkeys(options.suites or SUITES):

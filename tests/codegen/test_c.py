@@ -1,14 +1,9 @@
-"""One kernel with work-groups, local memory and barriers, run through LLVM and through OpenCL."""
-
-import os
+"""One kernel with work-groups, local memory and barriers, run on every back end."""
 
 import numpy as np
-import pytest
 
-from stook.codegen.c import OPENCL, print_c
-from stook.ir import F32, POINTER
-from tests.kernels import as_step, launch
-from tests.opencl import working_context
+from stook.ir import F32
+from tests.kernels import launch_on
 
 
 def sum_rows(k, x, out, width):
@@ -27,32 +22,9 @@ def sum_rows(k, x, out, width):
         out.of(F32)[k.group] = partials[0]
 
 
-def launch_on_opencl(kernel, *arguments, groups, group_size=64):
-    context = working_context()
-    if context is None:
-        reason = "no working OpenCL runtime: install PoCL (Debian: pocl-opencl-icd)"
-        (pytest.fail if os.environ.get("STOOK_TEST_OPENCL") == "required" else pytest.skip)(reason)
-    import pyopencl as cl
-
-    step, arrays = as_step(kernel, arguments, groups=groups, group_size=group_size)
-    function, queue = step.kernel.trace(OPENCL.target), cl.CommandQueue(context)
-    arrays.append(failed := np.zeros(1, np.int32))
-    buffers = [cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=array) for array in arrays]
-    words, given = iter(step.words), [buffers[-1]]
-    for parameter in function.parameters:
-        given += [buffers[next(words)]] if parameter.type == POINTER else []
-        given.append(np.int64(next(words)))
-    (built,) = cl.Program(context, print_c(function, OPENCL)).build().all_kernels()
-    built(queue, (groups * group_size,), (group_size,), *given)
-    for array, buffer in zip(arrays, buffers, strict=True):
-        cl.enqueue_copy(queue, array, buffer)
-    return not failed[0]
-
-
-@pytest.mark.parametrize("run", [launch, launch_on_opencl])
-def test_a_work_group_reduction(rng, run):
+def test_a_work_group_reduction(rng, device):
     x, out = rng.integers(-99, 99, (7, 1001)).astype(np.float32), np.zeros(7, np.float32)
-    assert run(sum_rows, x, out, 1001, groups=7)
+    assert launch_on(device, sum_rows, x, out, 1001, groups=7)
     assert out.tolist() == x.sum(axis=1).tolist()
     x[3, 500] = np.nan
-    assert not run(sum_rows, x, out, 1001, groups=7)
+    assert not launch_on(device, sum_rows, x, out, 1001, groups=7)

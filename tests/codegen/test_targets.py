@@ -8,13 +8,14 @@ import pytest
 
 import stook
 from stook.core import prepared
-from stook.indexing import gather_planner, scatter_tasks, segment_planner
 from stook.ir import I64, POINTER
 from stook.ir.host import trace_host
 from stook.runtime.cpu import compiler, entry_code, pool_code
 from stook.runtime.cpu.script import assemble
 from stook.runtime.cpu.targets import PORTABLE
 from stook.runtime.program import all_steps
+
+FAMILIES = ("primitives", "elementwise", "indexing")
 
 
 def zeros(*shape, dtype="f4"):
@@ -42,6 +43,9 @@ def calls():
         "softmax": lambda: stook.segment_softmax(zeros(999, 3), ids(999), 9),
         "logsumexp": lambda: stook.segment_reduce(table, ids(5000), 9, reduce="logsumexp"),
         "Segments": lambda: stook.segment_reduce(zeros(99, 8), stook.Segments(ids(99), 9)),
+        "arithmetic": lambda: stook.fuse(lambda a, b: stook.tanh(a) ** b)(table, 1.5),
+        "argmax": lambda: stook.argmax(zeros(99, 99), axis=1),
+        "lines": lambda: stook.softmax(zeros(99, 99), axis=0),
         "offsets": lambda: stook.Segments.from_offsets([0, 4]),
     }
 
@@ -49,8 +53,7 @@ def calls():
 @pytest.fixture
 def kernels_for(tune):
     def find(isa, *names):
-        for planner in (gather_planner, scatter_tasks, segment_planner):
-            tune(planner, host_target=lambda: PORTABLE[isa])
+        tune(prepared, host_target=lambda: PORTABLE[isa])
         programs = []  # those that measure their input run even under `plan`
         tune(prepared, assemble=lambda program: programs.append(program) or assemble(program))
         for name in names or calls():
@@ -65,14 +68,13 @@ def assembly(kernel, isa):
 
 
 def test_the_calls_above_reach_every_kernel(kernels_for):
-    source = "".join(path.read_text() for path in Path(stook.__file__).parent.glob("[ip]*/*.py"))
-    source += " ".join(f"Step.of({name}," for name in re.findall(r"kernels\.(\w+)", source))
-    launched = set(
-        re.findall(
-            r"(?:Step\.of|\b_step|\b_plain_copies|\b_spread)\(\s*(?:kernels\.)?(\w+),", source
-        )
+    root = Path(stook.__file__).parent
+    paths = [path for family in FAMILIES for path in (root / family).glob("*.py")]
+    launching = (
+        r"(?:Step\.of|\b_step|\b_plain_copies|formation\.step)\(\s*(?:site, \"|kernels\.)?(\w+)"
     )
-    assert launched - {"kernel"} == {kernel.name for kernel in kernels_for("avx512")}
+    launched = set(re.findall(launching, "".join(path.read_text() for path in paths)))
+    assert launched - {"kernel", "function", "site"} == {k.name for k in kernels_for("avx512")}
 
 
 @pytest.mark.parametrize("isa", PORTABLE)
@@ -100,11 +102,12 @@ def test_the_runtime_compiles_for_aarch64():
         ("avx2", "mask", "compress_elements", [r"vperm(d|ps)"]),
         ("neon", "mask", "compress_elements", [r"tbl\t"]),
         ("avx512", "sums", "reduce_rows", [r"vaddps\t\S+, %zmm"]),
-        ("avx2", "softmax", "exponentiate", [r"vfmadd\d+ps\t.*%ymm"]),
-        ("neon", "softmax", "exponentiate", [r"fmla\tv\d+\.4s"]),
+        ("avx2", "softmax", "spread_blocks", [r"vfmadd\d+ps\t.*%ymm"]),
+        ("avx512", "arithmetic", "map_rows", [r"vfmadd\d+pd\t.*%zmm", r"\{%k\d\}"]),
+        ("avx2", "lines", "normalise_lines", [r"vmaxps\t.*%ymm"]),
+        ("neon", "softmax", "spread_blocks", [r"fmla\tv\d+\.4s"]),
     ],
 )
 def test_the_intended_instructions_are_there(kernels_for, isa, call, kernel, instructions):
-    found = next(each for each in kernels_for(isa, call) if each.name == kernel)
-    text = assembly(found, isa)
+    text = "".join(assembly(each, isa) for each in kernels_for(isa, call) if each.name == kernel)
     assert [pattern for pattern in instructions if not re.search(pattern, text)] == []

@@ -40,7 +40,7 @@ def test_an_array_on_another_device_is_refused():
             raise AssertionError("must not be read")
 
         def __dlpack_device__(self):
-            return 2, 0
+            return 8, 0
 
     with pytest.raises(TypeError, match="not in the CPU's memory"):
         stook.take(Elsewhere(), [0])

@@ -58,7 +58,7 @@ def suite(settings: Settings) -> Suite:
         conditions.start_up,
         conditions.changing_sizes,
     ]
-    return Suite(groups, probes, counts_wins=True)
+    return Suite(groups, probes if peers.device == "cpu" else (), counts_wins=True)
 
 
 def _grid(settings: Settings, axis: int) -> Iterator[Case]:
@@ -153,8 +153,9 @@ def take(peers: Peers, x: NDArray, indices: NDArray, axis: int) -> Contest:
         rivals["JAX"] = peers.jitted(
             lambda _, x, i: x.at[(*before, i)].get(mode=TRUSTED), x, indices
         )
-    contest = Contest(expected, lambda: stook.take(x, indices, axis=axis), rivals)
-    if expected.nbytes < LARGE_OUTPUT_BYTES:
+    sx, si = peers.ours(x, indices)
+    contest = Contest(expected, lambda: stook.take(sx, si, axis=axis), rivals)
+    if expected.nbytes < LARGE_OUTPUT_BYTES or peers.device != "cpu":
         return contest
 
     out = np.empty_like(expected)
@@ -192,7 +193,9 @@ def _along(peers: Peers, x: NDArray, indices: NDArray, axis: int) -> Contest:
             lambda jnp, x, i: jnp.take_along_axis(x, i, axis, mode=TRUSTED), x, indices
         )
     expected = np.take_along_axis(x, indices, axis)
-    return Contest(expected, lambda: stook.take_along_axis(x, indices, axis), rivals)
+    return Contest(
+        expected, partial(stook.take_along_axis, *peers.ours(x, indices), axis=axis), rivals
+    )
 
 
 def _pairs(peers: Peers, shape: tuple[int, ...], m: int) -> Contest:
@@ -203,7 +206,8 @@ def _pairs(peers: Peers, shape: tuple[int, ...], m: int) -> Contest:
         rivals["PyTorch x[idx]"] = lambda: tx[ti, tj]
     if peers.jax:
         rivals["JAX"] = peers.jitted(lambda _, x, i, j: x.at[i, j].get(mode=TRUSTED), x, i, j)
-    return Contest(x[i, j], lambda: stook.at(x)[i, j].get(), rivals)
+    sx, si, sj = peers.ours(x, i, j)
+    return Contest(x[i, j], lambda: stook.at(sx)[si, sj].get(), rivals)
 
 
 def _masked(peers: Peers, x: NDArray, mask: NDArray) -> Contest:
@@ -220,7 +224,8 @@ def _masked(peers: Peers, x: NDArray, mask: NDArray) -> Contest:
         rivals["JAX"] = peers.jitted(
             lambda jnp, x, m: x.at[jnp.nonzero(m, size=kept)].get(mode=TRUSTED), flat_x, flat_mask
         )
-    return Contest(x[mask], lambda: stook.at(x)[mask].get(), rivals)
+    sx, sm = peers.ours(x, mask)
+    return Contest(x[mask], lambda: stook.at(sx)[sm].get(), rivals)
 
 
 def _unpad(peers: Peers, shape: tuple[int, int, int]) -> Contest:
@@ -251,4 +256,4 @@ def _unpad(peers: Peers, shape: tuple[int, int, int]) -> Contest:
             return rows.at[indices].get(mode=TRUSTED), indices, offsets, lengths.max()
 
         rivals["JAX"] = peers.jitted(with_jax, rows, mask)
-    return Contest(with_numpy(), lambda: stook.unpad(x, mask), rivals)
+    return Contest(with_numpy(), partial(stook.unpad, *peers.ours(x, mask)), rivals)

@@ -12,6 +12,7 @@ import numpy as np
 
 import stook
 from stook.bench.suite import Contest, Run
+from stook.core.intake import is_tensor
 
 OURS, LIMIT = "stook", "streaming copy"
 
@@ -96,10 +97,14 @@ def _seconds(run: Run, calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
+def on_host(array: Any) -> Any:
+    return np.asarray(array.detach().cpu() if is_tensor(array) else array)
+
+
 def _agrees(result: Any, expected: Any, tolerance: float) -> bool:
     if isinstance(expected, tuple):
         return all(_agrees(*pair, tolerance) for pair in zip(result, expected, strict=True))
-    result, expected = np.asarray(result), np.asarray(expected)
+    result, expected = on_host(result), on_host(expected)
     if result.shape != expected.shape:
         return False
     allowed = tolerance * float(np.abs(expected).max(initial=0)) if tolerance else 0

@@ -9,11 +9,17 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 import stook
-from stook.bench import gather, scatter
+from stook.bench import device, gather, scatter
 from stook.bench.harness import Result, measure
-from stook.bench.suite import Figure, Settings, Suite
+from stook.bench.peers import Peers
+from stook.bench.suite import Contest, Figure, Settings, Suite
 
-SUITES: dict[str, Callable[[Settings], Suite]] = {"gather": gather.suite, "scatter": scatter.suite}
+SUITES: dict[str, Callable[[Settings], Suite]] = {
+    "gather": gather.suite,
+    "scatter": scatter.suite,
+    "device": device.suite,
+}
+_HOST_ONLY = ("np.", "NumPy", "SciPy")  # how the names of peers that cannot use a GPU begin
 
 
 class GroupReport(NamedTuple):
@@ -50,7 +56,14 @@ def run_suite(name: str, settings: Settings, only: str = "") -> SuiteReport:
             results = []
             for case in cases:
                 bar.update(task, description=case.name, refresh=True)
-                results.append((case.name, measure(case.name, case.build(), settings.quick)))
+                results.append(
+                    (
+                        case.name,
+                        measure(
+                            case.name, _for_device(case.build(), settings.peers), settings.quick
+                        ),
+                    )
+                )
                 stook.empty_cache()
                 bar.advance(task)
             if results:
@@ -60,3 +73,14 @@ def run_suite(name: str, settings: Settings, only: str = "") -> SuiteReport:
             figures += probe()
             bar.advance(task)
     return SuiteReport(name, groups, figures, suite.counts_wins)
+
+
+def _for_device(contest: Contest, peers: Peers) -> Contest:
+    if peers.device == "cpu":
+        return contest
+    rivals = dict(contest.peers)
+    if peers.on_cuda:
+        rivals = {
+            n: peers.finished(run) for n, run in rivals.items() if not n.startswith(_HOST_ONLY)
+        }
+    return Contest(contest.expected, peers.finished(contest.ours), rivals, contest.tolerance)

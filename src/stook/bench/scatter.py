@@ -12,6 +12,7 @@ import numpy as np
 import stook
 from stook.bench import datasets
 from stook.bench.datasets import uniform_ids, values
+from stook.bench.harness import on_host
 from stook.bench.peers import TRUSTED, Peers
 from stook.bench.suite import Case, Contest, Group, Run, Settings, Suite
 from stook.core.operation import NDArray
@@ -132,11 +133,12 @@ def _reduce(
             return total / jnp.maximum(counts, 1).reshape(column)
 
         rivals["JAX"] = peers.jitted(with_jax, x, ids, known)
-    spelled = stook.Segments(ids, segments) if grouped else ids
-    expected = np.asarray(next(iter(rivals.values()))())
+    sx, si = peers.ours(x, ids)
+    spelled = stook.Segments(si, segments) if grouped else si
+    expected = on_host(next(iter(rivals.values()))())
     return Contest(
         expected,
-        lambda: stook.segment_reduce(x, spelled, segments, reduce=reduce),
+        lambda: stook.segment_reduce(sx, spelled, segments, reduce=reduce),
         rivals,
         TOLERANCE,
     )
@@ -150,7 +152,7 @@ def _torch_reductions(
         ti.reshape(column).expand_as(tx),
         partial(tx.new_zeros, (segments, *x.shape[1:])),
     )
-    known = None if counts is None else torch.from_numpy(counts).clamp(min=1)
+    known = None if counts is None else peers.tensors(counts)[0].clamp(min=1)
 
     def finish(total: Any) -> Any:
         if reduce == "sum":
@@ -214,7 +216,9 @@ def _along(peers: Peers, shape: tuple[int, int], m: int, axis: int, reduce: str)
         rivals["JAX"] = peers.jitted(
             lambda _, x, i, u: getattr(x.at[key(i)], verb)(u, mode=TRUSTED), x, indices, updates
         )
-    ours = partial(stook.scatter_along_axis, x, indices, updates, axis, reduce=reduce)
+    ours = partial(
+        stook.scatter_along_axis, *peers.ours(x, indices, updates), axis=axis, reduce=reduce
+    )
     return Contest(with_numpy(), ours, rivals, TOLERANCE)
 
 
@@ -222,7 +226,8 @@ def _set_rows(peers: Peers, rows: int, width: int, m: int) -> Contest:
     x, updates = _rows(rows, width), _rows(m, width)
     indices = np.random.default_rng(m).permutation(rows)[:m]
     rivals = _assignments(peers, x, indices, updates)
-    return Contest(rivals["NumPy"](), lambda: stook.at(x)[indices].set(updates), rivals)
+    sx, si, su = peers.ours(x, indices, updates)
+    return Contest(rivals["NumPy"](), lambda: stook.at(sx)[si].set(su), rivals)
 
 
 def _pad(peers: Peers, shape: tuple[int, int, int]) -> Contest:
@@ -238,7 +243,9 @@ def _pad(peers: Peers, shape: tuple[int, int, int]) -> Contest:
             indices,
             rows,
         )
-    return Contest(rivals["NumPy"](), lambda: stook.pad(rows, indices, shape[:2]), rivals)
+    return Contest(
+        rivals["NumPy"](), partial(stook.pad, *peers.ours(rows, indices), shape=shape[:2]), rivals
+    )
 
 
 def _assignments(
@@ -268,7 +275,9 @@ def _assignments(
 
 
 def _gradients(settings: Settings) -> Iterator[Case]:
-    for rows, width, m in settings.some(GRADIENTS) if settings.peers.torch else ():
+    peers = settings.peers
+    has_tensors = peers.torch and (peers.device == "cpu" or peers.on_cuda)
+    for rows, width, m in settings.some(GRADIENTS) if has_tensors else ():
         name = f"{m} Zipf rows of {rows} x {width}, with the gradient"
         yield Case(name, partial(_forward_and_backward, settings.peers, rows, width, m))
 
@@ -312,10 +321,12 @@ def _softmax(peers: Peers, heads: int, make_ids: Callable[[], NDArray], segments
     from torch_geometric.utils import softmax
 
     ids = make_ids()
-    x, ti = peers.tensors(_rows(len(ids), heads), ids)
+    scores = _rows(len(ids), heads)
+    x, ti = peers.tensors(scores, ids)
     rivals: dict[str, Run] = {"PyG softmax": lambda: softmax(x, ti, num_nodes=segments)}
     if (ids[1:] >= ids[:-1]).all():
         (offsets,) = peers.tensors(np.searchsorted(ids, np.arange(segments + 1)))
         rivals["PyG softmax, ptr"] = lambda: softmax(x, ptr=offsets)
-    ours = partial(stook.segment_softmax, x, ti, segments)
+    operands = (x, ti) if peers.device == "cpu" else peers.ours(scores, ids)
+    ours = partial(stook.segment_softmax, *operands, num_segments=segments)
     return Contest(rivals["PyG softmax"](), ours, rivals, TOLERANCE)

@@ -19,7 +19,7 @@ _BINARY = {
     "sub": ("sub", "sub", "fsub"),
     "mul": ("mul", "mul", "fmul"),
     "div": ("sdiv", "udiv", "fdiv"),
-    "rem": ("srem", "urem", None),
+    "rem": ("srem", "urem", "frem"),
     "and": ("and", "and", None),
     "or": ("or", "or", None),
     "xor": ("xor", "xor", None),
@@ -89,7 +89,7 @@ class _Printer:
         position = 0
         for parameter in function.parameters:
             value = read(I64, "%words", position)
-            if parameter.type == POINTER:
+            if parameter.type.kind == "pointer":
                 position += 1
                 base, offset = read(POINTER, "%buffers", value.name), read(I64, "%words", position)
                 value = self.module.compute(POINTER, f"getelementptr i8, {base}, {offset}")
@@ -135,14 +135,18 @@ class _Printer:
                 return module.cast("bitcast", value, type)
             case "multiply_add", *_:
                 return module.call(f"llvm.fmuladd.{suffix(type)}", type, *args)
+            case "sqrt", value:
+                return module.call(f"llvm.sqrt.{suffix(type)}", type, value)
+            case "power", *_:
+                return module.call(f"llvm.pow.{suffix(type)}", type, *args)
             case "byteswap", value:
                 return module.call(f"llvm.bswap.{suffix(type)}", type, value)
             case "splat", value:
                 return module.shuffle(module.pack(type, [value]), [0] * type.lanes)
             case "pack", *_:
                 return module.pack(type, args)
-            case "shuffle", value:
-                return module.shuffle(value, detail)
+            case "shuffle", value, *other:
+                return module.shuffle(value, detail, *other)
             case "permute", table, order:
                 return isa.permute(module, table, order)
             case "compress", value, mask:
@@ -204,7 +208,7 @@ class _Printer:
                 module.label(self.loop_exits.pop())
             case ("break",):
                 self._leave(f"br label %{self.loop_exits[-1]}")
-            case ("fail",):
+            case "fail", *_:
                 self._leave("br label %fail")
             case "return", value:
                 self._leave(f"ret {value}")

@@ -106,12 +106,14 @@ class Module:
             return Register(type, value.name)
         return self.compute(type, f"{op} {value} to {type_name(type)}")
 
-    def shuffle(self, value: Register, order: Sequence[int]) -> Register:
+    def shuffle(
+        self, value: Register, order: Sequence[int], other: Register | None = None
+    ) -> Register:
         type, picks = value.type.vector(len(order)), literal(I32, order)
         if len(order) == 1:
             return self.compute(type, f"extractelement {value}, {picks}")
-        unused = Register(value.type, "poison")
-        return self.compute(type, f"shufflevector {value}, {unused}, {picks}")
+        other = other or Register(value.type, "poison")
+        return self.compute(type, f"shufflevector {value}, {other}, {picks}")
 
     def pack(self, type: Type, scalars: Sequence[Register]) -> Register:
         vector = Register(type, "poison")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from stook.core.intake import is_symbolic, is_tensor, tensor_support
-from stook.core.operation import Array, DType, Shape
+from stook.core.operation import MAX_RANK, Array, DType, Shape, dtype_named
 
 
 def as_int(name: str, what: str, value: Any) -> int:
@@ -44,6 +44,33 @@ def as_ints(name: str, what: str, values: Any) -> tuple[int, ...]:
     except TypeError:
         raise TypeError(f"{name}: {what} must be a sequence of integers, not {values!r}") from None
     return tuple(as_int(name, f"each of {what}", item) for item in items)
+
+
+def as_shape(name: str, shape: Any) -> Shape:
+    """One size, or a sequence of them."""
+    sizes = (
+        as_ints(name, "shape", shape)
+        if hasattr(shape, "__len__")
+        else (as_int(name, "shape", shape),)
+    )
+    if len(sizes) > MAX_RANK or any(size < 0 for size in sizes):
+        raise ValueError(
+            f"{name}: shape is {sizes}, but must be up to {MAX_RANK} sizes of 0 or more"
+        )
+    return sizes
+
+
+def as_dtype(name: str, dtype: Any) -> DType:
+    """NumPy's or PyTorch's, or the name of one, in the machine's byte order."""
+    if type(dtype).__module__ == "torch":
+        return tensor_support().to_numpy(dtype)  # type: ignore[no-any-return]
+    try:
+        found = dtype_named(dtype) if isinstance(dtype, str) else np.dtype(dtype)
+    except TypeError:
+        raise TypeError(f"{name}: {dtype!r} is not a dtype") from None
+    if found.hasobject or found.subdtype or not found.itemsize:
+        raise TypeError(f"{name}: dtype is {found}, but must have a fixed size and hold values")
+    return found if found.names else found.newbyteorder("=")
 
 
 def check_axis(name: str, axis: int, rank: int) -> int:

@@ -22,15 +22,17 @@ def apply_rules(
     if torch._C._is_tracing():
         raise RuntimeError(f"{name}: torch.jit.trace is not supported; use torch.compile")
     inputs = [tensors.as_tensor(name, operand) for operand in operands]
-    parameters, result = lower(spelling, options, [tensors.shaped(tensor) for tensor in inputs])
-    call = Call(name, operation, parameters)
+    parameters, (result,) = lower(spelling, options, [tensors.shaped(tensor) for tensor in inputs])
+    call, device = Call(name, operation, parameters), tensors.leading(inputs).device
     if out is not None:
         check_out(name, tensors.shaped(out), result)
     for slot, tensor in enumerate(inputs):
         # What the rules keep must outlive a write to `out`, and cannot be an inference tensor.
         is_data = slot < operation.data_operands
         may_be_overwritten = out is not None and is_data and operation.keeps_data(parameters)
-        if may_be_overwritten or (not is_data and tensor.is_inference()):
+        if not is_data and tensor.ndim and tensor.is_cpu and device.type == "cuda":
+            inputs[slot] = tensor.to(device)  # once, for the rules too
+        elif may_be_overwritten or (not is_data and tensor.is_inference()):
             inputs[slot] = tensor.clone()
     value = _apply(call, *inputs)
     return value if out is None else tensor_calls.copy_to(name, out, value)
@@ -53,7 +55,8 @@ class Rules(torch.autograd.Function):
         operation = call.operation
         kept = [*operands, result if operation.keeps_result(call.parameters) else None]
         if not operation.keeps_data(call.parameters):  # so it may be freed, or changed
-            kept[: operation.data_operands] = [None] * operation.data_operands
+            data = min(operation.data_operands, len(operands))
+            kept[:data] = [None] * data
         context.save_for_backward(*kept)
         context.save_for_forward(*kept)
         if not (result.is_floating_point() or result.is_complex()):

@@ -11,8 +11,9 @@ from stook.core.public import FUNCTIONS
 
 
 def record(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The first argument is the data, and decides what kind of array comes back."""
-    if any(isinstance(value, torch.Tensor) for value in args[:1] or kwargs.values()):
+    """The first argument that is more than a number decides what kind of array comes back."""
+    data = [value for value in (*args, *kwargs.values()) if not isinstance(value, int | float)]
+    if any(isinstance(value, torch.Tensor) for value in (data[:1] if args else data)):
         return _in_graph(name, *args, **kwargs)[0]
     return _outside_graph(name, *args, **kwargs)
 

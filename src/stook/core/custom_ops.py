@@ -81,13 +81,12 @@ def _define(name: str, operation: Operation[Any], arity: int) -> Any:
         given = tuple(tuple(operand.shape) for operand in operands)
         if given != shapes:
             raise ValueError(f"{call.name}: this was traced for shapes {shapes}, not {given}")
-        return call.run(operands)
+        return call.run(operands).contiguous()  # as `fake` has promised
 
     def fake(*arguments: Any) -> Tensor:
         call, operands, _ = unpack(arguments)
         result: Shaped = operation.result(call.parameters, list(map(tensors.shaped, operands)))
-        model = next((operand for operand in operands if operand.is_meta), operands[0])
-        return model.new_empty(result.shape, dtype=to_torch(result.dtype))
+        return tensors.leading(operands).new_empty(result.shape, dtype=to_torch(result.dtype))
 
     def differentiate(*arguments: Any) -> Tensor:
         call, operands, shapes = unpack(arguments)
@@ -104,6 +103,7 @@ def _define(name: str, operation: Operation[Any], arity: int) -> Any:
     operands = ", ".join(f"Tensor operand{i}" for i in range(arity))
     _library.define(f"{name}({operands}, SymInt[] numbers, str form) -> Tensor")
     _library.impl(name, run, "CPU")
+    _library.impl(name, run, "CUDA")
     _library.impl(name, differentiate, "Autograd")
     torch.library.register_fake(f"stook::{name}", fake, lib=_library)
     torch.library.register_vmap(f"stook::{name}", batch, lib=_library)

@@ -8,17 +8,21 @@ from typing import Any
 
 from numpy import copyto, ndarray
 
-from stook.core import intake, ndarrays
+from stook.core import device_calls, intake, ndarrays, resident
 from stook.core.operation import Array, NDArray, Spelling, View
 from stook.core.prepared import Prepared, look_up, prepare, remember
-from stook.core.writing import with_copy, write_to
+from stook.core.resident import Resident
+from stook.core.writing import as_outs, with_copy, write_to
 from stook.runtime.cpu.native import native
 
 
 def invoke(
     spelling: Spelling, options: tuple[Any, ...], operands: tuple[Any, ...], out: Any = None
 ) -> Array:
-    """Run `spelling`. Plans are cached by `options` and by the operands' layouts."""
+    """Run `spelling`. Plans are cached by `options` and by the operands' layouts.
+
+    `out` is an array, or a tuple of them for an operation with several results.
+    """
     key = [spelling, options]
     for array in operands:
         if type(array) is not ndarray:
@@ -28,7 +32,7 @@ def invoke(
         return _invoke_with_out(spelling, options, operands, out, key)
     call: Prepared | None = look_up(key)
     if call is None:
-        call = prepare(spelling, options, _views(spelling, operands), ndarrays.allocator)
+        call = prepare(spelling, options, _views(spelling, operands))
         remember(tuple(key), call)
     result = call.allocate()
     if call.run(*operands, result):
@@ -41,19 +45,35 @@ def _invoke_other(
 ) -> Array:
     if intake.is_tensor(operands[0]):
         return intake.tensor_calls().invoke(spelling, options, operands, out)
-    name, data = spelling.name, spelling.operation.data_operands
+    data = spelling.operation.data_operands
     arrays = intake.as_operands(spelling, operands)
     if any(map(intake.is_tensor, arrays[:data])):
         return intake.tensor_calls().invoke(spelling, options, tuple(arrays), out)
-    arrays = [
-        intake.tensor_support().as_ndarray(name, array) if intake.is_tensor(array) else array
-        for array in arrays
-    ]
-    result = invoke(spelling, options, tuple(arrays), out)
-    # The first array decides. A 0-d ndarray before it is only the value that a result starts from.
-    is_start = data > 1 and type(operands[0]) is ndarray and operands[0].ndim == 0
-    convert = intake.way_back(operands[is_start])
-    return result if convert is None or out is not None else convert(result)
+    result = _invoke_placed(spelling, options, arrays, out)
+    if out is not None:
+        return out
+    # The first array decides. A 0-d ndarray before it is only a number.
+    for operand in operands[:data]:
+        if type(operand) is not ndarray or operand.ndim:
+            if (convert := intake.way_back(operand)) is not None:
+                return convert(result)
+            break
+    is_resident = any(isinstance(operand, Resident) for operand in operands[:data])
+    return resident.on_cpu(result) if is_resident and type(result) is ndarray else result
+
+
+def _invoke_placed(
+    spelling: Spelling, options: tuple[Any, ...], operands: Sequence[Array], out: Any
+) -> Array:
+    """On the device where the arrays are."""
+    name, data = spelling.name, spelling.operation.data_operands
+    arrays: list[Array] = [intake.as_placed(name, array) for array in operands]
+    outs: list[Array] = [] if out is None else [intake.as_out(name, each) for each in as_outs(out)]
+    device = device_calls.device_of(name, arrays[:data], arrays[data:], outs)
+    if device is not None:
+        return device_calls.run(device, spelling, options, arrays, outs)
+    arrays, outs = ([intake.as_host(name, array) for array in each] for each in (arrays, outs))
+    return invoke(spelling, options, tuple(arrays), tuple(outs) or None)
 
 
 def _invoke_with_out(
@@ -63,22 +83,28 @@ def _invoke_with_out(
     out: Any,
     key: list[Any],
 ) -> Array:
-    name = spelling.name
-    if not isinstance(out, ndarray):
-        raise TypeError(f"{name}: out must be a NumPy array here, not {type(out).__name__}")
-    target = intake.as_array(name, out)
-    if not target.flags.writeable:
-        raise ValueError(f"{name}: out is read-only")
-    arrays = (*operands, target)
-    key += "out", target.shape, target.strides, target.dtype
+    name, outs = spelling.name, as_outs(out)
+    for target in outs:
+        if type(target) is not ndarray:
+            _invoke_placed(spelling, options, operands, out)
+            return out
+        if not target.flags.writeable:
+            raise ValueError(f"{name}: out is read-only")
+        key += "out", target.shape, target.strides, target.dtype
+    arrays = (*operands, *outs)
     addresses = list(map(native().address, arrays))
+
+    def run(call: Prepared) -> None:
+        if call.run(*addresses):
+            raise spelling.operation.failure(name, call.parameters, operands)
+
     views = functools.partial(_views, spelling, arrays)
-    slot = write_to(spelling, options, key, addresses, views, lambda: operands)
+    slot = write_to(spelling, options, key, addresses, views, run, len(outs))
     if slot is None:
         return out
-    if operands[slot].size <= target.size:
+    if operands[slot].size <= outs[0].size or len(outs) > 1:
         return invoke(spelling, options, with_copy(operands, slot, operands[slot].copy()), out)
-    copyto(target, invoke(spelling, options, operands))
+    copyto(outs[0], invoke(spelling, options, operands))
     return out
 
 

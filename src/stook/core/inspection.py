@@ -3,64 +3,85 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from stook.codegen.c import print_c
+from stook.codegen.c_dialects import DIALECTS
 from stook.codegen.llvm import print_llvm
 from stook.core import prepared
 from stook.core.arguments import check_choice
-from stook.ir import Step
+from stook.core.prepared import Recorded
+from stook.ir import Step, Target
 from stook.runtime import memory_pool
 from stook.runtime.cpu import compiler, native, script
 from stook.runtime.cpu.pool_state import State
 from stook.runtime.cpu.targets import host_target
+from stook.runtime.gpu import device, registry
+from stook.runtime.gpu import kernels as gpu_kernels
 from stook.runtime.program import Branch, Program, all_steps
 
 
 class Plan:
     """The launches that a call would make. Print it to see them all."""
 
-    def __init__(self, title: str, program: Program) -> None:
-        self._title, self._program = title, program
+    def __init__(self, title: str, calls: Sequence[Recorded]) -> None:
+        self._title, self._calls = title, calls
+        self._program = [node for call in calls for node in call.program(call.target)]
 
     @property
     def kernel(self) -> str | None:
         """The name of the kernel that does the most work, or None if there is no work."""
-        step = self._main_step()
+        step = _main_step(self._program)
         return None if step is None else step.kernel.name
 
     def source(self, language: str = "llvm") -> str:
-        """That kernel as "llvm" (before optimisation) or "asm"."""
-        check_choice("source", "language", language, ("llvm", "asm"))
-        step, target = self._main_step(), host_target()
+        """That kernel as "llvm" (before optimisation), "asm", "opencl" or "cuda".
+
+        The language need not be that of the arrays' device: the call is then planned for it.
+        """
+        check_choice("source", "language", language, ("llvm", "asm", *DIALECTS))
+        target = self._calls[-1].target
+        if target.isa != language:
+            target = DIALECTS[language].target if language in DIALECTS else host_target()
+        step = _main_step([node for call in self._calls for node in call.program(target)])
         if step is None:
             return ""
         function = step.kernel.trace(target)
+        if language in DIALECTS:
+            return print_c(function, DIALECTS[language])
         if language == "llvm":
             return print_llvm([function], target)
         return compiler.assembly(function, target)
 
     def __repr__(self) -> str:
-        lines = _describe(self._program) or ["nothing to run"]
-        return "\n  ".join([f"{self._title} on cpu ({host_target().isa})", *lines])
+        name, target, _ = self._calls[-1]
+        lines = _describe(self._program, target) or ["nothing to run"]
+        where = name if target.is_gpu else f"{name} ({target.isa})"
+        return "\n  ".join([f"{self._title} on {where}", *lines])
 
-    def _main_step(self) -> Step | None:
-        return max(reversed(list(all_steps(self._program))), key=lambda s: s.work, default=None)
+
+def _main_step(program: Program) -> Step | None:
+    return max(reversed(list(all_steps(program))), key=lambda step: step.work, default=None)
 
 
-def _describe(program: Program) -> list[str]:
+def _describe(program: Program, target: Target) -> list[str]:
     lines = []
     for node in program:
         if isinstance(node, Branch):
             lines.append(f"if {' and '.join(step.kernel.name for step in node.probe)} passes:")
-            lines += [f"  {line}" for line in _describe(node.then)]
+            lines += [f"  {line}" for line in _describe(node.then, target)]
             lines.append("else:")
-            lines += [f"  {line}" for line in _describe(node.otherwise)]
+            lines += [f"  {line}" for line in _describe(node.otherwise, target)]
         else:
-            where = "threaded" if script.is_threaded(node) else "on the calling thread"
-            tasks = f"{node.groups:,} task{'s' * (node.groups != 1)}"
-            lines.append(f"{node.kernel.name}: {tasks}, {where}{node.note and ': '}{node.note}")
+            unit = "group" if target.is_gpu else "task"
+            shape = f"{node.groups:,} {unit}{'s' * (node.groups != 1)}"
+            if target.is_gpu:
+                shape += f" of {node.kernel.group_size}"
+            else:
+                shape += ", threaded" if script.is_threaded(node) else ", on the calling thread"
+            lines.append(f"{node.kernel.name}: {shape}{node.note and ': '}{node.note}")
     return lines
 
 
@@ -75,7 +96,7 @@ def plan(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     thread = threading.get_ident()
     if thread in prepared.recorders:
         raise RuntimeError("plan: one plan cannot be made inside another")
-    programs: list[Program] = []
+    programs: list[Recorded] = []
     try:
         prepared.recorders[thread] = programs
         operation(*args, **kwargs)
@@ -84,7 +105,7 @@ def plan(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     title = getattr(operation, "__name__", type(operation).__name__)
     if not programs:
         raise TypeError(f"plan: {title} is not one of stook's operations, and calls none")
-    return Plan(title, [node for program in programs for node in program])
+    return Plan(title, programs)
 
 
 @dataclass(frozen=True)
@@ -92,10 +113,10 @@ class Stats(Mapping[str, int]):
     """Read a count by attribute or by name."""
 
     compilations: int  # runs of the compiler; code found in the disk cache does not count
-    launches: int  # native calls
+    launches: int  # calls that reached compiled code, on the CPU or a device
     uploads: int  # copies to a device
     downloads: int  # copies from a device
-    pool_bytes: int  # memory that the pool remembers, in use or not
+    pool_bytes: int  # memory that the pools remember, in use or not
 
     def __getitem__(self, name: str) -> int:
         count: int = vars(self)[name]
@@ -110,11 +131,19 @@ class Stats(Mapping[str, int]):
 
 def stats() -> Stats:
     """Counts since the process began."""
-    launches = int(native.state[State.LAUNCHES])
-    return Stats(compiler.compilations, launches, 0, 0, memory_pool.pool_bytes())
+    return Stats(
+        compilations=compiler.compilations + gpu_kernels.compilations,
+        launches=int(native.state[State.LAUNCHES]) + device.counts["launches"],
+        uploads=device.counts["uploads"],
+        downloads=device.counts["downloads"],
+        pool_bytes=memory_pool.pool_bytes() + sum(d.pool.held_bytes for d in registry.in_use()),
+    )
 
 
 def empty_cache() -> None:
-    """Give back the pool's idle memory, and forget all plans. Compiled code stays."""
+    """Give back the pools' idle memory, and forget all plans. Compiled code stays."""
     memory_pool.clear()
     prepared.cache.clear()
+    with device.lock:
+        for each in registry.in_use():
+            each.pool.clear()

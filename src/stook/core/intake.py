@@ -1,4 +1,4 @@
-"""Turns whatever a caller passes into an exact ndarray or a tensor, copying no array."""
+"""Turns whatever a caller passes into an exact ndarray, a tensor or a device array, uncopied."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from stook.core import dlpack, resident
 from stook.core.operation import Array, DType, NDArray, Spelling
-
-_DLPACK_CPU = 1
+from stook.core.resident import Resident
 
 
 def is_tensor(array: object) -> bool:
@@ -35,8 +35,15 @@ def tensor_calls() -> ModuleType:
     return tensor_calls
 
 
+@functools.cache
+def cuda_tensors() -> ModuleType:
+    from stook.core import cuda_tensors
+
+    return cuda_tensors
+
+
 def as_array(name: str, value: Any) -> Array:
-    if type(value) is np.ndarray or is_tensor(value):
+    if type(value) is np.ndarray or isinstance(value, Resident) or is_tensor(value):
         return value
     masked = sys.modules.get("numpy.ma")
     if masked is not None and isinstance(value, masked.MaskedArray):
@@ -75,12 +82,48 @@ def as_operands(spelling: Spelling, values: Sequence[Any]) -> list[Array]:
     return [(as_array if i < data else as_indices)(name, value) for i, value in enumerate(values)]
 
 
-def like(name: str, model: Array, array: Array) -> Array:
-    """`array` as the same kind of array as `model`."""
-    if is_tensor(model) == is_tensor(array):
+def as_placed(name: str, array: Array) -> NDArray | Resident:
+    """An array from `as_array` that is not to be seen as a tensor."""
+    return cuda_tensors().as_resident(name, array) if is_tensor(array) else array  # type: ignore[no-any-return]
+
+
+def as_host(name: str, array: NDArray | Resident) -> NDArray:
+    """An array that is on the CPU, as an ndarray."""
+    if not isinstance(array, Resident):
         return array
-    support = tensor_support()
-    return support.as_tensor(name, array) if is_tensor(model) else support.as_ndarray(name, array)
+    array._storage.check_not_held(name)
+    return resident.on_host(array)
+
+
+def as_out(name: str, out: Any) -> NDArray | Resident:
+    if not (isinstance(out, np.ndarray | Resident) or _cupy(out)):
+        raise TypeError(
+            f"{name}: out must be a NumPy array or a stook.Array here, not {type(out).__name__}"
+        )
+    return as_array(name, out)  # type: ignore[no-any-return]
+
+
+def is_on_device(array: Any) -> bool:
+    if isinstance(array, Resident):
+        return array._storage.device is not None
+    if is_tensor(array):
+        return bool(tensor_support().is_on_gpu(array))
+    return _is_foreign(array) and _dlpack_device(array)[0] != dlpack.CPU
+
+
+def like(name: str, model: Array, array: Array) -> Array:
+    """`array` as the same kind of array as `model`, and on its device if it is on none."""
+    if is_tensor(model):
+        tensor = tensor_support().as_tensor(name, array)
+        return tensor.to(model.device) if model.is_cuda and tensor.is_cpu else tensor
+    array = as_placed(name, array)
+    if not isinstance(model, Resident):
+        return array if is_on_device(array) else as_host(name, array)
+    device = model._storage.device
+    if is_on_device(array):
+        return array
+    host = as_host(name, array)
+    return resident.on_cpu(host) if device is None else resident.bound_for(name, device, host)
 
 
 def needs_rules(*arrays: Array) -> bool:
@@ -109,30 +152,57 @@ def detached(array: Array) -> Array:
 
 def dtype_of(name: str, value: Any) -> DType:
     array = value if type(value) is np.ndarray else as_array(name, value)
-    dtype: DType = (
-        array.dtype if type(array) is np.ndarray else tensor_support().numpy_dtype(name, array)
-    )
+    is_ours = type(array) is np.ndarray or isinstance(array, Resident)
+    dtype: DType = array.dtype if is_ours else tensor_support().numpy_dtype(name, array)
     return dtype
 
 
-def way_back(value: Any) -> Callable[[NDArray], Array] | None:
-    """How a result returns to the library of `value`, if that is neither NumPy nor PyTorch."""
-    if _is_foreign(value) and hasattr(value, "__array_namespace__"):
-        convert: Callable[[NDArray], Array] = value.__array_namespace__().asarray
-        return convert
-    return None
+def way_back(value: Any) -> Callable[[Array], Array] | None:
+    """How a result returns to the library of `value`, if that is not NumPy, PyTorch or stook."""
+    if not _is_foreign(value):
+        return None
+    if _cupy(value):
+        namespace = _cupy(value)
+    elif hasattr(value, "__array_namespace__"):
+        namespace = value.__array_namespace__()
+    else:
+        return None
+    convert: Callable[[Array], Array] = (
+        namespace.from_dlpack if is_on_device(value) else namespace.asarray
+    )
+    return convert
+
+
+def _cupy(value: Any) -> Any:
+    """CuPy, if `value` is one of its arrays."""
+    cupy = sys.modules.get("cupy")
+    return cupy if cupy is not None and isinstance(value, cupy.ndarray) else None
 
 
 def _is_foreign(value: Any) -> bool:
-    return hasattr(value, "__dlpack__") and not (isinstance(value, np.ndarray) or is_tensor(value))
+    return hasattr(value, "__dlpack__") and not (
+        isinstance(value, np.ndarray | Resident) or is_tensor(value)
+    )
 
 
-def _read_foreign(name: str, value: Any) -> NDArray:
+def _dlpack_device(value: Any) -> tuple[int, int]:
+    kind, index = (
+        value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (dlpack.CPU, 0)
+    )
+    return int(kind), index
+
+
+def _read_foreign(name: str, value: Any) -> Array:
     if not hasattr(value, "__dlpack_device__"):
         raise TypeError(f"{name}: a {type(value).__name__} has no memory to read; is JAX tracing?")
-    device, _ = value.__dlpack_device__()
-    if device != _DLPACK_CPU:
-        raise TypeError(f"{name}: this {type(value).__name__} is not in the CPU's memory")
+    kind, index = _dlpack_device(value)
+    if kind in (dlpack.CUDA, dlpack.CUDA_MANAGED):
+        stream = cupy.cuda.get_current_stream(index).ptr if (cupy := _cupy(value)) else 0
+        return dlpack.import_cuda(name, value, index, stream)
+    if kind != dlpack.CPU:
+        raise TypeError(
+            f"{name}: this {type(value).__name__} is not in the CPU's memory, or CUDA's"
+        )
     try:
         return np.from_dlpack(value)
     except (BufferError, RuntimeError):  # NumPy's DLPack has no bfloat16

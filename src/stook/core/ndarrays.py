@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from stook.core.operation import CACHE_LINE, NDArray, Shaped, View
+from stook.core.operation import CACHE_LINE, NDArray, View
 from stook.ir import Buffer
 from stook.runtime import memory_pool
 
@@ -29,19 +29,45 @@ class _Block(memory_pool.Block):
         return self.owner.flags.writeable
 
 
-def allocator(result: Shaped) -> Callable[[], NDArray]:
-    shape, dtype = result
+def allocator(result: View) -> Callable[[], NDArray]:
+    _, shape, strides, dtype = result
     if result.nbytes < memory_pool.POOLED_BYTES:
-        return functools.partial(np.empty, shape, dtype)
+        if result.is_dense:
+            return functools.partial(np.empty, shape, dtype)
+        return lambda: np.ndarray(shape, dtype, strides=strides)
 
     def wrap(block: _Block) -> NDArray:
-        return np.ndarray(shape, dtype, block.owner, block.start)
+        return np.ndarray(shape, dtype, block.owner, block.start, strides)
 
     return functools.partial(memory_pool.lease, _Block, result.nbytes, wrap)
 
 
 def scratch_allocator(size: int) -> Callable[[], NDArray]:
-    return allocator(Shaped((size,), np.dtype(np.uint8)))
+    return allocator(View(Buffer(0), (size,), (1,), np.dtype(np.uint8)))
+
+
+class _Memory:
+    def __init__(self, owner: object, interface: dict[str, object]) -> None:
+        self.owner, self.__array_interface__ = owner, interface
+
+
+def at_address(owner: object, address: int, layout: View, read_only: bool) -> NDArray:
+    """An ndarray on memory that `owner` keeps alive."""
+    if layout.nbytes == 0:
+        return np.empty(layout.shape, layout.dtype)
+    interface = {
+        "version": 3,
+        "data": (address, read_only),
+        "shape": layout.shape,
+        "strides": layout.strides,
+        "typestr": f"|V{layout.dtype.itemsize}",
+    }
+    return np.asarray(_Memory(owner, interface)).view(layout.dtype)
+
+
+def reinterpret(array: NDArray, offset: int, layout: View) -> NDArray:
+    """The memory of `array`, from `offset` bytes after its first element, in another layout."""
+    return at_address(array, array.ctypes.data + offset, layout, not array.flags.writeable)
 
 
 def view(name: str, slot: int, array: NDArray) -> View:

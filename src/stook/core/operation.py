@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from stook.ir import Buffer
+from stook.ir import Buffer, Target
 from stook.runtime.program import Program
 
 Array: TypeAlias = Any  # an ndarray, a tensor, or what intake turns into one
@@ -20,8 +20,15 @@ DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 
 CACHE_LINE = 64
+MAX_RANK = 64  # NumPy's
 
 P = TypeVar("P")
+
+
+def dtype_named(name: str) -> DType:
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401  (teaches NumPy the name)
+    return np.dtype(name)
 
 
 class Shaped(NamedTuple):
@@ -44,8 +51,26 @@ class View(NamedTuple):
     dtype: DType
 
     @staticmethod
-    def dense(buffer: Buffer, shape: Shape, dtype: DType) -> View:
-        return View(buffer, shape, dense_strides(shape, dtype.itemsize), dtype)
+    def dense(buffer: Buffer, shape: Shape, dtype: DType, order: Shape | None = None) -> View:
+        """`order` lists the axes from the outermost in memory; by default, row-major."""
+        if order is None:
+            return View(buffer, shape, dense_strides(shape, dtype.itemsize), dtype)
+        strides = dense_strides(tuple(shape[axis] for axis in order), dtype.itemsize)
+        return View(
+            buffer, shape, tuple(s for _, s in sorted(zip(order, strides, strict=True))), dtype
+        )
+
+    @property
+    def order(self) -> Shape:
+        """The axes from the outermost in memory. Those that do not move stay where they are."""
+        axes = range(len(self.shape))
+        moving = [axis for axis in axes if self.shape[axis] > 1 and self.strides[axis]]
+        ranked = iter(sorted(moving, key=lambda axis: -abs(self.strides[axis])))
+        return tuple(next(ranked) if axis in moving else axis for axis in axes)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
 
     @property
     def size(self) -> int:
@@ -93,13 +118,18 @@ class Scratch:
 
 
 class Site(NamedTuple):
-    """The memory of one call. The result overlaps no operand, unless `in_place`."""
+    """The memory of one call. No result overlaps an operand, unless `in_place`."""
 
     operands: Sequence[View]
-    result: View
+    results: Sequence[View]
     scratch: Scratch
+    target: Target
     keep_on_failure: bool = False  # the result is the caller's `out`
-    in_place: bool = False  # the result is exactly the first operand
+    in_place: bool = False  # a result is exactly one of the operands that may be
+
+    @property
+    def result(self) -> View:
+        return self.results[0]
 
 
 class Saved(NamedTuple):
@@ -116,17 +146,31 @@ class Operation(ABC, Generic[P]):
 
     name: ClassVar[str]
     data_operands: ClassVar[int] = 1  # these come first, and decide the result's kind of array
-    works_in_place: ClassVar[bool] = False
+    in_place_operands: ClassVar[int] = 0  # so many of the first may be exactly a result
     measures: ClassVar[bool] = False  # its result decides a shape, so even `plan` must run it
 
     @abstractmethod
     def result(self, parameters: P, operands: Sequence[Shaped]) -> Shaped: ...
+
+    def results(self, parameters: P, operands: Sequence[Shaped]) -> Sequence[Shaped]:
+        """An operation with several results is given them all as `out`, and has no rules."""
+        return [self.result(parameters, operands)]
+
+    def order(self, parameters: P, operands: Sequence[View]) -> Shape | None:
+        """How a new result's axes lie in memory, from the outermost; None for row-major."""
+        return None
 
     @abstractmethod
     def program(self, parameters: P, site: Site) -> Program: ...
 
     def failure(self, name: str, parameters: P, operands: Sequence[NDArray]) -> Exception:
         """The error to raise after a kernel has failed."""
+        return RuntimeError(f"{name}: an argument changed while it was being read")
+
+    def device_failure(
+        self, name: str, parameters: P, operands: Sequence[View], evidence: Sequence[int]
+    ) -> Exception:
+        """The same on a device, from what the kernel gave to `fail_if`."""
         return RuntimeError(f"{name}: an argument changed while it was being read")
 
     # The rules, which `bridge` hands to PyTorch. They compute with operations and tensor methods

@@ -7,35 +7,48 @@ import math
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, cast
 
-from stook.core import ndarrays
-from stook.core.operation import Array, Scratch, Shaped, Site, Spelling, View
-from stook.ir import Buffer
+from stook.core import ndarrays, resident
+from stook.core.operation import MAX_RANK, Array, Scratch, Shaped, Site, Spelling, View
+from stook.ir import Buffer, Step, Target
 from stook.runtime import environment
 from stook.runtime.cpu import threads
 from stook.runtime.cpu.native import native
 from stook.runtime.cpu.script import assemble
+from stook.runtime.cpu.targets import host_target
+from stook.runtime.gpu.device import Device, Explain
 from stook.runtime.program import Program
 
 MAX_PLANS = 4096
-MAX_RANK = 64  # NumPy's
 
 
 @dataclass(slots=True)
 class Prepared:
-    """`run(*operands, result)` takes ndarrays or addresses, and returns nonzero on failure."""
+    """`run(*operands, result)` takes ndarrays or addresses, and returns nonzero on failure.
+
+    On a device it takes the list of a launch's arguments, and a failure is found later.
+    """
 
     allocate: Callable[[], Array]
     run: Callable[..., int]
     parameters: Any
+    can_fail: bool = True
+
+
+class Recorded(NamedTuple):
+    """A call that `stook.plan` kept from running."""
+
+    device: str
+    target: Target
+    program: Callable[[Target], Program]
 
 
 cache: dict[Hashable, Any] = {}
 threads.on_change.append(cache.clear)
 
 # The threads that are inside `stook.plan`, and the programs that each would have run.
-recorders: dict[int, list[Program]] = {}
+recorders: dict[int, list[Recorded]] = {}
 
 
 def is_planning() -> bool:
@@ -60,45 +73,75 @@ def remember(key: Hashable, entry: Any) -> None:
 
 def lower(
     spelling: Spelling, options: tuple[Any, ...], shaped: Sequence[Shaped]
-) -> tuple[Any, Shaped]:
-    """The operation's parameters and the result's shape, or the caller's mistake."""
+) -> tuple[Any, Sequence[Shaped]]:
+    """The operation's parameters and its results' shapes, or the caller's mistake."""
     parameters = spelling.lower(spelling.name, shaped, *options)
-    result = spelling.operation.result(parameters, shaped)
-    if len(result.shape) > MAX_RANK:
+    results = spelling.operation.results(parameters, shaped)
+    if len(results[0].shape) > MAX_RANK:
         raise ValueError(
-            f"{spelling.name}: the result would have {len(result.shape)} axes; "
+            f"{spelling.name}: the result would have {len(results[0].shape)} axes; "
             f"the limit is {MAX_RANK}"
         )
-    return parameters, result
+    return parameters, results
 
 
 def prepare(
     spelling: Spelling,
     options: tuple[Any, ...],
     operands: Sequence[View],
-    allocator: Callable[[Shaped], Callable[[], Array]],
-    out: View | None = None,
+    allocator: Callable[[View], Callable[[], Array]] = ndarrays.allocator,
+    outs: Sequence[View] = (),
     in_place: bool = False,
+    device: Device | None = None,
 ) -> Prepared:
-    parameters, result = lower(spelling, options, [Shaped(v.shape, v.dtype) for v in operands])
-    if out is None:
-        _check_fits(spelling.name, result)
-    else:
-        check_out(spelling.name, Shaped(out.shape, out.dtype), result)
-    target = out or View.dense(Buffer(len(operands)), *result)
-    site = Site(operands, target, Scratch(len(operands) + 1), out is not None, in_place)
-    program = spelling.operation.program(parameters, site)
+    name, operation = spelling.name, spelling.operation
+    parameters, (result, *_) = lower(
+        spelling, options, [Shaped(v.shape, v.dtype) for v in operands]
+    )
+    order = None if outs else operation.order(parameters, operands)
+    results = outs or [View.dense(Buffer(len(operands)), *result, order)]
+    if not outs:
+        check_fits(name, results[0], device)
+    allocate, target = allocator(results[0]), device.kernels.target if device else host_target()
 
+    def site_for(target: Target) -> Site:
+        scratch = Scratch(len(operands) + len(results))
+        return Site(operands, results, scratch, target, bool(outs), in_place)
+
+    site = site_for(target)
+    program = operation.program(parameters, site)
     recorded = recorders.get(threading.get_ident())
-    if recorded is not None and not spelling.operation.measures:
-        recorded.append(program)
-        return Prepared(allocator(result), lambda *arrays: 0, parameters)
+    if recorded is not None and not operation.measures:
+        where = device.name if device else "cpu"
+        recorded.append(
+            Recorded(where, target, lambda t: operation.program(parameters, site_for(t)))
+        )
+        return Prepared(allocate, lambda *arrays: 0, parameters)
+    if device is not None:
+        explain = functools.partial(operation.device_failure, name, parameters, operands)
+        run, can_fail = _on_device(name, device, program, site.scratch.size, explain)
+        return Prepared(allocate, run, parameters, can_fail)
     launch = functools.partial(native().launch, assemble(program))
     if site.scratch.size == 0:
-        return Prepared(allocator(result), launch, parameters)
-    _check_memory(spelling.name, "the working memory", site.scratch.size)
+        return Prepared(allocate, launch, parameters)
+    _check_memory(name, "the working memory", site.scratch.size)
     scratch = ndarrays.scratch_allocator(site.scratch.size)
-    return Prepared(allocator(result), lambda *arrays: launch(*arrays, scratch()), parameters)
+    return Prepared(allocate, lambda *arrays: launch(*arrays, scratch()), parameters)
+
+
+def _on_device(
+    name: str, device: Device, program: Program, scratch_bytes: int, explain: Explain
+) -> tuple[Callable[..., int], bool]:
+    device.pool.check_fits(name, "the working memory", scratch_bytes)
+    steps = cast(Sequence[Step], program)  # a device cannot branch without waiting
+    launches = [device.bind(name, step) for step in steps if step.groups]
+
+    def run(arguments: list[Any]) -> int:
+        scratch = device.pool.lease(scratch_bytes) if scratch_bytes else None
+        device.run(launches, [*arguments, (scratch.memory, 0)] if scratch else arguments, explain)
+        return 0
+
+    return run, any(launch.built.can_fail for launch in launches)
 
 
 def check_out(name: str, out: Shaped, result: Shaped) -> None:
@@ -108,8 +151,11 @@ def check_out(name: str, out: Shaped, result: Shaped) -> None:
         raise TypeError(f"{name}: out has dtype {out.dtype}, but the result has {result.dtype}")
 
 
-def _check_fits(name: str, result: Shaped) -> None:
-    _check_memory(name, f"a result of shape {result.shape}", result.nbytes)
+def check_fits(name: str, result: View, device: Device | None) -> None:
+    if device is None:
+        _check_memory(name, f"a result of shape {result.shape}", result.nbytes)
+    else:
+        resident.check_storable(name, device, result)
     if math.prod(size or 1 for size in (*result.shape, result.dtype.itemsize)) >= 1 << 63:
         raise ValueError(f"{name}: no array can have the shape {result.shape}")
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from stook.core import intake, tensor_memory
-from stook.core.operation import Array, NDArray, Spelling, Tensor, View
+from stook.core.operation import Array, Spelling, Tensor, View
 from stook.core.prepared import (
     Prepared,
     cache,
@@ -31,7 +31,7 @@ from stook.core.tensors import (
     shaped,
     view_of,
 )
-from stook.core.writing import with_copy, write_to
+from stook.core.writing import as_outs, with_copy, write_to
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _COMPLEX = {torch.complex32, torch.complex64, torch.complex128}
@@ -95,12 +95,14 @@ def invoke(
         return result
     name = spelling.name
     arrays = intake.as_operands(spelling, operands)
-    if out is not None and not isinstance(out, torch.Tensor):
-        raise TypeError(f"{name}: out must be a tensor here, not {type(out).__name__}")
-    for array in (*arrays, out):
+    outs = () if out is None else as_outs(out)
+    for target in outs:
+        if not isinstance(target, torch.Tensor):
+            raise TypeError(f"{name}: out must be a tensor here, not {type(target).__name__}")
+    for array in (*arrays, *outs):
         if isinstance(array, torch.Tensor):
             check_supported(name, array)
-    if needs_rules((*arrays, out)):
+    if needs_rules((*arrays, *outs)):
         from stook.core.bridge import apply_rules
 
         return apply_rules(spelling, options, arrays, out)
@@ -110,13 +112,21 @@ def invoke(
 def run(
     spelling: Spelling, options: tuple[Any, ...], operands: Sequence[Array], out: Any = None
 ) -> Tensor:
-    """Compute on memory alone, unseen by autograd. Operands may also be ndarrays."""
-    name = spelling.name
-    arrays = [array if type(array) is np.ndarray else resolved(array) for array in operands]
-    if out is not None:
-        if out.is_neg() or out.is_conj():
-            return copy_to(name, out, run(spelling, options, operands))
-        arrays.append(out)
+    """Compute on memory alone, unseen by autograd. Operands may also be other kinds of arrays."""
+    name, outs = spelling.name, () if out is None else as_outs(out)
+    if any(target.is_neg() or target.is_conj() for target in outs):
+        if len(outs) > 1:
+            raise ValueError(f"{name}: out has a lazy negation or conjugation; resolve it first")
+        copy_to(name, outs[0], run(spelling, options, operands))
+        return out
+    if any(map(intake.is_on_device, (*operands, *outs))):
+        result = intake.cuda_tensors().run(spelling, options, operands, outs)
+        return out if outs else result
+    arrays: list[Array] = [
+        resolved(array) if isinstance(array, torch.Tensor) else intake.as_host(name, array)
+        for array in operands
+    ]
+    arrays += outs
     key = [spelling, options]
     for array in arrays:
         strides = array.strides if isinstance(array, np.ndarray) else array.stride()
@@ -126,25 +136,28 @@ def run(
     def views() -> list[View]:
         return [view_of(name, slot, array) for slot, array in enumerate(arrays)]
 
-    def as_ndarrays() -> list[NDArray]:
-        return [a if type(a) is np.ndarray else as_ndarray(name, a.detach()) for a in operands]
+    def launch(call: Prepared, *result: int) -> None:
+        if call.run(*addresses, *result):
+            given = arrays[: len(operands)]
+            hosts = [a if type(a) is np.ndarray else as_ndarray(name, a.detach()) for a in given]
+            raise spelling.operation.failure(name, call.parameters, hosts)
 
-    if out is not None:
-        slot = write_to(spelling, options, [*key, "out"], addresses, views, as_ndarrays)
-        if slot is not None and math.prod(arrays[slot].shape) <= out.numel():
-            return run(spelling, options, with_copy(operands, slot, intake.copy(arrays[slot])), out)
-        if slot is not None:
-            return copy_to(name, out, run(spelling, options, operands))
-        if not is_planning():
-            torch.autograd.graph.increment_version(out)  # or a saved `out` gives wrong gradients
+    if outs:
+        slot = write_to(spelling, options, [*key, len(outs)], addresses, views, launch, len(outs))
+        if slot is None:
+            # Or a saved `out` gives wrong gradients.
+            torch.autograd.graph.increment_version(() if is_planning() else outs)
+        elif math.prod(arrays[slot].shape) <= outs[0].numel() or len(outs) > 1:
+            run(spelling, options, with_copy(operands, slot, intake.copy(arrays[slot])), out)
+        else:
+            copy_to(name, outs[0], run(spelling, options, operands))
         return out
     call: Prepared | None = look_up(key)
     if call is None:
         call = prepare(spelling, options, views(), tensor_memory.allocator)
         remember(tuple(key), call)
     result = call.allocate()
-    if call.run(*addresses, result.data_ptr()):
-        raise spelling.operation.failure(name, call.parameters, as_ndarrays())
+    launch(call, result.data_ptr())
     return result
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import torch
 
-from stook.core.operation import Shaped, Tensor, dense_strides
+from stook.core.operation import Tensor, View
 from stook.core.tensor_dtypes import to_torch
 from stook.runtime import memory_pool
 
@@ -51,13 +51,13 @@ class _Block(memory_pool.Block):
         return unmoved and storage.resizable() and not storage.is_shared()
 
 
-def allocator(result: Shaped) -> Callable[[], Tensor]:
+def allocator(result: View) -> Callable[[], Tensor]:
     shape, dtype, size = result.shape, to_torch(result.dtype), result.nbytes
-    strides = dense_strides(shape, 1)
+    strides = tuple(stride // result.dtype.itemsize for stride in result.strides)
     if size < memory_pool.POOLED_BYTES and _empty_strided is not None:
         return functools.partial(_empty_strided, shape, strides, dtype)
     if size < memory_pool.POOLED_BYTES or _use_count is None:
-        return functools.partial(torch.empty, shape, dtype=dtype, device="cpu")
+        return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device="cpu")
 
     def wrap(block: _Block) -> Tensor:
         # `torch.save` writes the whole storage, and must not find an earlier result in it.

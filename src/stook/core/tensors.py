@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from stook.core import ndarrays
+from stook.core import ndarrays, resident
 from stook.core.operation import Array, DType, NDArray, Shaped, Tensor, View
+from stook.core.resident import Resident
 from stook.core.tensor_dtypes import to_numpy, to_torch
 from stook.ir import Buffer
 from stook.runtime.cpu.native import native
@@ -55,7 +56,7 @@ def numpy_dtype(name: str, tensor: Tensor) -> DType:
     return to_numpy(tensor.dtype)
 
 
-def as_ndarray(name: str, tensor: Tensor) -> NDArray:
+def as_ndarray(name: str, tensor: Tensor, writable: bool = False) -> NDArray:
     """A view of the tensor's memory. `.numpy()` would stop its storage from ever growing."""
     check_supported(name, tensor)
     if not has_memory(tensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
@@ -63,15 +64,19 @@ def as_ndarray(name: str, tensor: Tensor) -> NDArray:
     with torch._C._DisableFuncTorch():
         tensor = resolved(tensor)
     view = view_of(name, 0, tensor)
-    if view.size == 0:
-        return np.empty(view.shape, view.dtype)
-    return np.asarray(_Memory(tensor, address_of(name, tensor), view)).view(view.dtype)
+    return ndarrays.at_address(tensor, address_of(name, tensor), view, read_only=not writable)
 
 
 def as_tensor(name: str, array: Array) -> Tensor:
     """A tensor with the value of `array`, for PyTorch to keep or trace."""
     if isinstance(array, torch.Tensor):
         return array
+    if isinstance(array, Resident):
+        if array.device.startswith("opencl"):
+            raise ValueError(f"{name}: a tensor cannot meet an array on {array.device}; move one")
+        array = resident.on_host(array) if array.device == "cpu" else array
+        if isinstance(array, Resident):
+            return torch.from_dlpack(array.copy())  # type: ignore[attr-defined]
     native_order = np.array(array, array.dtype.newbyteorder("="), order="C")
     try:
         dtype = to_torch(native_order.dtype)
@@ -100,8 +105,22 @@ def from_symbols(value: Any, dtype: DType | None = None) -> Tensor:
     return torch.full((), value, dtype=wanted, device="cpu")
 
 
-def arange(count: int) -> Tensor:
-    return torch.arange(count, device="cpu")
+def symbol_as_tensor(value: Any) -> Tensor:
+    """With all the bits that the Python number would have."""
+    return from_symbols(value, np.dtype(np.float64) if isinstance(value, torch.SymFloat) else None)
+
+
+def arange(count: int, device: Any) -> Tensor:
+    return torch.arange(count, device=device)
+
+
+def true(device: Any) -> Tensor:
+    return torch.ones((), dtype=torch.bool, device=device)
+
+
+def leading(tensors: Sequence[Tensor]) -> Tensor:
+    """The operand whose device is the call's: numbers and indices may have stayed on the host."""
+    return next((tensor for tensor in tensors if not tensor.is_cpu), tensors[0])
 
 
 def read_count(count: Tensor, bound: int | None) -> int:
@@ -140,29 +159,23 @@ def as_number(name: str, what: str, tensor: Tensor) -> Any:
     return tensor.item()
 
 
-class _Memory:
-    def __init__(self, owner: Tensor, address: int, view: View) -> None:
-        self.owner = owner
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (address, True),
-            "shape": view.shape,
-            "strides": view.strides,
-            "typestr": f"|V{view.dtype.itemsize}",
-        }
-
-
 def check_supported(name: str, tensor: Tensor) -> None:
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise TypeError(f"{name}: sparse, nested and quantized tensors are not supported")
-    if not (tensor.is_cpu or tensor.is_meta):
-        raise TypeError(f"{name}: a tensor is on {tensor.device}; only the CPU is supported")
+    if not (tensor.is_cpu or tensor.is_meta or is_on_gpu(tensor)):
+        raise TypeError(
+            f"{name}: a tensor is on {tensor.device}; only the CPU and CUDA are supported"
+        )
+
+
+def is_on_gpu(tensor: Tensor) -> bool:
+    return bool(tensor.is_cuda) and not torch.version.hip  # ROCm's tensors say "cuda" too
 
 
 def resolved(tensor: Tensor) -> Tensor:
     """The tensor with its value in its memory, not in a flag."""
     if tensor._is_zerotensor():
-        return torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
+        return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
     return tensor.resolve_conj().resolve_neg()
 
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from stook.core import ndarrays
-from stook.core.operation import Array, NDArray, Shaped, Spelling, View
+from stook.core.operation import Array, Shaped, Spelling, View
 from stook.core.prepared import (
     Prepared,
     check_out,
@@ -16,14 +15,24 @@ from stook.core.prepared import (
     prepare,
     remember,
 )
+from stook.runtime.gpu.device import Device
+
+
+class _Hazard(NamedTuple):
+    """An array overlaps an `out` if the distance between their addresses lies within bounds."""
+
+    slot: int
+    out: int
+    above: int
+    below: int
+    may_coincide: bool  # the same elements in the same order, which the operation allows
 
 
 class _Target(NamedTuple):
     """What is known of a call with `out` before its addresses are."""
 
-    views: Sequence[View]  # the operands, then `out`
-    spans: Sequence[tuple[int, int]]
-    could_be_in_place: bool
+    views: Sequence[View]  # the operands, then each `out`
+    hazards: Sequence[_Hazard]
     calls: dict[bool, Prepared]  # by whether the call is in place
 
 
@@ -33,55 +42,71 @@ def write_to(
     key: list[Any],
     addresses: Sequence[int],
     views: Callable[[], Sequence[View]],
-    operands: Callable[[], Sequence[NDArray]],
+    run: Callable[[Prepared], None],
+    outs: int,
+    device: Device | None = None,
 ) -> int | None:
-    """Run with the last of `addresses` as the result, or return an operand that overlaps it.
+    """Run with the last `outs` arrays as the results, or return an operand that overlaps one.
 
-    The caller then copies that operand, or the result, whichever is smaller.
+    The caller then copies that operand, or the result.
     """
     target: _Target | None = look_up(key)
     if target is None:
-        target = _examine(spelling, options, views())
+        target = _examine(spelling, options, views(), outs)
         remember(tuple(key), target)
 
-    start = addresses[-1]
-    low, high = start + target.spans[-1][0], start + target.spans[-1][1]
-    in_place = target.could_be_in_place and addresses[0] == start
-    for slot in range(in_place, len(addresses) - 1):
-        before, after = target.spans[slot]
-        overlaps = addresses[slot] + before < high and low < addresses[slot] + after
-        if overlaps and not is_planning():
-            return slot
+    in_place = False
+    for slot, out, above, below, may_coincide in target.hazards:
+        distance = addresses[slot] - addresses[out]
+        if above < distance < below:
+            if may_coincide and distance == 0:
+                in_place = True
+            elif slot >= len(addresses) - outs:
+                raise ValueError(f"{spelling.name}: two of the arrays in out may share memory")
+            elif not is_planning():
+                return slot
 
     call = target.calls.get(in_place)
     if call is None:
-        *inputs, out = target.views
-        call = prepare(spelling, options, inputs, ndarrays.allocator, out, in_place)
+        operands, results = target.views[:-outs], target.views[-outs:]
+        call = prepare(spelling, options, operands, outs=results, in_place=in_place, device=device)
         target.calls[in_place] = call
-    if call.run(*addresses):
-        raise spelling.operation.failure(spelling.name, call.parameters, operands())
+    run(call)
     return None
+
+
+def as_outs(out: Any) -> tuple[Array, ...]:
+    return out if type(out) is tuple and out else (out,)
 
 
 def with_copy(operands: Sequence[Array], slot: int, copy: Array) -> tuple[Array, ...]:
     return (*operands[:slot], copy, *operands[slot + 1 :])
 
 
-def _examine(spelling: Spelling, options: tuple[Any, ...], views: Sequence[View]) -> _Target:
-    *inputs, out = views
-    _, result = lower(spelling, options, [Shaped(view.shape, view.dtype) for view in inputs])
-    check_out(spelling.name, Shaped(out.shape, out.dtype), result)
-    if out.size and _overlaps_itself(out):
-        raise ValueError(
-            f"{spelling.name}: out has elements that may share memory "
-            f"(shape {out.shape}, strides {out.strides} in bytes)"
-        )
-    first = inputs[0]
-    same_layout = (first.shape, first.dtype) == (out.shape, out.dtype) and (
-        first.broadcast(first.shape).strides == out.broadcast(out.shape).strides
-    )
-    spans = [view.span for view in views]
-    return _Target(views, spans, spelling.operation.works_in_place and same_layout, {})
+def _examine(
+    spelling: Spelling, options: tuple[Any, ...], views: Sequence[View], outs: int
+) -> _Target:
+    name, first_out, hazards = spelling.name, len(views) - outs, []
+    _, results = lower(spelling, options, [Shaped(v.shape, v.dtype) for v in views[:first_out]])
+    if len(results) != outs:
+        raise ValueError(f"{name}: out has {outs} arrays, but there are {len(results)} results")
+    for place, result in enumerate(results, first_out):
+        out = views[place]
+        check_out(name, Shaped(out.shape, out.dtype), result)
+        if out.size and _overlaps_itself(out):
+            raise ValueError(
+                f"{name}: out has elements that may share memory "
+                f"(shape {out.shape}, strides {out.strides} in bytes)"
+            )
+        for slot, other in enumerate(views[:place]):
+            if out.size and other.size:
+                may_coincide = slot < min(spelling.operation.in_place_operands, first_out) and (
+                    (other.shape, other.dtype) == (out.shape, out.dtype)
+                    and other.broadcast(out.shape).strides == out.broadcast(out.shape).strides
+                )
+                bounds = out.span[0] - other.span[1], out.span[1] - other.span[0]
+                hazards.append(_Hazard(slot, place, *bounds, may_coincide))
+    return _Target(views, hazards, {})
 
 
 def _overlaps_itself(view: View) -> bool:

@@ -12,6 +12,7 @@ from stook.core.arguments import is_one
 from stook.core.dispatch import invoke
 from stook.core.operation import Array, Shaped, Spelling
 from stook.core.public import public
+from stook.core.resident import Resident
 from stook.indexing import keys, masks
 from stook.indexing.access import Access
 from stook.indexing.gathering import read
@@ -91,7 +92,7 @@ def get_at(x: Array, key: Any, mode: str, fill_value: Any, out: Array | None) ->
 @public
 def update_at(x: Array, key: Any, updates: Any, reduce: str, mode: str, out: Array | None) -> Array:
     pattern, arrays = keys.split("at", key, mode)
-    while (type(updates) is ndarray or intake.is_tensor(updates)) and is_one(
+    while (isinstance(updates, ndarray | Resident) or intake.is_tensor(updates)) and is_one(
         (*updates.shape, 0)[0]
     ):
         updates = updates[0, ...]  # NumPy lets these axes exceed the selection's

@@ -10,11 +10,11 @@ from stook.indexing.access import ROLLING_MODES, SKIPPING_MODES, Access
 from stook.indexing.checking import checks
 from stook.indexing.folding import Fold, folded
 from stook.indexing.gather_kernels import BLOCK, MAX_AHEAD, SHARES, Fill, Job, Pieces
+from stook.indexing.gpu.gather import plan_gather as plan_gather_on_device
 from stook.indexing.nest import FIRST_TERM, SELECTION, Nest, X, first_element, loops_of, terms_of
 from stook.ir import Fixed, Step, Target, Type
 from stook.primitives import copying
 from stook.primitives.loops import Tiling, ceil_div, merge, task_work
-from stook.runtime.cpu.targets import host_target
 
 CELL_WORK = 12  # locating a cell costs about as much as copying this many bytes
 SHORT_ROW_BYTES = 256  # up to here, straight-line moves beat a loop's mispredicted exit
@@ -32,14 +32,34 @@ def plan_gather(
     x: View,
     indices: Sequence[View],
     result: View,
+    target: Target,
     fill: View | None = None,
     check_first: bool = False,
 ) -> list[Step]:
     if result.size * result.dtype.itemsize == 0:
-        return checks(access, x, indices)
+        return checks(access, x, indices, target)
     if any(access.limit(lookup) == 0 for lookup in access.lookups):
-        return checks(access, x, indices) + (plan_copy(fill, result) if fill else [])
+        return checks(access, x, indices, target) + (
+            plan_copy(fill, result, target) if fill else []
+        )
+    planner = plan_gather_on_device if target.is_gpu else _plan_on_cpu
+    step = planner(access, x, indices, result, fill, target)
+    return [*checks(access, x, indices, target), step] if check_first else [step]
 
+
+def plan_copy(source: View, out: View, target: Target) -> list[Step]:
+    """A gather with no indices: copies, transposes and broadcasts."""
+    return plan_gather(Access.whole(out.shape), source.broadcast(out.shape), (), out, target)
+
+
+def _plan_on_cpu(
+    access: Access,
+    x: View,
+    indices: Sequence[View],
+    result: View,
+    fill: View | None,
+    target: Target,
+) -> Step:
     loops = loops_of(access, x, result, indices)
     loops = merge(sorted(loops, key=lambda loop: -abs(loop.strides[SELECTION])))
     cell, last = x.dtype.itemsize, loops[-1].strides if loops else ()
@@ -47,14 +67,8 @@ def plan_gather(
         cell *= loops.pop().extent
     nest = Nest.of(first_element(access, x), result.buffer, loops, terms_of(access, x, indices))
     filler = Fill(fill.buffer, x.dtype.itemsize) if fill and access.mode in SKIPPING_MODES else None
-    job, target = _job(nest, cell, filler), host_target()
-    step = next(filter(None, (strategy(job, target) for strategy in STRATEGIES)))
-    return [*checks(access, x, indices), step] if check_first else [step]
-
-
-def plan_copy(source: View, target: View) -> list[Step]:
-    """A gather with no indices: copies, transposes and broadcasts."""
-    return plan_gather(Access.whole(target.shape), source.broadcast(target.shape), (), target)
+    job = _job(nest, cell, filler)
+    return next(filter(None, (strategy(job, target) for strategy in STRATEGIES)))
 
 
 def _job(nest: Nest, cell: int, fill: Fill | None) -> Job:

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stook.core.operation import NDArray, Operation, Shaped, Site, Tensor
+from stook.core.operation import NDArray, Operation, Shaped, Site, Tensor, View
 from stook.indexing.access import Access, Lookup, Walk
-from stook.indexing.checking import index_error
-from stook.indexing.segment_planner import Grouping, index_type
+from stook.indexing.checking import index_error, reported_index_error
+from stook.indexing.gpu import segments as gpu
+from stook.indexing.scatter_request import Grouping, index_type
 from stook.ir import I64, Address, Builder, Step
 from stook.primitives.elements import dtype_holding
 from stook.primitives.loops import MAX_TASK_WORK, ceil_div
@@ -37,6 +38,8 @@ class Bound(Operation[None]):
         return Shaped((1,), np.dtype(np.int64))
 
     def program(self, parameters: None, site: Site) -> Program:
+        if site.target.is_gpu:
+            return gpu.plan_bound(site)
         keys = Keys.of(site.operands[0], 0)
         return [Step.of(find_bound, keys, site.result.buffer, groups=1, work=4 * keys.count)]
 
@@ -52,6 +55,8 @@ class GroupIds(Operation[int]):
     def program(self, segments: int, site: Site) -> Program:
         keys = Keys.of(site.operands[0], segments)
         grouping = Grouping.of(site.result, keys.count, segments)
+        if site.target.is_gpu:
+            return gpu.plan_grouping(keys, grouping, site)
         place = (grouping.offsets, grouping.type)
         sort = plan_counting_sort(keys, grouping.order, *place, site.scratch, get_num_threads())
 
@@ -65,6 +70,12 @@ class GroupIds(Operation[int]):
 
     def failure(self, name: str, segments: int, operands: Sequence[NDArray]) -> Exception:
         return index_error(name, by_ids(segments, operands[0].shape, "raise"), operands, "ids")
+
+    def device_failure(
+        self, name: str, segments: int, operands: Sequence[View], evidence: Sequence[int]
+    ) -> Exception:
+        access = by_ids(segments, operands[0].shape, "raise")
+        return reported_index_error(name, access, operands, "ids", evidence)
 
     def batch(
         self, segments: int, operands: Sequence[Tensor], batched: Sequence[bool], size: int
@@ -83,18 +94,26 @@ class GroupOffsets(Operation[int]):
     def program(self, count: int, site: Site) -> Program:
         offsets = Keys.of(site.operands[0], count + 1)
         grouping = Grouping.of(site.result, count, offsets.count - 1)
+        if site.target.is_gpu:
+            return gpu.plan_expansion(offsets, grouping, site)
         return [
             Step.of(expand_offsets, offsets, grouping, groups=1, work=8 * (count + offsets.count))
         ]
 
     def failure(self, name: str, count: int, operands: Sequence[NDArray]) -> Exception:
         (offsets,) = operands
-        if offsets[0] != 0:
-            return ValueError(f"{name}: offsets must start at 0, not at {offsets[0]}")
-        i = int(np.argmax(offsets[1:] < offsets[:-1]))
+        i = 0 if offsets[0] != 0 else 1 + int(np.argmax(offsets[1:] < offsets[:-1]))
+        return self.device_failure(name, count, (), (i, offsets[i - 1], offsets[i]))
+
+    def device_failure(
+        self, name: str, count: int, operands: Sequence[View], evidence: Sequence[int]
+    ) -> Exception:
+        i, before, offset, *_ = evidence
+        if i == 0:
+            return ValueError(f"{name}: offsets must start at 0, not at {offset}")
         return ValueError(
-            f"{name}: offsets must not decrease, but offsets[{i}] is {offsets[i]} "
-            f"and offsets[{i + 1}] is {offsets[i + 1]}"
+            f"{name}: offsets must not decrease, but offsets[{i - 1}] is {before} "
+            f"and offsets[{i}] is {offset}"
         )
 
 

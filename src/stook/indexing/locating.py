@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from stook.indexing.access import ROLLING_MODES, SKIPPING_MODES, absent_index
-from stook.indexing.nest import Nest, Term, X
+from stook.indexing.nest import FIRST_TERM, Nest, Term, X
 from stook.ir import BOOL, I64, U64, Builder, Pointer, Value
+from stook.primitives.groups import Space, own_position
 from stook.primitives.loops import Loop, Tiling, walk
 
 
@@ -26,6 +27,26 @@ def locate_columns(
     k.fail_if(k.any(wrong))
     stride = nest.inner.strides[X]
     return offsets + column * stride + k.iota(lanes) * stride, usable
+
+
+def locate_position(
+    k: Builder, terms: Sequence[Term], streams: Sequence[Value]
+) -> tuple[Value, Value]:
+    """The same for one position, on a device, which must be told what was wrong and where."""
+    zero = k.constant(0)
+    still, offset, usable = Loop(1, (zero,) * len(streams)), zero, k.constant(1, BOOL)
+    for term in terms:
+        part, is_usable, wrong = _locate(k, [term], still, streams, zero, 1)
+        if term.mode in ("raise", "absent"):
+            place = streams[term.stream]
+            k.fail_if(wrong, read_indices(k, term, place, zero, 1), term.stream - FIRST_TERM, place)
+        offset, usable = offset + part, usable & is_usable
+    return offset, usable
+
+
+def check_each_index(k: Builder, space: Space, term: Term) -> None:
+    for position in own_position(k, space.size):
+        locate_position(k, [term], space.offsets(k, position))
 
 
 def check_indices(k: Builder, nest: Nest, tiling: Tiling) -> None:

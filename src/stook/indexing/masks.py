@@ -24,6 +24,7 @@ from stook.core.operation import (
 from stook.indexing import mask_kernels as kernels
 from stook.indexing.access import Access, Lookup, Walk
 from stook.indexing.gather_planner import plan_copy, plan_gather
+from stook.indexing.gpu import mask_kernels as gpu_kernels
 from stook.indexing.mask_kernels import TALLY_EXTRA, Mask
 from stook.ir import Step, Type
 from stook.primitives.loops import Loop, ceil_div, merge, task_work
@@ -61,12 +62,17 @@ class Tally(Operation[Cut]):
         work, problems = site.operands[0].size * mask.type.bytes, math.prod(site.result.shape[:-1])
         return [
             *steps,
-            Step.of(kernels.count_chunks, mask, groups=groups, work=work),
-            Step.of(kernels.sum_counts, mask, groups=problems, work=site.result.size),
+            _step(site, "count_chunks", mask, groups=groups, work=work),
+            _step(site, "sum_counts", mask, groups=problems, work=site.result.size),
         ]
 
     def failure(self, name: str, cut: Cut, operands: Sequence[NDArray]) -> Exception:
         return ValueError(f"{name}: the mask keeps more entries than int32 offsets can count")
+
+    def device_failure(
+        self, name: str, cut: Cut, operands: Sequence[View], evidence: Sequence[int]
+    ) -> Exception:
+        return self.failure(name, cut, ())
 
     def batch(
         self, cut: Cut, operands: Sequence[Tensor], batched: Sequence[bool], size: int
@@ -90,9 +96,16 @@ class Positions(Operation[Cut]):
 
     def failure(self, name: str, cut: Cut, operands: Sequence[NDArray]) -> Exception:
         kept = int(operands[1][..., -TALLY_EXTRA].max())
-        if kept > cut.size:
-            return ValueError(f"{name}: the mask keeps {kept} entries, but size is {cut.size}")
-        return super().failure(name, cut, operands)
+        return self.device_failure(name, cut, (), [kept])
+
+    def device_failure(
+        self, name: str, cut: Cut, operands: Sequence[View], evidence: Sequence[int]
+    ) -> Exception:
+        if evidence[0] > cut.size:
+            return ValueError(
+                f"{name}: the mask keeps {evidence[0]} entries, but size is {cut.size}"
+            )
+        return super().failure(name, cut, ())
 
     def batch(
         self, cut: Cut, operands: Sequence[Tensor], batched: Sequence[bool], size: int
@@ -117,7 +130,7 @@ class Compact(Operation[Cut]):
         loops = [Loop(size, (stride,)) for size, stride in zip(x.shape, x.strides, strict=True)]
         masked, cell = merge(loops[:rank]), itemsize * math.prod(x.shape[rank:])
         together = all(loop.strides == (itemsize,) for loop in merge(loops[rank:]))
-        if cell in (1, 2, 4, 8) and together and len(masked) == 1:
+        if cell in (1, 2, 4, 8) and together and len(masked) == 1 and not site.target.is_gpu:
             steps, mask, groups = _read(cut, site, entries, tally, entry_work=cell)
             stride = None if masked[0].strides == (cell,) else masked[0].strides[0]
             arguments = (mask, result.buffer, cut.size, x.buffer, stride, Type.raw(cell))
@@ -129,7 +142,7 @@ class Compact(Operation[Cut]):
         positions = site.scratch.array((cut.size,), INT64)
         access = first_axes(x.shape, rank, cut.size, "raise")
         listing = _list_positions(cut, site, entries, tally, positions)
-        return [*listing, *plan_gather(access, x, [positions], result)]
+        return [*listing, *plan_gather(access, x, [positions], result, site.target)]
 
 
 TALLY, POSITIONS, COMPACT = Tally(), Positions(), Compact()
@@ -165,14 +178,23 @@ def _for_each_problem(spelling: Spelling, cut: Cut, operands: Sequence[Tensor]) 
     return invoke(spelling, (more,), tuple(operands))
 
 
+def _step(site: Site, kernel: str, *arguments: object, groups: int, work: int) -> Step:
+    """Each kernel has one shape for the CPU and one for a GPU."""
+    function, size = (
+        getattr(gpu_kernels if site.target.is_gpu else kernels, kernel),
+        site.target.group_size,
+    )
+    return Step.of(function, *arguments, groups=groups, work=work, group_size=size)
+
+
 def _list_positions(cut: Cut, site: Site, entries: View, tally: View, out: View) -> list[Step]:
     steps, mask, groups = _read(cut, site, entries, tally, entry_work=4)
     arguments, problems = (mask, out.buffer, cut.size), math.prod(tally.shape[:-1])
     steps.append(
-        Step.of(kernels.compress_positions, *arguments, groups=groups, work=4 * entries.size)
+        _step(site, "compress_positions", *arguments, groups=groups, work=4 * entries.size)
     )
     if cut.by_rows:
-        steps.append(Step.of(kernels.mark_absent, *arguments, groups=problems, work=0))
+        steps.append(_step(site, "mark_absent", *arguments, groups=problems, work=0))
     return steps
 
 
@@ -184,7 +206,7 @@ def _read(
     dense = []
     for view in (entries, tally):
         dense.append(view if view.is_dense else site.scratch.array(view.shape, view.dtype))
-        steps += [] if view.is_dense else plan_copy(view, dense[-1])
+        steps += [] if view.is_dense else plan_copy(view, dense[-1], site.target)
     dtype, size = entries.dtype, math.prod(entries.shape[cut.problem_axes :])
     if cut.by_rows:
         chunks, length = entries.shape[-2:]
@@ -193,6 +215,7 @@ def _read(
         chunks, length = FLAT_CHUNKS, max(length, _MIN_CHUNK)
     all_chunks = chunks * math.prod(entries.shape[: cut.problem_axes])
     per_task = ceil_div(task_work(entries.size * entry_work), max(1, length * entry_work))
+    per_task = 1 if site.target.is_gpu else per_task
     mask = Mask(
         entries=dense[0].buffer,
         type=Type.raw(dtype.itemsize),

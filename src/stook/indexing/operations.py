@@ -4,16 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stook.core import intake
-from stook.core.arguments import is_one
 from stook.core.dispatch import invoke
-from stook.core.operation import NDArray, Operation, Saved, Shape, Shaped, Site, Spelling, Tensor
+from stook.core.operation import (
+    NDArray,
+    Operation,
+    Saved,
+    Shaped,
+    Site,
+    Spelling,
+    Tensor,
+    View,
+)
+from stook.core.rules import unbroadcast, with_rank
 from stook.indexing.access import ROLLING_MODES, SKIPPING_MODES, Access
-from stook.indexing.checking import index_error
+from stook.indexing.checking import index_error, reported_index_error
 from stook.indexing.gather_planner import plan_gather
 from stook.indexing.scatter_request import Request
 from stook.indexing.segment_planner import plan_reduction
@@ -31,11 +40,17 @@ class Gather(Operation[Access]):
     def program(self, access: Access, site: Site) -> Program:
         x, *indices = site.operands
         fill = indices.pop() if access.mode in SKIPPING_MODES else None
-        return plan_gather(access, x, indices, site.result, fill, site.keep_on_failure)
+        return plan_gather(access, x, indices, site.result, site.target, fill, site.keep_on_failure)
 
     def failure(self, name: str, access: Access, operands: Sequence[NDArray]) -> Exception:
         indices = operands[1:-1] if access.mode in SKIPPING_MODES else operands[1:]
         return index_error(name, access, indices, "indices")
+
+    def device_failure(
+        self, name: str, access: Access, operands: Sequence[View], evidence: Sequence[int]
+    ) -> Exception:
+        indices = operands[1:-1] if access.mode in SKIPPING_MODES else operands[1:]
+        return reported_index_error(name, access, indices, "indices", evidence)
 
     def jvp(self, access: Access, saved: Saved, tangents: Sequence[Tensor | None]) -> Tensor:
         return gather(access, tangents[0], _indices(access, saved))
@@ -72,7 +87,7 @@ class Scatter(Operation[Scattering]):
 
     name = "scatter"
     data_operands = 2
-    works_in_place = True
+    in_place_operands = 1
 
     def result(self, how: Scattering, operands: Sequence[Shaped]) -> Shaped:
         dtype = np.dtype(np.int64) if how.reduce == "arg" else operands[0].dtype
@@ -90,6 +105,7 @@ class Scatter(Operation[Scattering]):
             indices=indices,
             result=site.result,
             scratch=site.scratch,
+            target=site.target,
             in_place=site.in_place,
             check_first=site.keep_on_failure,
         )
@@ -99,13 +115,27 @@ class Scatter(Operation[Scattering]):
         indices = operands[2:-1] if how.grouped else operands[2:]
         return index_error(name, how.access, indices, "ids" if "segment" in name else "indices")
 
+    def device_failure(
+        self, name: str, how: Scattering, operands: Sequence[View], evidence: Sequence[int]
+    ) -> Exception:
+        indices, what = (
+            operands[2:-1] if how.grouped else operands[2:],
+            "ids" if "segment" in name else "indices",
+        )
+        return reported_index_error(name, how.access, indices, what, evidence)
+
     def keeps_data(self, how: Scattering) -> bool:
         return how.reduce in ("prod", "min", "max", "logsumexp")
 
     # To first order a scatter is a weighted sum: d result = a * dx + scatter_sum(b * d updates).
 
     def jvp(self, how: Scattering, saved: Saved, tangents: Sequence[Tensor | None]) -> Tensor:
-        weigh_x, weigh_updates = _weights(how, saved, conjugate=False)
+        weigh_x, weigh_updates = _weights(
+            how,
+            saved,
+            intake.tensor_support().leading([t for t in tangents if t is not None]).device,
+            conjugate=False,
+        )
         x, updates = tangents[:2]
         base = 0 if x is None else weigh_x(x.expand(how.access.x_shape))
         if updates is None:
@@ -118,13 +148,13 @@ class Scatter(Operation[Scattering]):
         )
 
     def vjp(self, how: Scattering, saved: Saved, gradient: Tensor) -> Sequence[Tensor | None]:
-        weigh_x, weigh_updates = _weights(how, saved, conjugate=True)
+        weigh_x, weigh_updates = _weights(how, saved, gradient.device, conjugate=True)
         x = updates = None
         if saved.wanted[0]:
-            x = _unbroadcast(weigh_x(gradient), saved.shapes[0].shape)
+            x = unbroadcast(weigh_x(gradient), saved.shapes[0].shape)
         if saved.wanted[1]:
             updates = weigh_updates(gather(how.access, gradient, _indices(how, saved)))
-            updates = _unbroadcast(
+            updates = unbroadcast(
                 intake.astype(updates, saved.shapes[1].dtype), saved.shapes[1].shape
             )
         return x, updates
@@ -135,9 +165,9 @@ class Scatter(Operation[Scattering]):
         x, updates, *indices = operands
         access = how.access.batched(size, True, batched[2:])
         if batched[0]:
-            x = _with_rank(x, len(access.x_shape))
+            x = with_rank(x, len(access.x_shape))
         if batched[1]:
-            updates = _with_rank(updates, len(access.shape))
+            updates = with_rank(updates, len(access.shape))
         return invoke(_SCATTER, (how._replace(access=access),), (x, updates, *indices))
 
 
@@ -159,7 +189,7 @@ def scatter(how: Scattering, x: Tensor | int, updates: Tensor, indices: Sequence
 Weigh = Callable[[Tensor], Tensor]
 
 
-def _weights(how: Scattering, saved: Saved, conjugate: bool) -> tuple[Weigh, Weigh]:
+def _weights(how: Scattering, saved: Saved, device: Any, conjugate: bool) -> tuple[Weigh, Weigh]:
     """How much of a change in x, and in each update, reaches the result."""
     access, indices = how.access, _indices(how, saved)
 
@@ -175,12 +205,12 @@ def _weights(how: Scattering, saved: Saved, conjugate: bool) -> tuple[Weigh, Wei
         return (lambda x: x), (lambda updates: updates)
     slim = access.without_whole_axes()  # along those, every element is counted alike
     if how.reduce == "set":
-        turns = intake.tensor_support().arange(math.prod(slim.shape)).reshape(slim.shape)
+        turns = intake.tensor_support().arange(math.prod(slim.shape), device).reshape(slim.shape)
         last = total(-1, turns, slim, "set")
         return (lambda x: x.where(last < 0, 0)), (lambda u: u.where(spread(last, slim) == turns, 0))
-    true = intake.tensor_support().as_tensor("scatter", np.ones((), bool))
+    true = intake.tensor_support().true(device)
     if how.reduce in ("logsumexp", "prod"):
-        updates = saved.operands[1].to(saved.result.dtype).expand(access.shape)
+        updates = saved.operands[1].to(device, saved.result.dtype).expand(access.shape)
         if access.mode in SKIPPING_MODES:  # a skipped value must not turn its zero into NaN
             updates = updates.where(spread(true.expand(slim.x_shape), slim), 1)
     if how.reduce == "logsumexp":
@@ -193,9 +223,9 @@ def _weights(how: Scattering, saved: Saved, conjugate: bool) -> tuple[Weigh, Wei
     if how.reduce == "mean":
         return _shared_equally(takes_part, None, counts + takes_part, lambda n: spread(n, slim))
 
-    x, result = saved.operands[0], saved.result
+    x, result = saved.operands[0].to(device), saved.result
     if how.reduce in ("min", "max"):
-        updates = saved.operands[1].to(result.dtype).expand(access.shape)
+        updates = saved.operands[1].to(device, result.dtype).expand(access.shape)
         x_ties = takes_part & ((x == result) | x.isnan())
         ties = (updates == spread(result.detach())) | updates.isnan()
         return _shared_equally(x_ties, ties, total(x_ties.int(), ties), spread)
@@ -246,15 +276,3 @@ def _indices(parameters: Access | Scattering, saved: Saved) -> Sequence[Tensor]:
 def _scalar(value: int, like: Tensor) -> NDArray:
     """An ndarray, because under vmap a new tensor would be batched too."""
     return np.full((), value, intake.dtype_of("scatter", like))
-
-
-def _unbroadcast(gradient: Tensor, shape: Shape) -> Tensor:
-    """`sum_to_size`, which cannot take a size that depends on the data."""
-    added = gradient.ndim - len(shape)
-    axes = [*range(added), *(added + axis for axis, size in enumerate(shape) if is_one(size))]
-    return gradient.sum(axes, keepdim=True).reshape(shape) if axes else gradient
-
-
-def _with_rank(batch: Tensor, rank: int) -> Tensor:
-    """Broadcasting aligns the last axes, so the batch axis needs ones after it."""
-    return batch[(slice(None), *[None] * (rank - batch.ndim))]

@@ -23,11 +23,14 @@ MIRRORED_GAPS = 8  # a table for a strided result reserves addresses for its gap
 def plan_scatter(request: Request) -> list[Step]:
     access, x, result = request.access, request.x, request.result
     if result.size * result.dtype.itemsize == 0:
-        return checks(access, result, request.indices)
+        return checks(access, result, request.indices, request.target)
     if x is None or request.reduce in ("exp", "arg"):
         return _through_tables(request)
     if request.is_idle:
-        return [*checks(access, result, request.indices), *_start(request, x, check=False)]
+        return [
+            *checks(access, result, request.indices, request.target),
+            *_start(request, x, check=False),
+        ]
     element, reduction = request.elements[0], request.reduction
     if request.needs_counts or (request.reduce != "set" and reduction.type.bytes != element.bytes):
         if request.updates.size * SPARSE_SHARE < result.size and _can_mirror(result):
@@ -43,8 +46,10 @@ def plan_scatter(request: Request) -> list[Step]:
 
 def _start(request: Request, x: View, check: bool) -> list[Step]:
     """Make the result equal to x."""
-    checked = checks(request.access, request.result, request.indices) if check else []
-    return checked if request.in_place else checked + plan_copy(x, request.result)
+    checked = (
+        checks(request.access, request.result, request.indices, request.target) if check else []
+    )
+    return checked if request.in_place else checked + plan_copy(x, request.result, request.target)
 
 
 def _through_tables(request: Request) -> list[Step]:
@@ -63,7 +68,7 @@ def _through_tables(request: Request) -> list[Step]:
     cells = result.size * request.parts // width
     counts = _new_counts(request, cells, width, count) if counted else None
     if job is None:
-        accumulating = checks(request.access, result, request.indices)
+        accumulating = checks(request.access, result, request.indices, request.target)
     else:
         table = _table(request, job, first_table, spacing if count > 1 else 0, counts)
         accumulating = plan_accumulation(request, job, table, count)
@@ -78,11 +83,11 @@ def _through_tables(request: Request) -> list[Step]:
     out = result if result.is_dense else scratch.array(result.shape, result.dtype)
     base = request.x if request.reduce != "arg" else None
     if base is not None and any(base.strides) and not base.is_dense:
-        steps += plan_copy(base, out)
+        steps += plan_copy(base, out, request.target)
         base = out
     finish = (tables, request.ending(base, out, width), request.needs_counts and width > 1)
     steps.append(Step.of(finish_tables, *finish, groups=shares, work=work))
-    return steps if out is result else steps + plan_copy(out, result)
+    return steps if out is result else steps + plan_copy(out, result, request.target)
 
 
 def _through_touched_cells(request: Request) -> list[Step]:

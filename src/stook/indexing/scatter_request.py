@@ -10,9 +10,34 @@ from typing import NamedTuple
 from stook.core.operation import DType, Scratch, View
 from stook.indexing.access import Access
 from stook.indexing.table_kernels import Offsets
-from stook.ir import I64, I128
+from stook.ir import I32, I64, I128, Address, Target, Type
 from stook.primitives.elements import Element
 from stook.primitives.reductions import Ending, Reduction
+
+
+class Grouping(NamedTuple):
+    """The parts of the one array that a `Segments` holds."""
+
+    ids: Address
+    order: Address  # the positions, stably sorted by id
+    offsets: Address
+    is_sorted: Address
+    type: Type
+
+    @staticmethod
+    def of(packed: View, count: int, segments: int) -> Grouping:
+        size = packed.dtype.itemsize
+        starts = (0, count, 2 * count, 2 * count + segments + 1)
+        ids, order, offsets, flag = (packed.buffer.moved(start * size) for start in starts)
+        return Grouping(ids, order, offsets, flag, Type("int", 8 * size))
+
+    @staticmethod
+    def length(count: int, segments: int) -> int:
+        return 2 * count + segments + 2
+
+
+def index_type(count: int, segments: int) -> Type:
+    return I32 if count < 2**31 and segments < 2**31 else I64
 
 
 class Request(NamedTuple):
@@ -30,6 +55,7 @@ class Request(NamedTuple):
     indices: Sequence[View]
     result: View
     scratch: Scratch
+    target: Target
     in_place: bool = False
     check_first: bool = False
     offsets: Offsets | None = None  # of the result's rows, if the indices are a `Segments`
@@ -58,6 +84,11 @@ class Request(NamedTuple):
         replaces = not self.include_self and self.x is not None
         return self.reduce == "mean" or (replaces and self.reduce not in ("set", "exp", "arg"))
 
+    @property
+    def form(self) -> str:
+        """Of its `Ending`."""
+        return {"mean": "mean", "exp": "log", "arg": "position"}.get(self.reduce, "total")
+
     def ending(self, base: View | None, out: View, width: int) -> Ending:
         base = base or out
         return Ending(
@@ -67,7 +98,7 @@ class Request(NamedTuple):
             base_is_scalar=not any(base.strides),
             base_element=Element.of(base.dtype),
             include_base=self.include_self and self.x is not None,
-            form={"mean": "mean", "exp": "log", "arg": "position"}.get(self.reduce, "total"),
+            form=self.form,
             width=width,
         )
 

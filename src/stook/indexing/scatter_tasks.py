@@ -30,7 +30,6 @@ from stook.ir import Fixed, Step
 from stook.primitives.elements import Element
 from stook.primitives.loops import Loop, Tiling, ceil_div, merge, task_work
 from stook.runtime.cpu.script import THREADED_WORK
-from stook.runtime.cpu.targets import host_target
 from stook.runtime.cpu.threads import get_num_threads
 
 CELL_WORK = 12  # locating and reading a cell costs about as much as moving this many bytes
@@ -65,7 +64,7 @@ def whole_job(request: Request, table: View, counted: bool = False) -> Job:
         if keeps_parts and (tiles_table or not counted):
             items, stride = loops[-1].extent, loops.pop().strides[SELECTION]
     width, reduction = items * request.parts, request.reduction
-    lanes = min(host_target().lanes(reduction.type), 1 << (width.bit_length() - 1))
+    lanes = min(request.target.lanes(reduction.type), 1 << (width.bit_length() - 1))
     nest = Nest.of(start, updates.buffer, loops, terms)
     cached = max(nest.reach, updates.size * updates.dtype.itemsize * (items > 1)) <= CACHED_BYTES
     return Job(

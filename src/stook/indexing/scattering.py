@@ -90,6 +90,8 @@ def write(
         hasattr(updates, "dtype") or hasattr(updates, "__array__")
     ):
         updates = as_values(name, "updates", updates, dtype)
+        if updates.ndim and intake.is_on_device(x):  # a list is on no device of its own
+            updates = intake.like(name, intake.as_array(name, x), updates)
     elif (given := intake.dtype_of(name, array := intake.as_array(name, updates))) != dtype:
         _check_castable(name, given, dtype)
         if not _kernel_converts(given, dtype, reduce):

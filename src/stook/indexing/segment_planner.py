@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 from stook.core.operation import View
 from stook.indexing.access import Lookup, Walk
 from stook.indexing.gather_planner import plan_copy
+from stook.indexing.gpu.scatter import plan_scatter as plan_scatter_on_device
 from stook.indexing.scatter_planner import plan_scatter
-from stook.indexing.scatter_request import Request
+from stook.indexing.scatter_request import Grouping, Request, index_type
 from stook.indexing.scatter_tasks import CACHED_BYTES
 from stook.indexing.table_kernels import Offsets
-from stook.ir import I32, I64, Address, Buffer, Builder, Step, Type
+from stook.ir import Address, Buffer, Builder, Step, Type
 from stook.primitives.elements import dtype_holding
 from stook.primitives.row_reduction import Rows, plan_row_reduction
 from stook.primitives.sort import Keys, plan_counting_sort, plan_offsets_if_sorted
-from stook.runtime.cpu.targets import host_target
 from stook.runtime.cpu.threads import get_num_threads
 from stook.runtime.program import Branch, Program
 
@@ -27,38 +26,18 @@ SORTED_ROW_BYTES = 256  # for longer rows, sorting the ids costs less than it sa
 TABLE_REUSE = 64  # unless a table that stays in L2 is updated this often
 
 
-class Grouping(NamedTuple):
-    """The parts of the one array that a `Segments` holds."""
-
-    ids: Address
-    order: Address  # the positions, stably sorted by id
-    offsets: Address
-    is_sorted: Address
-    type: Type
-
-    @staticmethod
-    def of(packed: View, count: int, segments: int) -> Grouping:
-        size = packed.dtype.itemsize
-        starts = (0, count, 2 * count, 2 * count + segments + 1)
-        ids, order, offsets, flag = (packed.buffer.moved(start * size) for start in starts)
-        return Grouping(ids, order, offsets, flag, Type("int", 8 * size))
-
-    @staticmethod
-    def length(count: int, segments: int) -> int:
-        return 2 * count + segments + 2
-
-
-def index_type(count: int, segments: int) -> Type:
-    return I32 if count < 2**31 and segments < 2**31 else I64
-
-
 def plan_reduction(request: Request, packed: View | None = None) -> Program:
     """Any scatter. `packed` is its `Segments`, if it has one."""
     if request.reduce == "logsumexp":
         return _logsumexp(request, packed)
+    if request.target.is_gpu:
+        return plan_scatter_on_device(request, packed)
     if request.reduce == "arg" and request.x is not None and not request.x.is_dense:
         dense = request.scratch.array(request.result.shape, request.x.dtype)
-        return [*plan_copy(request.x, dense), *plan_scatter(request._replace(x=dense))]
+        return [
+            *plan_copy(request.x, dense, request.target),
+            *plan_scatter(request._replace(x=dense)),
+        ]
     if not _reduces_rows(request):
         return plan_scatter(request)
     count, segments = request.updates.shape[0], request.result.shape[0]
@@ -106,7 +85,7 @@ def plan_extremes(request: Request, packed: View | None) -> tuple[Program, View]
 
 def _logsumexp(request: Request, packed: View | None) -> Program:
     steps, maxima = plan_extremes(request, packed)
-    return [*steps, *plan_scatter(request._replace(reduce="exp", x=maxima))]
+    return [*steps, *plan_reduction(request._replace(reduce="exp", x=maxima), packed)]
 
 
 def _reduces_rows(request: Request) -> bool:
@@ -120,7 +99,7 @@ def _reduces_rows(request: Request) -> bool:
     if not whole_rows or updates.size * request.result.size == 0:
         return False
     return (
-        request.reduce not in ("set", "arg")
+        request.reduce not in ("set", "arg", "exp")
         and not (reduction.op == "prod" and reduction.is_complex)
         and View(updates.buffer, updates.shape[1:], updates.strides[1:], updates.dtype).is_dense
         and request.result.is_dense
@@ -145,4 +124,4 @@ def _in_registers(
         type,
     )
     ending = request.ending(request.x, result, result.size // segments * request.parts)
-    return plan_row_reduction(rows, request.reduction, ending, request.scratch, host_target())
+    return plan_row_reduction(rows, request.reduction, ending, request.scratch, request.target)

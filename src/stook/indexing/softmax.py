@@ -10,9 +10,10 @@ from stook.core.dispatch import invoke
 from stook.core.operation import NDArray, Operation, Saved, Shaped, Site, Spelling, Tensor, View
 from stook.indexing.checking import checks, index_error
 from stook.indexing.gather_planner import plan_copy
-from stook.indexing.grouping import by_ids
+from stook.indexing.gpu import segments as gpu
+from stook.indexing.grouping import GROUP_IDS, by_ids
 from stook.indexing.operations import Scattering, gather, scatter
-from stook.indexing.scatter_request import Request
+from stook.indexing.scatter_request import Grouping, Request
 from stook.indexing.segment_planner import plan_extremes, plan_reduction
 from stook.ir import Address, Builder, Fixed, Size, Step, Value
 from stook.primitives import maths
@@ -42,25 +43,34 @@ class Softmax(Operation[Normalising]):
     def program(self, how: Normalising, site: Site) -> Program:
         (values, ids, *rest), result, scratch = site.operands, site.result, site.scratch
         access, packed = by_ids(how.segments, values.shape, "raise"), rest[0] if rest else None
-        table = View.dense(result.buffer, access.x_shape, values.dtype)
+        table, target = View.dense(result.buffer, access.x_shape, values.dtype), site.target
         if values.size == 0 or how.segments == 0:
-            return checks(access, table, [ids])
-        copied = [] if values.is_dense else plan_copy(values, values := result)
-        request = Request(access, "max", False, None, values, [ids], table, scratch)
+            return checks(access, table, [ids], target)
+        steps = [] if values.is_dense else plan_copy(values, values := result, target)
+        keys = Keys.of(ids, how.segments)
+        if target.is_gpu and packed is None:  # sort once for both scatters
+            packed = scratch.array(*GROUP_IDS.result(how.segments, [Shaped(ids.shape, ids.dtype)]))
+            steps += gpu.plan_grouping(keys, Grouping.of(packed, keys.count, how.segments), site)
+        request = Request(access, "max", False, None, values, [ids], table, scratch, target)
         finding_maxima, table = plan_extremes(request, packed)
         # Half precision keeps its exponentials in float32 until they are divided.
         powers = result if result.dtype == table.dtype else scratch.array(result.shape, table.dtype)
         summing = plan_reduction(
             request._replace(reduce="sum", updates=powers, result=table), packed
         )
-        keys = Keys.of(ids, how.segments)
+        spread = gpu.plan_spread if target.is_gpu else _plan_spread
         return [
-            *copied,
+            *steps,
             *finding_maxima,
-            _spread(exponentiate, values, table, keys, powers),
+            spread(_exponentiate, values, table, keys, powers, site),
             *summing,
-            _spread(divide, powers, table, keys, result),
+            spread(_divide, powers, table, keys, result, site),
         ]
+
+    def device_failure(
+        self, name: str, how: Normalising, operands: Sequence[View], evidence: Sequence[int]
+    ) -> Exception:
+        return GROUP_IDS.device_failure(name, how.segments, operands[1:2], evidence)
 
     def failure(self, name: str, how: Normalising, operands: Sequence[NDArray]) -> Exception:
         return index_error(
@@ -117,7 +127,14 @@ class Spread(NamedTuple):
     share: Size
 
 
-def _spread(kernel: Callable[..., None], source: View, table: View, ids: Keys, out: View) -> Step:
+def _plan_spread(
+    function: Callable[[Builder, Value, Value], Value],
+    source: View,
+    table: View,
+    ids: Keys,
+    out: View,
+    site: Site,
+) -> Step:
     width, work = math.prod(out.shape[1:]), out.size * _ELEMENT_WORK
     share = ceil_div(task_work(work) // _ELEMENT_WORK, _BLOCK) * _BLOCK
     width = Fixed(width) if width in (1, 2, 4, 8, 16) else width
@@ -132,18 +149,20 @@ def _spread(kernel: Callable[..., None], source: View, table: View, ids: Keys, o
         out.size,
         share,
     )
-    return Step.of(kernel, job, groups=ceil_div(out.size, share), work=work)
+    return Step.of(spread_blocks, job, function, groups=ceil_div(out.size, share), work=work)
 
 
-def exponentiate(k: Builder, job: Spread) -> None:
-    _combine(k, job, lambda value, maximum: maths.exp(k, value - maximum))
+def _exponentiate(k: Builder, value: Value, maximum: Value) -> Value:
+    return maths.exp(k, value - maximum)
 
 
-def divide(k: Builder, job: Spread) -> None:
-    _combine(k, job, Value.__truediv__)
+def _divide(k: Builder, value: Value, total: Value) -> Value:
+    return value / total
 
 
-def _combine(k: Builder, job: Spread, function: Callable[[Value, Value], Value]) -> None:
+def spread_blocks(
+    k: Builder, job: Spread, function: Callable[[Builder, Value, Value], Value]
+) -> None:
     """Lays a block's table rows side by side first, so that narrow rows fill whole vectors too."""
     type = job.source_element.type
     beside, table = k.local(_BLOCK, type), job.table.of(type)
@@ -162,5 +181,5 @@ def _combine(k: Builder, job: Spread, function: Callable[[Value, Value], Value])
                 copy_bytes(k, beside.at(begin - first), source, (end - begin) * type.bytes)
         for position, lanes in k.strips(first, last, k.target.lanes(type)):
             value = job.source_element.load(job.source + position * job.source_element.bytes, lanes)
-            result = function(value, beside.at(position - first).load(lanes))
+            result = function(k, value, beside.at(position - first).load(lanes))
             job.out_element.store(job.out + position * job.out_element.bytes, result)

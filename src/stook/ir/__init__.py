@@ -1,9 +1,24 @@
 """The kernel language: Python functions traced into a small typed, structured IR."""
 
 from stook.ir.builder import Builder
-from stook.ir.kernel import Address, Buffer, Fixed, Kernel, Size, Step
+from stook.ir.kernel import Address, Buffer, Fixed, Immediate, Kernel, Size, Step
 from stook.ir.target import Target
-from stook.ir.types import BOOL, F16, F32, F64, I32, I64, I128, POINTER, U8, U16, U32, U64, Type
+from stook.ir.types import (
+    BOOL,
+    F16,
+    F32,
+    F64,
+    I32,
+    I64,
+    I128,
+    IMMEDIATE,
+    POINTER,
+    U8,
+    U16,
+    U32,
+    U64,
+    Type,
+)
 from stook.ir.values import Function, Instruction, Operand, Pointer, Value, Variable
 
 __all__ = [
@@ -14,6 +29,7 @@ __all__ = [
     "I32",
     "I64",
     "I128",
+    "IMMEDIATE",
     "POINTER",
     "U8",
     "U16",
@@ -24,6 +40,7 @@ __all__ = [
     "Builder",
     "Fixed",
     "Function",
+    "Immediate",
     "Instruction",
     "Kernel",
     "Operand",

@@ -92,6 +92,13 @@ class Builder:
         operands = self.unify(a, b, c)
         return self.emit("multiply_add", operands[0].type, *operands)
 
+    def sqrt(self, value: Value) -> Value:
+        return self.emit("sqrt", value.type, value)
+
+    def power(self, base: Value, exponent: Value) -> Value:
+        """C's `pow`, from the platform's maths library, as is `%` of floats."""
+        return self.emit("power", base.type, *self.unify(base, exponent))
+
     def byteswap(self, value: Value) -> Value:
         return self.emit("byteswap", value.type, value)
 
@@ -111,6 +118,12 @@ class Builder:
     def shuffle(self, value: Value, order: Sequence[int]) -> Value:
         """The lanes `order` of `value`, fixed at trace time."""
         return self.emit("shuffle", value.type.vector(len(order)), value, detail=tuple(order))
+
+    def blend(self, a: Value, b: Value, order: Sequence[int]) -> Value:
+        """The lanes `order` of `a` and `b` laid end to end."""
+        if a.type.lanes == 1:
+            return self.pack([(a, b)[lane] for lane in order])
+        return self.emit("shuffle", a.type.vector(len(order)), a, b, detail=tuple(order))
 
     def permute(self, table: Value, order: Value) -> Value:
         """table[order], modulo the table's lanes, with `order` known only at run time."""
@@ -182,10 +195,14 @@ class Builder:
         for index in self.range(first, last, least):
             yield index, least
 
-    def fail_if(self, condition: Value) -> None:
-        """End this work-item and mark the launch as failed."""
+    def fail_if(self, condition: Value, *evidence: Operand) -> None:
+        """Mark the launch as failed, and end this work-item, unless the kernel has barriers.
+
+        A device also reports up to four int64 of `evidence`, since the operands may have changed
+        by the time that anyone looks.
+        """
         with self.when(condition, likely=False):
-            self.effect("fail")
+            self.effect("fail", *[self.coerce(word, I64) for word in evidence])
 
     @contextmanager
     def _inside(self, block: list[Instruction]) -> Iterator[None]:

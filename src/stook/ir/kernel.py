@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from stook.ir.builder import Builder
 from stook.ir.target import Target
-from stook.ir.types import I64, POINTER, U8
+from stook.ir.types import I64, IMMEDIATE, POINTER, U8
 from stook.ir.values import Function, Pointer, Value
 
 Size: TypeAlias = Any  # an int in a planner, a Value in a kernel
@@ -33,7 +33,14 @@ class Buffer(NamedTuple):
     offset: int = 0
 
     def moved(self, offset: int) -> Buffer:
-        return Buffer(self.slot, self.offset + offset)
+        return type(self)(self.slot, self.offset + offset)
+
+
+class Immediate(Buffer):
+    """A host operand that reaches a device among the launch's arguments, with no upload."""
+
+    __slots__ = ()
+    BYTES = 16
 
 
 class Kernel(NamedTuple):
@@ -51,7 +58,7 @@ class Kernel(NamedTuple):
         k = Builder(target, self.group_size)
         parameters: list[Value] = []
         self.function(k, *_bind(self.structure, k, parameters))
-        return Function(self.name, tuple(parameters), k.body, None, is_kernel=True)
+        return Function(self.name, tuple(parameters), k.body, None, True, self.group_size)
 
 
 class Step(NamedTuple):
@@ -77,25 +84,28 @@ class Step(NamedTuple):
         return Step(kernel, tuple(words), groups, work, note)
 
 
+_PARAMETER_TYPES = {int: I64, Buffer: POINTER, Immediate: IMMEDIATE}
+
+
 def _split(arguments: tuple[Any, ...], words: list[int]) -> Hashable:
     """Move the run-time leaves into `words`, and return the structure that is left."""
     structure: list[Hashable] = [type(arguments)]
     for node in arguments:
-        kind = type(node)
+        kind: Any = type(node)
         if kind is int:
             words.append(node)
             structure.append(int)
-        elif kind is Buffer:
+        elif kind is Buffer or kind is Immediate:
             words += node
-            structure.append(Buffer)
+            structure.append(kind)
         else:
             structure.append(_split(node, words) if isinstance(node, tuple) else node)
     return tuple(structure)
 
 
 def _bind(structure: Any, k: Builder, parameters: list[Value]) -> Any:
-    if structure is int or structure is Buffer:
-        parameters.append(Value(k, I64 if structure is int else POINTER))
+    if structure is int or structure is Buffer or structure is Immediate:
+        parameters.append(Value(k, _PARAMETER_TYPES[structure]))
         return parameters[-1] if structure is int else Pointer(parameters[-1], U8)
     if isinstance(structure, tuple):
         fields = [_bind(field, k, parameters) for field in structure[1:]]

@@ -14,6 +14,12 @@ class Target:
     triple: str = ""
     cpu: str = ""
     features: str = ""
+    group_size: int = 1  # the work-items that a planner may put in a group: a power of two
+    has_float64: bool = True
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.vector_bytes == 0
 
     def lanes(self, type: Type) -> int:
         """How many scalars of `type` fill one vector register."""

@@ -44,3 +44,4 @@ I32, I64, I128 = (Type("int", bits) for bits in (32, 64, 128))
 U8, U16, U32, U64 = (Type("uint", bits) for bits in (8, 16, 32, 64))
 F16, F32, F64 = (Type("float", bits) for bits in (16, 32, 64))
 POINTER = Type("pointer", 64)
+IMMEDIATE = Type("pointer", 128)  # a kernel's parameter that holds the bytes it points to

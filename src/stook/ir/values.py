@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
 from stook.ir.types import BOOL, I64, POINTER, Type
@@ -29,6 +29,15 @@ class Function(NamedTuple):
     body: list[Instruction]
     returns: Type | None
     is_kernel: bool
+    group_size: int = 1
+
+    def instructions(self) -> Iterator[Instruction]:
+        """All of them, at any depth."""
+        blocks = [self.body]
+        while blocks:
+            for instruction in blocks.pop():
+                blocks += instruction.blocks
+                yield instruction
 
 
 def _operator(op: str, *, swap: bool = False) -> Callable[[Value, Operand], Value]:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from stook.ir import Builder, Size, Value, Variable
+from stook.ir import Builder, Operand, Size, Value, Variable
 
 # A task should cost far more than claiming it, and be short enough for threads to end together.
 MIN_TASK_WORK = 128 << 10
@@ -125,3 +125,15 @@ def walk(k: Builder, loops: Sequence[Loop], tile: Tile) -> Iterator[list[Value]]
     for _ in k.range(tile.first_row, tile.last_row):
         yield [offset.get() for offset in offsets]
         advance(len(loops) - 1)
+
+
+def first_where(k: Builder, low: Operand, high: Operand, holds: Callable[[Value], Value]) -> Value:
+    """The first position at which a condition, once true always true, holds; else `high`."""
+    lower, upper = k.var(low), k.var(high)
+    with k.loop():
+        k.break_if(lower >= upper)
+        middle = (lower + upper) >> 1
+        found = holds(middle)
+        lower.set(k.select(found, lower, middle + 1))
+        upper.set(k.select(found, middle, upper))
+    return lower.get()

@@ -1,7 +1,7 @@
-"""Vectorised `exp` and `log` for float32 and float64.
+"""Vectorised maths for float32 and float64.
 
-Both are within 2 units in the last place of the exact value, subnormal numbers included, and
-treat zeros, infinities and NaN as NumPy does.
+`exp` and `log` are within 2 units in the last place of the exact value, and `tanh` within 3,
+subnormal numbers included. All treat zeros, infinities and NaN as NumPy does.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stook.ir import Builder, Value
+from stook.ir import F32, F64, Builder, Value
 
 
 class _Format(NamedTuple):
@@ -28,21 +28,44 @@ _LN2_LOW = -2.1219444005469058277e-4
 
 
 def exp(k: Builder, x: Value) -> Value:
-    """e^x = 2^n * e^r, with n the integer nearest to x / ln 2, so that |r| <= 0.35."""
-    form, integer = _FORMATS[x.type.bits], x.type.scalar.as_kind("int")
+    """e^x = 2^n * e^r."""
+    form = _FORMATS[x.type.bits]
     reach = (form.bias + form.fraction_bits + 2) * math.log(2)  # past this, 0 or infinity
+    n, r = _split_by_ln2(k, x, reach)
+    result = _polynomial(k, r, [1 / math.factorial(i) for i in range(form.exp_terms)])
+    for part in (n >> 1, n - (n >> 1)):  # 2^n may not be a normal number, but each half of it is
+        result = result * _power_of_two(part)
+    return result
+
+
+def small_expm1(k: Builder, x: Value) -> Value:
+    """e^x - 1 = 2^n * (e^r - 1) + (2^n - 1), exact near 0. Beyond 40, x counts as 40."""
+    n, r = _split_by_ln2(k, x, 40)
+    series = [1 / math.factorial(i) for i in range(2, _FORMATS[x.type.bits].exp_terms + 1)]
+    scale = _power_of_two(n)
+    return k.multiply_add(scale, k.multiply_add(r * r, _polynomial(k, r, series), r), scale - 1)
+
+
+def tanh(k: Builder, x: Value) -> Value:
+    grown = small_expm1(k, 2 * absolute(k, x))
+    return with_sign_of(grown / (grown + 2), x)
+
+
+def _split_by_ln2(k: Builder, x: Value, reach: float) -> tuple[Value, Value]:
+    """The integer n nearest to x / ln 2, and r = x - n ln 2, so that |r| <= 0.35."""
+    integer = x.type.scalar.as_kind("int")
     bounded = k.min(reach, k.max(-reach, x))  # in this order NaN passes through
     # Adding `whole` leaves no room for a fraction, and puts n in the low bits.
-    whole = k.constant(1.5 * 2**form.fraction_bits, x.type)
+    whole = k.constant(1.5 * 2 ** _FORMATS[x.type.bits].fraction_bits, x.type)
     shifted = k.multiply_add(bounded, 1 / math.log(2), whole)
     n = shifted - whole
     r = k.multiply_add(n, -_LN2_LOW, k.multiply_add(n, -_LN2_HIGH, bounded))
-    result = _polynomial(k, r, [1 / math.factorial(i) for i in range(form.exp_terms)])
-    # 2^n may not be a normal number, but each half of it is.
-    exponent = shifted.view(integer) - whole.view(integer)
-    for part in (exponent >> 1, exponent - (exponent >> 1)):
-        result = result * ((part + form.bias) << form.fraction_bits).view(x.type.scalar)
-    return result
+    return shifted.view(integer) - whole.view(integer), r
+
+
+def _power_of_two(n: Value) -> Value:
+    form = _FORMATS[n.type.bits]
+    return ((n + form.bias) << form.fraction_bits).view(n.type.scalar.as_kind("float"))
 
 
 def log(k: Builder, x: Value) -> Value:
@@ -60,6 +83,40 @@ def log(k: Builder, x: Value) -> Value:
     result = k.multiply_add(n, _LN2_HIGH, f + k.multiply_add(n, _LN2_LOW, s * (tail - f)))
     special = k.select(x == 0, -math.inf, k.select(x < 0, math.nan, x))
     return k.select((x > 0) & (x < math.inf), result, special)
+
+
+def power(k: Builder, base: Value, exponent: Value) -> Value:
+    """In float32 on the CPU, by way of float64, which has bits to spare; else C's `pow`."""
+    if k.target.is_gpu or base.type.scalar != F32:
+        return k.power(base, exponent)
+    size = absolute(k, base)
+    result = exp(k, exponent.to(F64) * log(k, size.to(F64))).to(F32)
+    result = k.select(
+        (exponent == 0) | (base == 1) | ((size == 1) & (exponent == exponent)), 1, result
+    )
+    is_whole = nearest(k, exponent) == exponent
+    is_odd = is_whole & (nearest(k, exponent * 0.5) != exponent * 0.5)
+    has_no_root = (base < 0) & (size < math.inf) & ~is_whole
+    return k.select(has_no_root, math.nan, k.select(is_odd, with_sign_of(result, base), result))
+
+
+def absolute(k: Builder, x: Value) -> Value:
+    if x.type.kind != "float":
+        return k.select(x < 0, -x, x) if x.type.kind == "int" else x
+    return (x.view(x.type.scalar.as_kind("uint")) & ((1 << x.type.bits - 1) - 1)).view(
+        x.type.scalar
+    )
+
+
+def with_sign_of(x: Value, model: Value) -> Value:
+    bits, sign = x.type.scalar.as_kind("uint"), 1 << x.type.bits - 1
+    return ((x.view(bits) & (sign - 1)) | (model.view(bits) & sign)).view(x.type.scalar)
+
+
+def nearest(k: Builder, x: Value) -> Value:
+    """The nearest whole number; of two, the even one."""
+    size, whole = absolute(k, x), 2.0 ** _FORMATS[x.type.bits].fraction_bits
+    return k.select(size < whole, with_sign_of((size + whole) - whole, x), x)
 
 
 def _polynomial(k: Builder, x: Value, coefficients: Sequence[float]) -> Value:

@@ -29,12 +29,12 @@ class Reduction:
             return k.constant(-0.0 if type.kind == "float" else 0, type)  # -0.0 + 0.0 is 0.0
         if type.kind == "float":
             return k.constant(math.inf if self.op == "min" else -math.inf, type)
-        return k.constant(_limits(type)[self.op == "min"], type)
+        return k.constant(integer_limits(type)[self.op == "min"], type)
 
     def admit(self, k: Builder, value: Value) -> Value:
         """`value` in the reduction's type. An integer that is to be compared must not wrap."""
         if self.op in ("min", "max") and "float" not in (value.type.kind, self.type.kind):
-            (low, high), (own_low, own_high) = _limits(self.type), _limits(value.type)
+            (low, high), (own_low, own_high) = integer_limits(self.type), integer_limits(value.type)
             value = k.clamp(value, max(low, own_low), min(high, own_high))
         return value.to(self.type)
 
@@ -51,7 +51,7 @@ class Reduction:
         )
 
 
-def _limits(type: Type) -> tuple[int, int]:
+def integer_limits(type: Type) -> tuple[int, int]:
     lowest = -(1 << (type.bits - 1)) if type.kind == "int" else 0
     return lowest, lowest + (1 << type.bits) - 1
 
@@ -117,20 +117,21 @@ def _mean(k: Builder, total: Value, count: Value) -> Value:
     if total.type.kind == "float":
         return total / count.to(total.type.scalar)
     if total.type.bits <= 64:
-        return _floor_divide(total, count.to(total.type.scalar))
+        return floor_divide(total, count.to(total.type.scalar))
     # The sum of 64-bit integers has 128 bits. Most fit in 64, and need no long division.
     narrow = total.to(I64)
-    quotient = k.var(_floor_divide(narrow, count.to(I64)))
+    quotient = k.var(floor_divide(narrow, count.to(I64)))
     with k.when(k.any(narrow.to(total.type.scalar) != total)):
         bias = k.select(total < 0, count.to(total.type.scalar) << 63, 0)  # so none is negative
         unbiased = _long_divide(
             k, total + bias, k.coerce(count.to(U64), narrow.type.as_kind("uint"))
         )
-        quotient.set(unbiased.view(I64) ^ k.select(total < 0, _limits(I64)[0], 0))
+        quotient.set(unbiased.view(I64) ^ k.select(total < 0, integer_limits(I64)[0], 0))
     return quotient.get()
 
 
-def _floor_divide(a: Value, b: Value) -> Value:
+def floor_divide(a: Value, b: Value) -> Value:
+    """For a positive `b`."""
     return a // b - (a % b < 0).to(a.type.scalar)
 
 

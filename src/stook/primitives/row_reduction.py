@@ -16,7 +16,7 @@ import numpy as np
 from stook.core.operation import CACHE_LINE, Scratch
 from stook.ir import I64, Address, Builder, Fixed, Pointer, Size, Step, Target, Type, Value
 from stook.primitives.elements import Element, dtype_holding
-from stook.primitives.loops import ceil_div, task_work
+from stook.primitives.loops import ceil_div, first_where, task_work
 from stook.primitives.reductions import Ending, Reduction
 
 _MAX_TASKS = 256  # each keeps two partial rows
@@ -203,11 +203,4 @@ def _own_segments(k: Builder, rows: Rows, shares: Shares) -> Iterator[_Part]:
 
 def _ends_before(k: Builder, rows: Rows, steps: Value) -> Value:
     """How many segments end within the first `steps` steps, where each row and end is a step."""
-    low, high = k.var(0), k.var(rows.segments)
-    with k.loop():
-        k.break_if(low >= high)
-        middle = (low + high) >> 1
-        ended = rows.offset(k, middle + 1) + middle < steps
-        low.set(k.select(ended, middle + 1, low))
-        high.set(k.select(ended, high, middle))
-    return low.get()
+    return first_where(k, 0, rows.segments, lambda end: rows.offset(k, end + 1) + end >= steps)

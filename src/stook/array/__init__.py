@@ -1,0 +1,1 @@
+"""`stook.Array`: operators over device storage, and the functions that make one."""

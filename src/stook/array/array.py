@@ -1,0 +1,323 @@
+"""The class: views, operators, and reading and writing from the host."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from stook.array import views
+from stook.core import dlpack, intake, resident
+from stook.core.arguments import as_dtype, as_ints, as_values, check_axis, check_choice
+from stook.core.operation import NDArray, Shaped, View
+from stook.core.resident import Resident
+from stook.core.results import empty_on
+from stook.elementwise.formulas import Operators, Symbol
+from stook.elementwise.functions import spelling_of
+from stook.elementwise.joining import assign
+from stook.elementwise.mapping import apply
+from stook.indexing import keys
+from stook.indexing.at import get_at, update_at
+from stook.runtime.gpu.device import Device, lock
+from stook.runtime.gpu.driver import DeviceError
+from stook.runtime.gpu.registry import open_device
+
+PICKLE_FORMAT = 1
+MIRRORED_BYTES = 256 << 20  # of a larger upload, no copy is kept on the host
+_NAME = "stook.Array"
+
+
+def _in_place(op: str) -> Callable[[Array, Any], Array]:
+    def method(self: Array, other: Any) -> Array:
+        apply(spelling_of(op, 2), (self, other), self, self._dtype)
+        return self
+
+    return method
+
+
+class Array(Resident, Operators):
+    """An array that stays on its device. Make one with `stook.asarray`, `zeros` and their kin.
+
+    >>> a = stook.asarray([[1.0, 2.0], [3.0, 4.0]])
+    >>> a -= a.T
+    >>> a
+    stook.Array([[ 0., -1.],
+                 [ 1.,  0.]], dtype=float64, device='cpu')
+
+    Operators and keys mean what they do in NumPy. On a device they are queued and move no data;
+    only a read or write from the host does.
+    """
+
+    __slots__ = ()
+    __module__ = "stook"  # what pickles record
+
+    def __init__(self) -> None:
+        raise TypeError(f"{_NAME} is made by stook.asarray, zeros, empty, full or arange")
+
+    @property
+    def state(self) -> str:
+        """Where the newest data is: "host", "device" or "synced". Views share it."""
+        return self._storage.state
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self._dtype.itemsize
+
+    def __len__(self) -> int:
+        if not self._shape:
+            raise TypeError(f"{_NAME}: an array with no axes has no length")
+        return self._shape[0]
+
+    def __iter__(self) -> Iterator[Array]:
+        return (self[position] for position in range(len(self)))
+
+    # Views and copies
+
+    @property
+    def _layout(self) -> View:
+        return resident.view_of(0, self)
+
+    def _view(self, layout: View) -> Array:
+        view: Array = resident.new(self._storage, self._offset + layout.buffer.offset, *layout[1:])
+        return view
+
+    @property
+    def T(self) -> Array:
+        """A view with the axes reversed."""
+        return self._view(
+            self._layout._replace(shape=self._shape[::-1], strides=self._strides[::-1])
+        )
+
+    def transpose(self, *axes: Any) -> Array:
+        """A view with the axes in the given order; by default, reversed."""
+        given = as_ints("transpose", "axes", _unpacked(axes)) or range(self.ndim)[::-1]
+        order = [check_axis("transpose", axis, self.ndim) for axis in given]
+        if sorted(order) != list(range(self.ndim)):
+            raise ValueError(f"transpose: {given} must name each of the {self.ndim} axes once")
+        shape, strides = (
+            tuple(each[axis] for axis in order) for each in (self._shape, self._strides)
+        )
+        return self._view(self._layout._replace(shape=shape, strides=strides))
+
+    def reshape(self, *shape: Any) -> Array:
+        """The elements in row-major order, in a new shape: a view if strides allow, else a copy."""
+        wanted = views.resolved_shape(self._shape, _unpacked(shape))
+        layout = views.reshaped(self._layout, wanted)
+        return self.copy("C").reshape(wanted) if layout is None else self._view(layout)
+
+    def copy(self, order: str = "K") -> Array:
+        """On the same device: row-major ("C"), column-major ("F"), or in this array's order."""
+        return self._converted("copy", self._dtype, order)
+
+    def astype(self, dtype: Any) -> Array:
+        """A converted copy. Floats are truncated toward zero."""
+        return self._converted("astype", as_dtype("astype", dtype), "K")
+
+    def _converted(self, name: str, dtype: Any, order: str) -> Array:
+        check_choice(name, "order", order, ("K", "C", "F"))
+        axes = {"C": None, "F": tuple(range(self.ndim))[::-1]}.get(order, self._layout.order)
+        result: Array = empty_on(name, self._storage.device, Shaped(self._shape, dtype), axes)
+        assign(result, self)
+        return result
+
+    def to(self, device: str) -> Array:
+        """This array if it is on `device`, else a copy there, by way of the host."""
+        target, own = open_device("to", device), self._storage.device
+        if target is (own and own.home):
+            return self
+        return placed("to", np.array(self._read(), order="K"), target, is_private=True)
+
+    def __getitem__(self, key: Any) -> Array:
+        pattern, arrays = keys.split(_NAME, key, "raise")
+        if arrays:
+            return get_at(self, key, "raise", 0, None)  # type: ignore[no-any-return]
+        return self._view(views.indexed(_NAME, self._layout, pattern))
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        pattern, arrays = keys.split(_NAME, key, "raise")
+        target = self if arrays else self._view(views.indexed(_NAME, self._layout, pattern))
+        if hasattr(values, "dtype") and not isinstance(values, np.generic):
+            values = intake.as_placed(_NAME, intake.as_array(_NAME, values))
+        else:
+            values = as_values(_NAME, "the value", values, self._dtype)
+        on_device = any(map(intake.is_on_device, (values, *arrays)))
+        if on_device and values.ndim and self._storage.device is not None:
+            values = intake.like(_NAME, self, values)
+        while values.ndim > target.ndim and values.shape[0] == 1 and not arrays:
+            values = values[0, ...]
+
+        def write(x: Any) -> None:
+            if arrays:
+                update_at(x, key, values, "set", "raise", x)
+            else:
+                assign(x, values)
+
+        if on_device or self._storage.device is None:
+            write(target)
+            return
+        with lock:
+            replaces_all = not arrays and resident.covers_storage(target)
+            write(resident.on_host(target, keeps_content=not replaces_all))
+            self._storage.written_on_host()
+
+    # Arithmetic
+
+    def _compute(self, op: str, *operands: Any) -> Any:
+        for operand in operands:
+            if operand is None or isinstance(operand, str | Symbol):
+                return NotImplemented
+        return apply(spelling_of(op, len(operands)), operands)
+
+    __iadd__ = _in_place("add")
+    __isub__ = _in_place("subtract")
+    __imul__ = _in_place("multiply")
+    __itruediv__ = _in_place("divide")
+    __ifloordiv__ = _in_place("floor_divide")
+    __imod__ = _in_place("remainder")
+    __ipow__ = _in_place("power")
+    __iand__ = _in_place("bitwise_and")
+    __ior__ = _in_place("bitwise_or")
+    __ixor__ = _in_place("bitwise_xor")
+    __ilshift__ = _in_place("left_shift")
+    __irshift__ = _in_place("right_shift")
+
+    # The host's side
+
+    @contextmanager
+    def host(self) -> Iterator[NDArray]:
+        """A writable NumPy view, until the block ends. Until then, operations on it raise."""
+        storage = self._storage
+        with lock:
+            view = resident.on_host(self).view()
+            storage.holders += 1
+            storage.written_on_host()
+        try:
+            yield view
+        finally:
+            view.flags.writeable = False  # a later write would be lost
+            with lock:
+                storage.holders -= 1
+                storage.written_on_host()
+
+    def _read(self) -> NDArray:
+        return resident.on_host(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
+        if self._storage.device is None:
+            return np.array(self._read().view(), dtype, copy=copy)
+        if copy is False:
+            raise ValueError(f"{_NAME}: an array on {self.device} cannot be read without a copy")
+        with lock:
+            return np.array(self._read(), dtype)
+
+    def tolist(self) -> Any:
+        return self._read().tolist()
+
+    def item(self) -> Any:
+        """The one element, as a Python value."""
+        if self.size != 1:
+            raise ValueError(f"{_NAME}: an array of shape {self._shape} is not one value")
+        return self._read().item()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __index__(self) -> int:
+        if self._shape or self._dtype.kind not in "iu":
+            raise TypeError(f"{_NAME}: only an integer with no axes can stand for one")
+        return operator.index(self.item())
+
+    def __format__(self, specification: str) -> str:
+        return format(self.item(), specification) if specification else repr(self)
+
+    def __repr__(self) -> str:
+        prefix = f"{_NAME}("
+        try:
+            content = np.array2string(self._read(), separator=", ", prefix=prefix)
+        except DeviceError:
+            content = "<unreadable>"
+        is_whole = 0 < self.size <= np.get_printoptions()["threshold"]
+        shape = "" if is_whole else f", shape={self._shape}"
+        return f"{prefix}{content}{shape}, dtype={self._dtype}, device={self.device!r})"
+
+    # Other libraries and processes
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.device_code(self)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        own = self.__dlpack_device__()
+        wanted = own if dl_device is None else (int(dl_device[0]), dl_device[1])
+        if wanted == own and own[0] != dlpack.OPENCL:
+            return dlpack.export(self.copy() if copy else self, stream, max_version)
+        if wanted != (dlpack.CPU, 0) or copy is False:
+            raise BufferError(
+                f"{_NAME}: an array on {self.device} cannot be shared there; use .to()"
+            )
+        return dlpack.export(self.to("cpu"), None, max_version)
+
+    def __copy__(self) -> Array:
+        return self.copy()
+
+    def __deepcopy__(self, memo: Any) -> Array:
+        return self.copy()
+
+    def __getstate__(self) -> tuple[int, NDArray, str]:
+        return PICKLE_FORMAT, np.array(self._read(), order="K"), self.device
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        if state[0] != PICKLE_FORMAT:
+            raise ValueError(f"{_NAME}: this was pickled in format {state[0]}; upgrade stook")
+        _, values, name = state
+        try:
+            array = placed("unpickle", values, open_device("unpickle", name), is_private=True)
+        except (DeviceError, ValueError, TypeError, MemoryError) as error:
+            warnings.warn(f"an array from {name} is loaded on the cpu: {error}", stacklevel=2)
+            array = resident.on_cpu(values)
+        for field in Resident.__slots__[1:]:
+            setattr(self, field, getattr(array, field))
+
+
+def placed(name: str, values: NDArray, device: Device | None, is_private: bool) -> Array:
+    """On the CPU, `values` itself. `is_private` says that nobody else can change them."""
+    array: Array = (
+        resident.on_cpu(values) if device is None else resident.bound_for(name, device, values)
+    )
+    storage = array._storage
+    if device is not None and storage.mirror is not None:
+        with lock:
+            storage.to_device()
+        if storage.nbytes > MIRRORED_BYTES:
+            storage.written_on_device()
+        elif not (is_private and storage.mirror.flags.writeable):
+            storage.mirror = storage.mirror.copy()
+    return array
+
+
+def _unpacked(arguments: tuple[Any, ...]) -> Any:
+    """Both f(2, 3) and f((2, 3))."""
+    return (
+        arguments[0]
+        if len(arguments) == 1 and isinstance(arguments[0], tuple | list)
+        else arguments
+    )

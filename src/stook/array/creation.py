@@ -1,0 +1,163 @@
+"""The functions that make an `Array`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stook.array.array import Array, placed
+from stook.core import intake, ndarrays
+from stook.core.arguments import as_dtype, as_scalar, as_shape, as_values, check_choice
+from stook.core.dispatch import invoke
+from stook.core.operation import Operation, Shaped, Site, Spelling
+from stook.core.results import empty_on
+from stook.elementwise.formulas import Formula, Node
+from stook.elementwise.joining import assign
+from stook.elementwise.map_kernels import plan_map
+from stook.elementwise.promotion import check_numeric
+from stook.runtime.gpu.registry import open_device
+from stook.runtime.program import Program
+
+Sizes = int | Sequence[int]
+
+
+def asarray(x: Any, dtype: Any = None, *, device: str | None = None) -> Array:
+    """`x` as an `Array` on `device`; by default, where it is.
+
+    >>> stook.asarray([1, 2, 3], np.float32, device="cpu")
+    stook.Array([1., 2., 3.], dtype=float32, device='cpu')
+
+    Memory is shared with an array that is on that device already. Otherwise the elements are
+    copied, in the order that they have in memory. A tensor's gradient does not follow.
+    """
+    name = "asarray"
+    dtype = None if dtype is None else as_dtype(name, dtype)
+    if dtype is not None and isinstance(x, list | tuple):
+        x = np.array(x, dtype)
+    array = intake.as_array(name, x)
+    if intake.is_tensor(array):
+        array = intake.cuda_tensors().as_resident(name, array.detach(), writable=True)
+    if isinstance(array, Array):
+        if array.device != "cpu" and dtype is not None and dtype != array.dtype:
+            array = array.astype(dtype)
+        if array.device != "cpu" or (dtype is None or dtype == array.dtype):
+            return array if device is None else array.to(device)
+        array = np.asarray(array)
+    ndarrays.view(name, 0, array)  # refuses objects
+    values = array.astype(as_dtype(name, array.dtype) if dtype is None else dtype, "K", copy=False)
+    return placed(name, values, open_device(name, device or "cpu"), is_private=values is not array)
+
+
+def empty(shape: Sizes, dtype: Any = np.float32, *, device: str = "cpu", order: str = "C") -> Array:
+    """An array with any content. `order` is "C" for row-major or "F" for column-major."""
+    return _new("empty", shape, dtype, device, order)
+
+
+def zeros(shape: Sizes, dtype: Any = np.float32, *, device: str = "cpu", order: str = "C") -> Array:
+    """An array of zeros, made on its device.
+
+    >>> stook.zeros((1, 2))
+    stook.Array([[0., 0.]], dtype=float32, device='cpu')
+    """
+    array = _new("zeros", shape, dtype, device, order)
+    assign(array, np.zeros((), array.dtype))
+    return array
+
+
+def full(
+    shape: Sizes, fill_value: Any, dtype: Any = None, *, device: str = "cpu", order: str = "C"
+) -> Array:
+    """An array of one value, made on its device. A Python float gives float32."""
+    dtype = _default_dtype(fill_value) if dtype is None else as_dtype("full", dtype)
+    value = as_scalar("full", "fill_value", fill_value, dtype)
+    array = _new("full", shape, dtype, device, order)
+    assign(array, value)
+    return array
+
+
+def arange(
+    start: float,
+    stop: float | None = None,
+    step: float = 1,
+    dtype: Any = None,
+    *,
+    device: str = "cpu",
+) -> Array:
+    """start, start + step, ... short of `stop`, made on its device. Floats give float32.
+
+    >>> stook.arange(3)
+    stook.Array([0, 1, 2], dtype=int64, device='cpu')
+    """
+    bounds = [
+        b.item() if isinstance(b, np.generic) else b
+        for b in ((0, start, step) if stop is None else (start, stop, step))
+    ]
+    if not all(isinstance(bound, int | float) for bound in bounds):
+        raise TypeError(f"arange: start, stop and step must be real numbers, not {bounds}")
+    if step == 0 or not all(abs(bound) < math.inf for bound in bounds):
+        raise ValueError(f"arange: start, stop and step must be finite, and step not 0: {bounds}")
+    start, stop, step = bounds
+    is_whole = all(isinstance(bound, int) for bound in bounds)
+    count = max(
+        0, -((start - stop) // step) if is_whole else math.ceil(min((stop - start) / step, 2.0**63))
+    )
+    dtype = _default_dtype(0 if is_whole else 0.0) if dtype is None else as_dtype("arange", dtype)
+    check_numeric("arange", dtype)
+    if is_whole and count:
+        as_values(
+            "arange",
+            "the range",
+            [start, start + (count - 1) * step],
+            dtype if dtype.kind in "iu" else np.dtype(np.int64),
+        )
+        start, step = (bound % 2**64 - 2**64 * (bound % 2**64 >= 2**63) for bound in (start, step))
+    array = _new("arange", int(count), dtype, device, "C")
+    if count:
+        operands = tuple(
+            np.array(bound, np.int64 if is_whole else np.float64) for bound in (start, step)
+        )
+        invoke(_RAMP, (Shaped(array.shape, dtype),), operands, array)
+    return array
+
+
+class Ramp(Operation[Shaped]):
+    """result[i] = start + i * step."""
+
+    name = "arange"
+
+    def result(self, result: Shaped, operands: Sequence[Shaped]) -> Shaped:
+        return result
+
+    def program(self, result: Shaped, site: Site) -> Program:
+        dtype = "int64" if site.operands[0].dtype.kind == "i" else "float"
+        nodes = (
+            Node("input", (), dtype, "0"),
+            Node("input", (), dtype, "1"),
+            Node("position", (), "int64"),
+            Node("convert", (2,), dtype),
+            Node("multiply", (3, 1), dtype),
+            Node("add", (0, 4), dtype),
+            Node("astype", (5,), result.dtype.name),
+        )
+        return plan_map(Formula(nodes, (6,)), site.operands, site.results, site.target)
+
+
+_RAMP = Spelling("arange", Ramp())
+
+
+def _default_dtype(value: Any) -> Any:
+    """Every device has float32."""
+    return np.dtype(
+        {float: np.float32, complex: np.complex64}.get(type(value)) or np.asarray(value).dtype
+    )
+
+
+def _new(name: str, shape: Sizes, dtype: Any, device: str, order: str) -> Array:
+    check_choice(name, "order", order, ("C", "F"))
+    shaped = Shaped(as_shape(name, shape), as_dtype(name, dtype))
+    axes = tuple(range(len(shaped.shape)))[::-1] if order == "F" else None
+    array: Array = empty_on(name, open_device(name, device), shaped, axes)
+    return array

@@ -1,0 +1,220 @@
+"""The suite `device`: arrays that stay on a device, element-wise work, and reductions."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import stook
+from stook.bench.datasets import uniform_ids, values
+from stook.bench.harness import WrongResultError
+from stook.bench.peers import Peers
+from stook.bench.suite import Case, Contest, Figure, Group, Run, Settings, Suite
+from stook.core.operation import NDArray
+from stook.runtime.gpu import registry
+from stook.runtime.gpu.driver import DeviceError
+
+SIZES = (100_000, 1000, 10_000_000)
+ADAM_SIZE, RATE, BETAS, EPSILON = 10**6, 1e-3, (0.9, 0.999), 1e-8
+CHAINED = 100
+TOLERANCE = 1e-4
+# Each takes a namespace with `exp`, and two arrays.
+FORMULAS: dict[str, Callable[[Any, Any, Any], Any]] = {
+    "a + b": lambda _, a, b: a + b,
+    "a * 2.5": lambda _, a, b: a * 2.5,
+    "exp(a)": lambda maths, a, b: maths.exp(a),
+    "(a - b) * a + 1": lambda _, a, b: (a - b) * a + 1,
+}
+LINES = [((1000, 1000), 1), ((1000, 1000), 0), ((100_000, 10), 1), ((10**7,), 0), ((32, 50_000), 1)]
+
+
+def suite(settings: Settings) -> Suite:
+    """Without `--device`, the device cases take the first OpenCL device, if there is one."""
+    peers = settings.peers
+    device = peers.device if peers.device != "cpu" else _first_opencl(peers)
+    adam = [
+        Case(f"Adam, {ADAM_SIZE} elements, against {rival}", partial(_adam, peers, rival))
+        for rival in ("NumPy", "PyTorch")[: 1 + bool(peers.torch)]
+    ]
+    groups = [
+        Group(
+            f"Element-wise work and take on {device}",
+            "none below 1x",
+            [*_on_device(settings, device)],
+        ),
+        Group("A fused Adam update", "3x NumPy; 1x PyTorch's fused Adam", adam),
+        Group("Reductions and softmax", "", [*_lines(settings)]),
+    ]
+    return Suite(groups, [partial(_transfers, device)] if device else [])
+
+
+def _first_opencl(peers: Peers) -> str | None:
+    try:
+        registry.open_device("bench", "opencl")
+    except DeviceError:
+        peers.missing.append("an OpenCL device")
+        return None
+    return "opencl"
+
+
+def _transfers(device: str) -> list[Figure]:
+    x, y, before = values(500, 500), values(500, 500)[::-1] / 64 + 1, stook.stats()
+    a, b = (stook.asarray(array, device=device) for array in (x, y))
+    for turn in range(CHAINED):
+        step = (operator.add, operator.sub, operator.mul)[turn % 3]
+        a, x = step(a, b), step(x, y)
+    if not np.array_equal(a, x):
+        raise WrongResultError("stook gave a wrong result for the chained operations")
+    after = stook.stats()
+    moved = f"{after.uploads - before.uploads} up, {after.downloads - before.downloads} down"
+    return [Figure(f"{CHAINED} chained operations on {device}, then a read", moved, "2 up, 1 down")]
+
+
+def _on_device(settings: Settings, device: str | None) -> Iterator[Case]:
+    if device is None:
+        return
+    for size in settings.some(SIZES):
+        for name in [*settings.some(list(FORMULAS)), "take"]:
+            yield Case(
+                f"{name}, {size} elements",
+                partial(_against_its_own, settings.peers, device, name, size),
+            )
+
+
+def _against_its_own(peers: Peers, device: str, name: str, size: int) -> Contest:
+    """The peer is the device's own array library. Both sides wait for the result."""
+    arrays = values(size), uniform_ids(size, size) if name == "take" else values(size)[::-1].copy()
+    formula = FORMULAS.get(name, lambda library, a, b: library.take(a, b))
+    ours = [stook.asarray(array, device=device) for array in arrays]
+
+    def with_stook() -> Any:
+        result = formula(stook, *ours)
+        stook.synchronize(device)
+        return result
+
+    rivals: dict[str, Run] = {}
+    if peers.on_cuda:
+        rivals["PyTorch"] = partial(formula, peers.torch, *peers.tensors(*arrays))
+    elif device.startswith("opencl"):
+        rivals["pyopencl.array"] = _with_pyopencl(peers, device, formula, arrays, name == "take")
+    return Contest(formula(np, *arrays), with_stook, rivals, TOLERANCE)
+
+
+def _with_pyopencl(
+    peers: Peers, device: str, formula: Callable[..., Any], arrays: tuple[NDArray, ...], takes: bool
+) -> Run:
+    """With a memory pool, which is not its default."""
+    cl = peers.load("pyopencl")
+    from pyopencl import array, clmath, tools
+
+    opened: Any = registry.open_device("bench", device)
+    queue = cl.CommandQueue(opened.driver.context)
+    pool = tools.MemoryPool(tools.ImmediateAllocator(queue))
+    operands = [array.to_device(queue, each, allocator=pool) for each in arrays]
+
+    def run() -> Any:
+        result = formula(array if takes else clmath, *operands)
+        queue.finish()
+        return _Unread(result)
+
+    return run
+
+
+class _Unread:
+    """A pyopencl array that is downloaded only if it is checked."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return self._array.get()
+
+
+def _adam_step(w: Any, g: Any, m: Any, v: Any, rate: float, root: float) -> tuple[Any, Any, Any]:
+    m = m + (1 - BETAS[0]) * (g - m)
+    v = BETAS[1] * v + (1 - BETAS[1]) * g * g
+    return w - rate * m / (stook.sqrt(v) * root + EPSILON), m, v
+
+
+def _adam(peers: Peers, rival: str) -> Contest:
+    """Everyone updates a state of their own in place; the first step is the one that is checked."""
+
+    def new_state() -> list[NDArray]:
+        weights = values(ADAM_SIZE).copy()
+        return [weights, weights[::-1].copy(), np.zeros_like(weights), np.zeros_like(weights)]
+
+    def corrections() -> Iterator[tuple[float, float]]:
+        return (
+            (RATE / (1 - BETAS[0] ** t), (1 - BETAS[1] ** t) ** -0.5) for t in itertools.count(1)
+        )
+
+    fused, (w, g, m, v), ours = stook.fuse(_adam_step), peers.ours(*new_state()), corrections()
+
+    def with_numpy(state: list[NDArray], steps: Iterator[tuple[float, float]]) -> NDArray:
+        (w, g, m, v, spare), (rate, root) = state, next(steps)
+        m += np.multiply(np.subtract(g, m, spare), 1 - BETAS[0], spare)
+        v *= BETAS[1]
+        v += np.multiply(np.multiply(g, g, spare), 1 - BETAS[1], spare)
+        np.add(np.multiply(np.sqrt(v, spare), root / rate, spare), EPSILON / rate, spare)
+        w -= np.divide(m, spare, spare)
+        return w
+
+    def in_numpy() -> Run:
+        return partial(with_numpy, [*new_state(), np.empty(ADAM_SIZE, np.float32)], corrections())
+
+    run, expected = in_numpy(), in_numpy()()
+    if rival == "PyTorch":
+        tw, *rest = peers.tensors(*new_state())
+        count, lists = tw.new_zeros(()), [[tensor] for tensor in (tw, *rest)]
+        options = {
+            "lr": RATE,
+            "beta1": BETAS[0],
+            "beta2": BETAS[1],
+            "eps": EPSILON,
+            "weight_decay": 0.0,
+        }
+
+        def run() -> Any:  # the operator itself, without the optimiser's Python
+            peers.torch._fused_adam_(
+                *lists, [], [count.add_(1)], amsgrad=False, maximize=False, **options
+            )
+            return tw
+
+    return Contest(
+        expected, lambda: fused(w, g, m, v, *next(ours), out=(w, m, v))[0], {rival: run}, 1e-6
+    )
+
+
+def _lines(settings: Settings) -> Iterator[Case]:
+    for (shape, axis), name in itertools.product(
+        settings.some(LINES), ("sum", "max", "argmax", "softmax")
+    ):
+        yield Case(
+            f"{name} of {shape} along {axis}", partial(_line, settings.peers, name, shape, axis)
+        )
+
+
+def _line(peers: Peers, name: str, shape: tuple[int, ...], axis: int) -> Contest:
+    def softmax(x: NDArray, axis: int) -> Any:
+        powers = np.exp(x - x.max(axis, keepdims=True))
+        return np.divide(powers, powers.sum(axis, keepdims=True), powers)
+
+    x = values(*shape)
+    rivals: dict[str, Run] = {"NumPy": partial(getattr(np, name, softmax), x, axis)}
+    if peers.torch:
+        rivals["PyTorch"] = partial(
+            getattr(peers.torch, "amax" if name == "max" else name), *peers.tensors(x), axis
+        )
+    if peers.jax:
+        rivals["JAX"] = peers.jitted(
+            lambda jnp, x: getattr(jnp, name, peers.jax.nn.softmax)(x, axis), x
+        )
+    ours = partial(getattr(stook, name), *peers.ours(x), axis)
+    return Contest(
+        rivals["NumPy"](), ours, rivals, 0 if name in ("max", "argmax") else 10 * TOLERANCE
+    )

@@ -1,0 +1,65 @@
+"""New arrays of a caller's kind, for operations that are given their results as `out`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from stook.core import intake, ndarrays, resident
+from stook.core.operation import Array, Shape, Shaped, Spelling, View
+from stook.core.prepared import check_fits, look_up, lower, remember
+from stook.core.resident import Resident
+from stook.ir import Buffer
+from stook.runtime.gpu.device import Device, lock
+
+
+def empty_on(name: str, device: Device | None, shaped: Shaped, order: Shape | None = None) -> Array:
+    """A `stook.Array`."""
+    key = ["empty", device, shaped, order]
+    allocate: Callable[[], Array] | None = look_up(key)
+    if allocate is None:
+        layout = View.dense(Buffer(0), *shaped, order)
+        check_fits(name, layout, device)
+        allocate = resident.allocator(device, layout) if device else ndarrays.allocator(layout)
+        remember(tuple(key), allocate)
+    if device is None:
+        return resident.on_cpu(allocate())
+    with lock:
+        device.check()
+        return allocate()
+
+
+def empty_like(name: str, model: Array, shaped: Shaped) -> Array:
+    """Of the kind that `model`, an array from `intake.as_array`, is, and on its device."""
+    if isinstance(model, Resident):
+        return empty_on(name, model._storage.device, shaped)
+    is_tensor = intake.is_tensor(model)
+    if is_tensor and not (model.is_cpu and intake.tensor_support().has_memory(model)):
+        return model.new_empty(shaped.shape, dtype=intake.tensor_support().to_torch(shaped.dtype))
+    key = ["empty", is_tensor, shaped]
+    allocate: Callable[[], Array] | None = look_up(key)
+    if allocate is None:
+        layout = View.dense(Buffer(0), *shaped)
+        check_fits(name, layout, None)
+        allocate = (intake.tensor_calls().tensor_memory if is_tensor else ndarrays).allocator(
+            layout
+        )
+        remember(tuple(key), allocate)
+    return allocate()
+
+
+def new_results(
+    spelling: Spelling, options: tuple[Any, ...], operands: Sequence[Array]
+) -> tuple[Array, ...]:
+    """Room for all the results of a call, on arrays from `intake.as_array`."""
+    name, data = spelling.name, operands[: spelling.operation.data_operands]
+    shaped = tuple(Shaped(tuple(array.shape), intake.dtype_of(name, array)) for array in operands)
+    key = ["results", spelling, options, shaped]
+    results: Sequence[Shaped] | None = look_up(key)
+    if results is None:
+        _, results = lower(spelling, options, shaped)
+        remember(tuple(key), results)
+    model = max(
+        data, key=lambda a: (intake.is_tensor(a), intake.is_on_device(a), isinstance(a, Resident))
+    )
+    return tuple(empty_like(name, model, result) for result in results)

@@ -1,0 +1,1 @@
+"""Arithmetic, reductions and `fuse`, on every back end."""

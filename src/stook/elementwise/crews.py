@@ -1,0 +1,196 @@
+"""Who walks the lines along an array's axis: a vector along each, a vector across many, or a team.
+
+Kernels that reduce a line are written once, against what these three have in common.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from stook.ir import I32, Builder, Fixed, Size, Step, Target, Type, Value
+from stook.primitives.groups import Space, fold_team, group_each
+from stook.primitives.loops import Loop, Tile, Tiling, ceil_div, merge, task_work, walk
+from stook.primitives.reductions import Reduction
+
+LONG_LINE = 16  # from here, a vector along a contiguous line beats gathering one across lines
+_CHAINS = 4  # vectors side by side, to hide the latency of each one's additions
+# How much of a line one total takes in. Longer parts round worse, and leave cores idle.
+ALONG_SHARE = 1 << 15
+ACROSS_SHARE = 128  # also as many strided streams as the hardware can prefetch
+MEMBER_SHARE = 64
+_COALESCED = 32  # neighbouring lines that a team takes, if they are neighbours in memory
+
+
+class Line(NamedTuple):
+    offsets: Sequence[Value]  # of each stream
+    is_real: Value | None = None  # a spare team repeats the last line, and must not write
+    member: Value | None = None
+
+
+class Along(NamedTuple):
+    """The line is at least as long as the vector, so the last one may overlap."""
+
+    loops: tuple[Loop, ...]
+    lines: Size
+    lines_per_task: Size
+    lanes: Fixed
+
+    def each_line(self, k: Builder) -> Iterator[Line]:
+        first = k.group * self.lines_per_task
+        tile = Tile(first, k.min(first + self.lines_per_task, self.lines), first, first, first)
+        return map(Line, walk(k, self.loops, tile))
+
+    def sweep(
+        self, k: Builder, line: Line, first: Value, last: Value
+    ) -> Iterator[tuple[Value, Value | None]]:
+        """Positions, and which of their lanes have not been seen before."""
+        rest = (last - first) & (self.lanes - 1)
+        for position in k.range(first, last - rest, self.lanes):
+            yield position, None
+        with k.when(rest != 0):
+            yield last - self.lanes, k.iota(self.lanes, I32) >= (self.lanes - rest).to(I32)
+
+    def fold(self, k: Builder, line: Line, reduction: Reduction, value: Value) -> Value:
+        return k.fold(lambda a, b: reduction.combine(k, a, b), value)
+
+
+class Across(NamedTuple):
+    """There are at least as many lines side by side as lanes, so the last vector may overlap."""
+
+    loops: tuple[Loop, ...]
+    inner: Loop
+    tiling: Tiling
+    lanes: Fixed
+
+    def each_line(self, k: Builder) -> Iterator[Line]:
+        tile = self.tiling.tile(k, k.group)
+        for row in walk(k, self.loops, tile):
+            for start in k.range(tile.first, tile.last, self.lanes):
+                column = k.min(start, self.inner.extent - self.lanes)
+                yield Line([o + column * s for o, s in zip(row, self.inner.strides, strict=True)])
+
+    def sweep(
+        self, k: Builder, line: Line, first: Value, last: Value
+    ) -> Iterator[tuple[Value, Value | None]]:
+        return ((position, None) for position in k.range(first, last))
+
+    def fold(self, k: Builder, line: Line, reduction: Reduction, value: Value) -> Value:
+        return value
+
+
+class Teams(NamedTuple):
+    """A work-group is cut into teams, one for each line. Both counts are powers of two."""
+
+    space: Space
+    member_bits: Size | None  # None if a team is one work-item
+    spacing_bits: Size  # of its members: they are neighbours if the line's elements are
+    lanes: Fixed = Fixed(1)
+
+    def each_line(self, k: Builder) -> Iterator[Line]:
+        bits = 0 if self.member_bits is None else self.member_bits
+        member = (k.item >> self.spacing_bits) & (self._members(k) - 1)
+        team = k.select(
+            self.spacing_bits == 0, k.item >> bits, k.item - (member << self.spacing_bits)
+        )
+        number = k.group * (k.constant(k.group_size) >> bits) + team
+        yield Line(
+            self.space.offsets(k, k.min(number, self.space.size - 1)),
+            number < self.space.size,
+            member,
+        )
+
+    def sweep(
+        self, k: Builder, line: Line, first: Value, last: Value
+    ) -> Iterator[tuple[Value, Value | None]]:
+        assert line.member is not None
+        return (
+            (position, None) for position in k.range(first + line.member, last, self._members(k))
+        )
+
+    def fold(self, k: Builder, line: Line, reduction: Reduction, value: Value) -> Value:
+        if self.member_bits is None or line.member is None:
+            return value
+        spacing = k.constant(1) << self.spacing_bits
+        return fold_team(
+            k,
+            lambda a, b: reduction.combine(k, a, b),
+            value,
+            line.member,
+            self._members(k),
+            spacing,
+        )
+
+    def _members(self, k: Builder) -> Value:
+        return k.constant(1) << (0 if self.member_bits is None else self.member_bits)
+
+
+Crew: TypeAlias = Along | Across | Teams
+
+
+class Formation(NamedTuple):
+    """A crew's shape, chosen before it is known whether lines will be cut into parts."""
+
+    is_along: bool
+    size: int  # lanes, or the members of a team
+    share: int
+
+    @staticmethod
+    def of(
+        line: Loop, others: Sequence[Loop], itemsize: int, type: Type, target: Target
+    ) -> Formation:
+        """`others` are the merged loops over lines. Each loop's first stream is what is read."""
+        beside = others[-1] if others else Loop(1, (0,))
+        is_inner = not others or abs(line.strides[0]) <= abs(beside.strides[0])
+        if target.is_gpu:
+            most = target.group_size // (
+                1 if is_inner else min(_power_above(beside.extent), _COALESCED, target.group_size)
+            )
+            members = 1 if line.extent <= LONG_LINE else min(_power_above(line.extent // 4), most)
+            return Formation(is_inner, members, members * MEMBER_SHARE)
+        is_along = (is_inner and line.extent >= LONG_LINE) or beside.extent < min(
+            line.extent, LONG_LINE // 2
+        )
+        loop, native = line if is_along else beside, target.lanes(type)
+        lanes = min(1 << max(0, loop.extent.bit_length() - 1), native)
+        if loop.strides[0] == itemsize and loop.extent >= _CHAINS * native:
+            lanes = _CHAINS * native
+        return Formation(is_along, lanes, ALONG_SHARE if is_along else ACROSS_SHARE)
+
+    def step(
+        self,
+        kernel: Callable[..., None],
+        job: Any,
+        loops: Sequence[Loop],
+        line_work: int,
+        target: Target,
+    ) -> Step:
+        """`loops` has at least one loop, and is merged."""
+        lines = math.prod(loop.extent for loop in loops)
+        work = lines * line_work
+        per_task = max(1, task_work(work) // line_work)
+        if target.is_gpu:
+            bits, teams = self.size.bit_length() - 1, target.group_size // self.size
+            spacing = 0 if self.is_along or not bits else teams.bit_length() - 1
+            crew: Crew = Teams(Space.of(loops, len(loops[0].strides)), bits or None, spacing)
+            return group_each(
+                kernel, job, crew, count=ceil_div(lines, teams), target=target, work=work
+            )
+        if self.is_along:
+            crew, groups = (
+                Along(tuple(loops), lines, per_task, Fixed(self.size)),
+                ceil_div(lines, per_task),
+            )
+        else:
+            *outer, inner = loops
+            tiling = Tiling.in_order(
+                lines // inner.extent, inner.extent, max(per_task, self.size), self.size
+            )
+            outer = merge(outer) or [Loop(1, (0,) * len(inner.strides))]
+            crew, groups = Across(tuple(outer), inner, tiling, Fixed(self.size)), tiling.tiles
+        return Step.of(kernel, job, crew, groups=groups, work=work)
+
+
+def _power_above(number: int) -> int:
+    return 1 << max(0, number - 1).bit_length()

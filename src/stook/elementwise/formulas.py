@@ -1,0 +1,144 @@
+"""An element-wise computation as a list of nodes, and the symbols that record one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from stook.core.arguments import as_dtype
+
+COMPARISONS = ("less", "less_equal", "equal", "not_equal")
+
+
+class Node(NamedTuple):
+    """Besides the operators and functions there are these.
+
+    "input" is the operand `detail`, and "constant" the number `detail`. "position" counts along a
+    result with one axis. "astype" rounds to its dtype, where "convert" keeps half precision in
+    float32. The dtypes "float" and "complex" are scalars: 64 bits on any device that has them.
+    """
+
+    op: str
+    args: tuple[int, ...] = ()  # earlier nodes
+    dtype: str = ""  # before promotion, only "astype" has one
+    detail: str = ""
+
+
+class Formula(NamedTuple):
+    nodes: tuple[Node, ...]
+    results: tuple[int, ...]
+
+    @staticmethod
+    def of(op: str, arity: int) -> Formula:
+        inputs = [Node("input", detail=str(slot)) for slot in range(arity)]
+        return Formula((*inputs, Node(op, tuple(range(arity)))), (arity,))
+
+    @property
+    def slots(self) -> list[int]:
+        return [int(node.detail) for node in self.nodes if node.op == "input"]
+
+
+class Graph:
+    """Collects nodes, each once."""
+
+    def __init__(self, nodes: Sequence[Node] = ()) -> None:
+        self.nodes = list(nodes)
+        self._numbers = {node: number for number, node in enumerate(nodes)}
+
+    def add(self, op: str, *args: int, dtype: str = "", detail: str = "") -> int:
+        node = Node(op, args, dtype, detail)
+        if node not in self._numbers:
+            self._numbers[node] = len(self.nodes)
+            self.nodes.append(node)
+        return self._numbers[node]
+
+    def formula(self, results: Sequence[int]) -> Formula:
+        """With only the nodes that `results` need."""
+        needed = set(results)
+        for number in reversed(range(len(self.nodes))):
+            needed.update(self.nodes[number].args if number in needed else ())
+        kept = {old: new for new, old in enumerate(sorted(needed))}
+        nodes = [
+            self.nodes[n]._replace(args=tuple(kept[a] for a in self.nodes[n].args)) for n in kept
+        ]
+        return Formula(tuple(nodes), tuple(kept[result] for result in results))
+
+    def call(self, op: str, *operands: Any) -> Symbol:
+        """`op` of symbols and numbers."""
+        raise NotImplementedError
+
+
+def _operator(op: str, *, swap: bool = False) -> Callable[[Any, Any], Any]:
+    if swap:
+        return lambda self, other: self._compute(op, other, self)
+    return lambda self, other: self._compute(op, self, other)
+
+
+def _both_ways(op: str) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]:
+    return _operator(op), _operator(op, swap=True)
+
+
+class Operators:
+    """Python's operators, for symbols and for arrays."""
+
+    __slots__ = ()
+    __array_priority__ = 100  # NumPy's arrays and scalars then leave their operators to us
+
+    __add__, __radd__ = _both_ways("add")
+    __sub__, __rsub__ = _both_ways("subtract")
+    __mul__, __rmul__ = _both_ways("multiply")
+    __truediv__, __rtruediv__ = _both_ways("divide")
+    __floordiv__, __rfloordiv__ = _both_ways("floor_divide")
+    __mod__, __rmod__ = _both_ways("remainder")
+    __pow__, __rpow__ = _both_ways("power")
+    __and__, __rand__ = _both_ways("bitwise_and")
+    __or__, __ror__ = _both_ways("bitwise_or")
+    __xor__, __rxor__ = _both_ways("bitwise_xor")
+    __lshift__, __rlshift__ = _both_ways("left_shift")
+    __rshift__, __rrshift__ = _both_ways("right_shift")
+    __lt__, __gt__ = _both_ways("less")
+    __le__, __ge__ = _both_ways("less_equal")
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")
+    __hash__ = None  # type: ignore[assignment]
+
+    def __neg__(self) -> Any:
+        return self._compute("negative", self)
+
+    def __pos__(self) -> Any:
+        return self._compute("positive", self)
+
+    def __abs__(self) -> Any:
+        return self._compute("abs", self)
+
+    def __invert__(self) -> Any:
+        return self._compute("invert", self)
+
+    def _compute(self, op: str, *operands: Any) -> Any:
+        raise NotImplementedError
+
+
+class Symbol(Operators):
+    """Stands for every element of an array at once."""
+
+    __slots__ = ("graph", "number")
+
+    def __init__(self, graph: Graph, number: int) -> None:
+        self.graph, self.number = graph, number
+
+    def _compute(self, op: str, *operands: Any) -> Symbol:
+        return self.graph.call(op, *operands)
+
+    def astype(self, dtype: Any) -> Symbol:
+        name = as_dtype("astype", dtype).name
+        return Symbol(self.graph, self.graph.add("astype", self.number, dtype=name))
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("fuse: a fused function cannot branch on its arguments; use stook.where")
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "fuse: a fused function may use only operators, astype, and stook's abs, exp, log, "
+            "sqrt, tanh, maximum, minimum and where"
+        )
+
+    __float__ = __index__ = __getitem__ = __matmul__ = __array__

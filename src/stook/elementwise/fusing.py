@@ -1,0 +1,144 @@
+"""`fuse`: a Python function of elements, traced once and run as one kernel."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from stook.core import intake
+from stook.core.dispatch import invoke
+from stook.core.operation import Spelling
+from stook.core.public import public
+from stook.elementwise.formulas import Graph, Symbol
+from stook.elementwise.mapping import MAX_OPERANDS, apply, apply_several, as_operands, spelling_for
+
+MAX_RESULTS = 15  # with the operands and scratch, what one native call takes
+MAX_NODES = 2048  # compile time grows faster than the formula
+
+
+class _Trace(NamedTuple):
+    together: Spelling
+    apart: tuple[Spelling, ...] | None  # one for each result, if the function returns a tuple
+    numbers: tuple[Any, ...]  # those in the function's body, which follow its arguments
+
+
+class _Recording(Graph):
+    def __init__(self, arguments: int) -> None:
+        super().__init__()
+        self.numbers: dict[tuple[type, str], Any] = {}
+        self.arguments = [self._input(slot) for slot in range(arguments)]
+
+    def _input(self, slot: int) -> Symbol:
+        if slot >= MAX_OPERANDS:
+            raise ValueError(
+                f"fuse: a function may have {MAX_OPERANDS} arguments and numbers in all"
+            )
+        return Symbol(self, self.add("input", detail=str(slot)))
+
+    def number_of(self, value: Any) -> int:
+        if isinstance(value, Symbol) and value.graph is self:
+            return value.number
+        if not isinstance(value, int | float | complex | np.generic):
+            raise TypeError(
+                f"fuse: a fused function met a {type(value).__name__}; it may use only its "
+                "arguments and numbers, so pass arrays as arguments"
+            )
+        key = (type(value), repr(value))
+        self.numbers.setdefault(key, value)
+        return self._input(len(self.arguments) + list(self.numbers).index(key)).number
+
+    def call(self, op: str, *operands: Any) -> Symbol:
+        if len(self.nodes) >= MAX_NODES:
+            raise ValueError(f"fuse: a function may have {MAX_NODES} operations; split it")
+        return Symbol(self, self.add(op, *map(self.number_of, operands)))
+
+
+class Fused:
+    """What `fuse` returns."""
+
+    _all: ClassVar[weakref.WeakValueDictionary[str, Fused]] = weakref.WeakValueDictionary()
+    _tokens = itertools.count()
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._traces = function, dict[int, _Trace]()
+        self._token = str(next(self._tokens))  # which torch.compile can pass on, unlike `self`
+        self._all[self._token] = self
+
+    def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        if kwargs:
+            bound = inspect.signature(self._function).bind(*args, **kwargs)
+            bound.apply_defaults()
+            if bound.kwargs:
+                raise TypeError(f"fuse: {', '.join(bound.kwargs)} cannot be passed by position")
+            args = bound.args
+        if any(type(arg) is Symbol for arg in args):
+            return self._function(*args)
+        return _run(*args, token=self._token, out=out)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return fuse, (self._function,)
+
+    def trace(self, arguments: int) -> _Trace:
+        if arguments not in self._traces:
+            graph = _Recording(arguments)
+            returned = self._function(*graph.arguments)
+            is_tuple = isinstance(returned, tuple | list)
+            results = [graph.number_of(value) for value in (returned if is_tuple else [returned])]
+            if not 0 < len(results) <= MAX_RESULTS or not arguments:
+                raise ValueError(
+                    f"fuse: a function needs an argument, and 1 to {MAX_RESULTS} results"
+                )
+            together, *apart = (
+                spelling_for("fuse", graph.formula(each)) for each in (results, *zip(results))
+            )
+            numbers = tuple(graph.numbers.values())
+            self._traces[arguments] = _Trace(together, tuple(apart) if is_tuple else None, numbers)
+        return self._traces[arguments]
+
+
+@public
+def _run(*args: Any, token: str, out: Any) -> Any:
+    together, apart, numbers = Fused._all[token].trace(len(args))
+    if apart is None:
+        return apply(together, (*args, *numbers), out)
+    if out is not None and not (isinstance(out, tuple | list) and len(out) == len(apart)):
+        raise TypeError(f"fuse: out must be a tuple of {len(apart)} arrays, one for each result")
+    outs = None if out is None else tuple(out)
+    options, operands = as_operands("fuse", (*args, *numbers))
+    if not intake.needs_rules(*operands, *(outs or ())):
+        results = apply_several(together, options, operands, outs)
+        convert = None if outs else next(filter(None, map(intake.way_back, operands)), None)
+        return results if convert is None else tuple(map(convert, results))
+    # Autograd takes one result at a time, and must keep operands that `out` will overwrite.
+    if outs is not None:
+        operands = tuple(intake.copy(each) if intake.is_tensor(each) else each for each in operands)
+    results = tuple(invoke(each, options, operands) for each in apart)
+    if outs is None:
+        return results
+    return tuple(
+        intake.tensor_calls().copy_to("fuse", *pair) for pair in zip(outs, results, strict=True)
+    )
+
+
+def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Turn a function of elements into one kernel, which makes no temporary arrays.
+
+    >>> step = stook.fuse(lambda w, g, rate: w - rate * g)
+    >>> w = np.array([1.0, 2.0])
+    >>> step(w, np.array([10.0, 10.0]), 0.25, out=w).tolist()
+    [-1.5, -0.5]
+
+    The function may use operators, `astype` and stook's element-wise functions, and may return a
+    tuple, for which `out` is a tuple too. It runs once, on symbols, so pass whatever changes as
+    an argument. Numbers are read at run time, and a new value compiles nothing.
+    """
+    if not callable(function):
+        raise TypeError(f"fuse: function must be callable, not {function!r}")
+    return Fused(function)

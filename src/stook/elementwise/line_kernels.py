@@ -1,0 +1,201 @@
+"""Reducing the lines along one axis, and their softmax: planners and kernels."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+from stook.core.operation import Scratch, View
+from stook.elementwise.crews import Across, Along, Crew, Formation, Line
+from stook.elementwise.streams import Stream
+from stook.ir import Builder, Size, Step, Target, Value
+from stook.primitives import maths
+from stook.primitives.elements import Element, dtype_holding
+from stook.primitives.loops import Loop, ceil_div, merge
+from stook.primitives.reductions import Reduction
+
+X, OUT, REFERENCE, FIRST = range(4)  # the streams; the last is where a line's part begins
+_LINE_WORK, _EXP_WORK = 32, 16
+_LONGEST_SHARES = 8  # a longer line would leave the cache between a softmax's sweeps
+
+
+class Reducing(NamedTuple):
+    """out = the reduction of x along some axes, where `out` and `reference` have size 1.
+
+    What is reduced is the "value", its "exp" relative to the reference, or its "position" if it
+    equals the reference.
+    """
+
+    x: View
+    out: View
+    reduction: Reduction
+    form: str = "value"
+    reference: View | None = None
+    divisor: int | None = None
+
+
+class Job(NamedTuple):
+    x: Stream
+    out: Stream
+    reference: Stream | None
+    line: Loop
+    share: Size
+    reduction: Reduction
+    form: str
+    divisor: Size | None
+
+    def read(self, k: Builder, crew: Crew, line: Line, position: Value) -> Any:
+        offset = line.offsets[X] + position * self.line.strides[X]
+        return self.x.load(k, offset, self.lane_stride(crew, X), crew.lanes)
+
+    def lane_stride(self, crew: Crew, stream: int) -> Size:
+        return (crew.inner if isinstance(crew, Across) else self.line).strides[stream]
+
+
+def plan_reduction(job: Reducing, scratch: Scratch, target: Target) -> list[Step]:
+    """In passes: each reduces one loop, or parts of it, and leaves the rest to the next."""
+    x, out = job.x, job.out
+    reduced = [axis for axis in x.order if x.shape[axis] != out.shape[axis]]
+    *later, line = merge(Loop(x.shape[a], (x.strides[a],)) for a in reduced) or [Loop(1, (0,))]
+    kept = [axis for axis in x.order if axis not in reduced]
+    others = [*later, *(Loop(x.shape[axis], (x.strides[axis],)) for axis in kept)]
+    order = sorted(
+        range(len(others)), key=lambda i: (others[i].extent > 1, -abs(others[i].strides[0]))
+    )
+    formation = Formation.of(
+        line, merge(others[i] for i in order)[-1:], x.dtype.itemsize, job.reduction.type, target
+    )
+    parts = ceil_div(line.extent, formation.share) if line.extent > 2 * formation.share else 1
+    share = formation.share if parts > 1 else line.extent
+
+    rest, strides = None, [0] * (1 + len(later)) + [out.strides[axis] for axis in kept]
+    if parts > 1 or later:
+        shape = (parts, *(loop.extent for loop in others))
+        buffer = scratch.array(shape, dtype := dtype_holding(job.reduction.type)).buffer
+        totals = View.dense(buffer, shape, dtype, (0, *(1 + i for i in order)))
+        final = View(
+            out.buffer, (1,) * (1 + len(later)) + shape[1 + len(later) :], tuple(strides), out.dtype
+        )
+        rest, out, strides = (
+            Reducing(totals, final, job.reduction, divisor=job.divisor),
+            totals,
+            list(totals.strides),
+        )
+    references = [0] * len(later) + [job.reference.strides[a] if job.reference else 0 for a in kept]
+    loops = [
+        Loop(others[i].extent, (others[i].strides[0], strides[1 + i], references[i], 0))
+        for i in order
+    ]
+    loops = [Loop(parts, (0, strides[0], 0, share)), *merge(loops)]
+    loops = loops[parts == 1 and len(loops) > 1 :]
+    if not formation.is_along and len(loops) == 1 and parts > 1:
+        loops.append(Loop(1, (0, 0, 0, 0)))
+    line = Loop(line.extent, (line.strides[0], 0, 0, 0))
+    streams = _streams([x, out, job.reference], line, loops, formation, target)
+    task = Job(*streams, line, share, job.reduction, job.form, None if rest else job.divisor)
+    line_work = share * (x.dtype.itemsize + _EXP_WORK * (job.form == "exp")) + _LINE_WORK
+    step = formation.step(reduce_lines, task, loops, line_work, target)
+    return [step, *plan_reduction(rest, scratch, target)] if rest else [step]
+
+
+def plan_softmax(x: View, out: View, axis: int, form: str, target: Target) -> Step | None:
+    """None for long lines, which must be cut into parts."""
+    type = Element.of(out.dtype).type
+    line = Loop(x.shape[axis], (x.strides[axis], out.strides[axis]))
+    loops = merge(Loop(x.shape[a], (x.strides[a], out.strides[a])) for a in x.order if a != axis)
+    formation = Formation.of(line, loops, x.dtype.itemsize, type, target)
+    if line.extent > _LONGEST_SHARES * formation.share:
+        return None
+    loops = loops or [Loop(1, (0, 0))]
+    streams = _streams([x, out, None], line, loops, formation, target)
+    job = Job(*streams, line, line.extent, Reduction("sum", type), form, None)
+    return formation.step(
+        normalise_lines, job, loops, line.extent * 2 * _EXP_WORK + _LINE_WORK, target
+    )
+
+
+def _streams(
+    views: Sequence[View | None],
+    line: Loop,
+    loops: Sequence[Loop],
+    formation: Formation,
+    target: Target,
+) -> tuple[Stream, Stream, Stream | None]:
+    strides = (line if formation.is_along else loops[-1]).strides
+    x, out, reference = (
+        view and Stream.of(view, 0 if target.is_gpu else strides[stream])
+        for stream, view in enumerate(views)
+    )
+    assert x
+    assert out
+    return x, out, reference or None
+
+
+def reduce_lines(k: Builder, job: Job, crew: Crew) -> None:
+    reduction, lanes = job.reduction, crew.lanes
+    for line in crew.each_line(k):
+        first, total = line.offsets[FIRST], k.var(reduction.identity(k, lanes))
+        reference: Any = job.reference and job.reference.load(
+            k, line.offsets[REFERENCE], job.lane_stride(crew, REFERENCE), lanes
+        )
+        for position, is_new in crew.sweep(
+            k, line, first, k.min(first + job.share, job.line.extent)
+        ):
+            value = job.read(k, crew, line, position)
+            if job.form == "position":
+                numbers = position.to(reduction.type) + (
+                    k.iota(lanes, reduction.type) if isinstance(crew, Along) else 0
+                )
+                value = k.select(
+                    (value == reference) | (value != value), numbers, reduction.identity(k, lanes)
+                )
+            value = value.to(reduction.type)
+            _take_in(
+                k,
+                reduction,
+                total,
+                maths.exp(k, value - reference) if job.form == "exp" else value,
+                is_new,
+            )
+        result = crew.fold(k, line, reduction, total.get())
+        if job.divisor is not None:
+            result = result / job.divisor.to(reduction.type)
+        if reduction.op == "sum":
+            result = result + 0  # an empty sum is 0, not -0
+        with _if(k, line.is_real if line.member is None else line.is_real & (line.member == 0)):  # type: ignore[operator]
+            job.out.store(k, line.offsets[OUT], result, job.lane_stride(crew, OUT), lanes)
+
+
+def normalise_lines(k: Builder, job: Job, crew: Crew) -> None:
+    """Three sweeps over a line that stays in the cache: its maximum, its sum, and the result."""
+    type, lanes, zero = job.reduction.type, crew.lanes, k.constant(0)
+    for line in crew.each_line(k):
+        found: list[Value] = []
+        for reduction in (Reduction("max", type), job.reduction):
+            total = k.var(reduction.identity(k, lanes))
+            for position, is_new in crew.sweep(k, line, zero, job.line.extent):
+                value = job.read(k, crew, line, position).to(type)
+                _take_in(
+                    k, reduction, total, maths.exp(k, value - found[0]) if found else value, is_new
+                )
+            found.append(crew.fold(k, line, reduction, total.get()))
+        maximum, scale = found[0], maths.log(k, found[1]) if job.form == "log" else 1 / found[1]
+        with _if(k, line.is_real):
+            for position, _ in crew.sweep(k, line, zero, job.line.extent):
+                shifted = job.read(k, crew, line, position).to(type) - maximum
+                result = shifted - scale if job.form == "log" else maths.exp(k, shifted) * scale
+                offset = line.offsets[OUT] + position * job.line.strides[OUT]
+                job.out.store(k, offset, result, job.lane_stride(crew, OUT), lanes)
+
+
+def _take_in(
+    k: Builder, reduction: Reduction, total: Any, value: Value, is_new: Value | None
+) -> None:
+    combined = reduction.combine(k, *k.unify(total, value))
+    total.set(combined if is_new is None else k.select(is_new, combined, total))
+
+
+def _if(k: Builder, condition: Value | None) -> AbstractContextManager[None]:
+    return contextlib.nullcontext() if condition is None else k.when(condition)

@@ -1,0 +1,193 @@
+"""One formula at every position of a loop nest: the planner, and a CPU and a GPU kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stook.core.operation import CACHE_LINE, View
+from stook.elementwise.arithmetic import Complex, Number, element_of, evaluate, narrow_float64_bits
+from stook.elementwise.formulas import Formula, Node
+from stook.elementwise.streams import Stream
+from stook.ir import I64, U8, U64, Builder, Fixed, Step, Target, Value
+from stook.primitives.groups import Space, item_each, own_position
+from stook.primitives.loops import Loop, Tiling, merge, task_work, walk
+
+TRANSPOSED_COLUMNS = 64  # lines of a transposed operand in use at once; more would evict each other
+# In bytes that could be moved meanwhile, for each element.
+_COSTS = {"exp": 16, "log": 24, "tanh": 32, "sqrt": 8, "divide": 4}
+_SLOW_COST, _SLOW = 256, ("power", "remainder", "floor_divide")
+
+
+@dataclass(frozen=True, slots=True)
+class _Code:
+    """Not a tuple, so that its numbers are compiled in."""
+
+    formula: Formula
+    uniform: tuple[bool, ...]  # for each input node, whether it has one value everywhere
+
+
+class Job(NamedTuple):
+    code: _Code
+    inputs: tuple[Stream, ...]  # one for each input node
+    outputs: tuple[Stream, ...]
+
+
+def plan_map(
+    formula: Formula, operands: Sequence[View], results: Sequence[View], target: Target
+) -> list[Step]:
+    shape, size = results[0].shape, results[0].size
+    if size == 0:
+        return []
+    inputs = [operands[slot].broadcast(shape) for slot in formula.slots]
+    views = [*inputs, *results]
+    loops = [
+        Loop(shape[axis], tuple(view.strides[axis] for view in views)) for axis in results[0].order
+    ]
+    *outer, inner = merge(loops) or [
+        Loop(1, (0,) * len(inputs) + tuple(r.dtype.itemsize for r in results))
+    ]
+    streams = tuple(map(Stream.of, views, inner.strides))
+    uniform = tuple(not any(view.strides) for view in inputs)
+    job = Job(_Code(formula, uniform), streams[: len(inputs)], streams[len(inputs) :])
+    cost = sum(view.dtype.itemsize for view in views if any(view.strides)) // 2 + 1
+    cost += sum(
+        _SLOW_COST if node.op in _SLOW else _COSTS.get(node.op, 0) for node in formula.nodes
+    )
+    # Strides that are compiled in let an OpenCL compiler for CPUs use vectors.
+    pairs = zip(streams, inner.strides, strict=True)
+    inner = Loop(
+        inner.extent, tuple(s if stream.lanes_are == "apart" else Fixed(s) for stream, s in pairs)
+    )
+    if target.is_gpu:
+        space = Space((*outer, inner), size, size < 1 << 32)
+        return [item_each(map_positions, job, space, count=size, target=target, work=size * cost)]
+
+    rows, cells = size // inner.extent, task_work(size * cost) // cost
+    tiling = Tiling.in_order(rows, inner.extent, cells, multiple=CACHE_LINE)
+    if (
+        rows > 1
+        and inner.extent > TRANSPOSED_COLUMNS
+        and max(map(abs, inner.strides)) >= CACHE_LINE
+    ):
+        tiling = Tiling.of(
+            rows, inner.extent, cells // TRANSPOSED_COLUMNS, TRANSPOSED_COLUMNS, True
+        )
+    outer = outer or [Loop(1, (0,) * len(views))]
+    return [
+        Step.of(map_rows, job, tuple(outer), inner, tiling, groups=tiling.tiles, work=size * cost)
+    ]
+
+
+def plan_conversion(source: View, out: View, target: Target) -> list[Step]:
+    """out = source, broadcast. Any dtype can be copied to itself."""
+    source = source.broadcast(out.shape)
+    if source.dtype == out.dtype:
+        source, out = _as_words(source), _as_words(out)
+    nodes = (Node("input", (), source.dtype.name, "0"), Node("astype", (0,), out.dtype.name))
+    return plan_map(Formula(nodes, (1,)), [source], [out], target)
+
+
+def _as_words(view: View) -> View:
+    word = math.gcd(view.dtype.itemsize, 8)
+    words = view.dtype.itemsize // word
+    return View(view.buffer, (*view.shape, words), (*view.strides, word), np.dtype(f"u{word}"))
+
+
+def map_rows(k: Builder, job: Job, outer: Sequence[Loop], inner: Loop, tiling: Tiling) -> None:
+    """Vectors run along the inner loop. Results may be operands, so the tail cannot overlap."""
+    known, tile = _uniform_values(k, job), tiling.tile(k, k.group)
+    nodes, streams = job.code.formula.nodes, job.inputs + job.outputs
+    types = [element_of(k, node.dtype).type for i, node in enumerate(nodes) if i not in known]
+    lanes = min(k.target.lanes(type) for type in (*types, job.outputs[0].element.type))
+    can_mask = k.target.isa == "avx512" and not any(
+        s.is_complex or s.lanes_are == "apart" for s in streams
+    )
+
+    for row in walk(k, outer, tile):
+
+        def compute(column: Value, lanes: int, mask: Value | None = None, row: Any = row) -> None:
+            offsets = [
+                start + column * stride for start, stride in zip(row, inner.strides, strict=True)
+            ]
+            _compute(k, job, known, offsets, inner.strides, column + k.iota(lanes), mask)
+
+        if not can_mask:
+            for column, width in k.strips(tile.first, tile.last, lanes):
+                compute(column, width)
+            continue
+        rest = (tile.last - tile.first) & (lanes - 1)
+        for column in k.range(tile.first, tile.last - rest, lanes):
+            compute(column, lanes)
+        with k.when(rest != 0):
+            compute(tile.last - rest, lanes, k.iota(lanes, U8) < rest.to(U8))
+
+
+def map_positions(k: Builder, job: Job, space: Space) -> None:
+    for position in own_position(k, space.size):
+        offsets = space.offsets(k, position)
+        _compute(k, job, _uniform_values(k, job), offsets, [0] * len(offsets), position, None)
+
+
+def _compute(
+    k: Builder,
+    job: Job,
+    known: dict[int, Number],
+    offsets: Sequence[Value],
+    strides: Sequence[Any],
+    position: Value,
+    mask: Value | None,
+) -> None:
+    """Every load comes before any store."""
+    lanes, formula = position.type.lanes, job.code.formula
+
+    def read(number: int, node: Node) -> Number:
+        return job.inputs[number].load(k, offsets[number], strides[number], lanes, mask)
+
+    values = _evaluate(k, formula, dict(known), read, position.to(I64))
+    for number, (stream, result) in enumerate(
+        zip(job.outputs, formula.results, strict=True), len(job.inputs)
+    ):
+        stream.store(k, offsets[number], values[result], strides[number], lanes, mask)
+
+
+def _uniform_values(k: Builder, job: Job) -> dict[int, Number]:
+    """What depends on scalars alone is worked out once, in scalars."""
+
+    def read(number: int, node: Node) -> Number | None:
+        stream = job.inputs[number]
+        if not job.code.uniform[number]:
+            return None
+        if element_of(k, node.dtype).bytes == stream.element.bytes:
+            return stream.load(k, 0)
+        words = stream.address.of(U64)
+        parts = [narrow_float64_bits(k, words[part]) for part in range(1 + stream.is_complex)]
+        return Complex(*parts) if stream.is_complex else parts[0]
+
+    return _evaluate(k, job.code.formula, {}, read, None)
+
+
+def _evaluate(
+    k: Builder,
+    formula: Formula,
+    values: dict[int, Number],
+    read: Callable[[int, Node], Number | None],
+    position: Value | None,
+) -> dict[int, Number]:
+    """Adds to `values` each node whose arguments can be had."""
+    inputs = 0
+    for number, node in enumerate(formula.nodes):
+        inputs += node.op == "input"
+        if number in values or not all(arg in values for arg in node.args):
+            continue
+        if node.op in ("input", "position"):
+            value = read(inputs - 1, node) if node.op == "input" else position
+        else:
+            value = evaluate(k, node, [values[arg] for arg in node.args])
+        if value is not None:
+            values[number] = value
+    return values

@@ -1,0 +1,244 @@
+"""The operation that applies a formula, with its rules, and the one way to call it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from stook.core import intake
+from stook.core.arguments import broadcast
+from stook.core.dispatch import invoke
+from stook.core.operation import (
+    Array,
+    DType,
+    Operation,
+    Saved,
+    Shape,
+    Shaped,
+    Site,
+    Spelling,
+    Tensor,
+    View,
+    dtype_named,
+)
+from stook.core.resident import Resident
+from stook.core.results import new_results
+from stook.core.rules import unbroadcast, with_rank
+from stook.elementwise.derivatives import derivative
+from stook.elementwise.formulas import Formula, Node
+from stook.elementwise.map_kernels import plan_map
+from stook.elementwise.promotion import (
+    NUMPY,
+    NUMPY_SCALAR,
+    Hint,
+    UnfitError,
+    category,
+    hint_for,
+    promote,
+)
+from stook.runtime.program import Program
+
+MAX_OPERANDS = 64
+_LINEAR = ("input", "add", "subtract", "negative", "convert", "astype")
+_SCALAR_DTYPES = {type: np.dtype(type) for type in (bool, int, float, complex)}
+_NUMPY_SCALAR = Hint(NUMPY_SCALAR)
+
+
+class Map(Operation[Formula]):
+    """result[p] = formula(each operand at p), with the operands broadcast together."""
+
+    name = "map"
+    data_operands = in_place_operands = MAX_OPERANDS
+
+    def result(self, formula: Formula, operands: Sequence[Shaped]) -> Shaped:
+        return self.results(formula, operands)[0]
+
+    def results(self, formula: Formula, operands: Sequence[Shaped]) -> Sequence[Shaped]:
+        shape = broadcast(*(operand.shape for operand in operands))
+        assert shape is not None
+        return [Shaped(shape, dtype_named(formula.nodes[r].dtype)) for r in formula.results]
+
+    def order(self, formula: Formula, operands: Sequence[View]) -> Shape | None:
+        """That of the largest operands, so that column-major arrays are never transposed."""
+        shape = broadcast(*(operand.shape for operand in operands))
+        orders = {operand.order for operand in operands if operand.shape == shape}
+        return orders.pop() if len(orders) == 1 else None
+
+    def program(self, formula: Formula, site: Site) -> Program:
+        return plan_map(formula, site.operands, site.results, site.target)
+
+    def keeps_data(self, formula: Formula) -> bool:
+        return any(node.op not in _LINEAR for node in formula.nodes)
+
+    def keeps_result(self, formula: Formula) -> bool:
+        return False
+
+    def jvp(self, formula: Formula, saved: Saved, tangents: Sequence[Tensor | None]) -> Tensor:
+        shape, dtype = self.result(formula, saved.shapes)
+        given = [
+            (slot, each.expand(shape)) for slot, each in enumerate(tangents) if each is not None
+        ]
+        changes = [_change(formula, saved, slot, tangent, dtype) for slot, tangent in given]
+        found = [change for change in changes if change is not None]
+        return (
+            sum(found[1:], found[0])
+            if found
+            else intake.astype(given[0][1].new_zeros(shape), dtype)
+        )
+
+    def vjp(self, formula: Formula, saved: Saved, gradient: Tensor) -> Sequence[Tensor | None]:
+        """Each result depends on one element of an operand, so forward mode gives the gradient."""
+        is_complex = any(dtype_named(node.dtype).kind == "c" for node in formula.nodes)
+        found = []
+        for slot, ((shape, dtype), is_wanted) in enumerate(
+            zip(saved.shapes, saved.wanted, strict=True)
+        ):
+            rule = _complex_gradient if is_complex else _change
+            spread = rule(formula, saved, slot, gradient, dtype) if is_wanted else None
+            found.append(None if spread is None else unbroadcast(spread, shape))
+        return found
+
+    def batch(
+        self, formula: Formula, operands: Sequence[Tensor], batched: Sequence[bool], size: int
+    ) -> Tensor:
+        pairs = list(zip(operands, batched, strict=True))
+        rank = 1 + max(operand.ndim - is_batched for operand, is_batched in pairs)
+        return invoke(_MAP, (formula,), tuple(with_rank(o, rank) if b else o for o, b in pairs))
+
+
+MAP = Map()
+_MAP = Spelling("map", MAP)
+
+
+def _change(
+    formula: Formula, saved: Saved, slot: int, change: Tensor, dtype: DType
+) -> Tensor | None:
+    found = derivative(formula, slot, intake.dtype_of("map", change).name, dtype.name)
+    if found is None:
+        return None
+    return invoke(_MAP, (found[0],), (*[saved.operands[each] for each in found[1]], change))
+
+
+def _complex_gradient(
+    formula: Formula, saved: Saved, slot: int, gradient: Tensor, dtype: DType
+) -> Tensor | None:
+    """PyTorch's convention: the gradients of the real and imaginary parts, as one number."""
+    total: Tensor = 0
+    for direction in (1, 1j) if dtype.kind == "c" else (1,):
+        unit = intake.astype(gradient.new_ones(()), dtype) * direction
+        change = _change(
+            formula, saved, slot, unit.expand(gradient.shape), intake.dtype_of("map", gradient)
+        )
+        if change is None:
+            return None
+        total = total + (change.conj() * gradient).real * direction
+    return intake.astype(total, dtype)
+
+
+def spelling_for(name: str, formula: Formula) -> Spelling:
+    return Spelling(name, MAP, functools.partial(_lower, formula))
+
+
+def _lower(
+    formula: Formula,
+    name: str,
+    operands: Sequence[Shaped],
+    rules: str,
+    into: DType | None,
+    *hints: Hint | None,
+) -> Formula:
+    if broadcast(*(operand.shape for operand in operands)) is None:
+        shapes = ", ".join(
+            str(o.shape) for o, hint in zip(operands, hints, strict=True) if not hint
+        )
+        raise ValueError(f"{name}: arrays of shapes {shapes} do not broadcast together")
+    typed = promote(name, formula, operands, hints, rules)
+    if into is None:
+        return typed
+    natural = dtype_named(typed.nodes[typed.results[0]].dtype)
+    if category(natural) > category(into) or (natural.kind, into.kind) == ("i", "u"):
+        raise TypeError(
+            f"{name}: a result of {natural} cannot be kept in place in an array of {into}"
+        )
+    return Formula((*typed.nodes, Node("astype", typed.results, into.name)), (len(typed.nodes),))
+
+
+def apply(
+    spelling: Spelling, values: Sequence[Any], out: Any = None, into: DType | None = None
+) -> Array:
+    """A spelling with one result, on arrays and numbers. `into` converts it, as `+=` does."""
+    options, operands = as_operands(spelling.name, values, into)
+    try:
+        return invoke(spelling, options, operands, out)
+    except UnfitError as error:
+        raise _named(spelling.name, values, error) from None
+
+
+def apply_several(
+    spelling: Spelling, options: tuple[Any, ...], operands: Sequence[Array], out: Any
+) -> Any:
+    """A spelling with several results, in one kernel. PyTorch must not need to see it."""
+    arrays = tuple(intake.as_array(spelling.name, operand) for operand in operands)
+    try:
+        return invoke(spelling, options, arrays, out or new_results(spelling, options, arrays))
+    except UnfitError as error:
+        raise _named(spelling.name, operands, error) from None
+
+
+def _named(name: str, values: Sequence[Any], error: UnfitError) -> UnfitError:
+    return error if error.slot is None else UnfitError(f"{name}: {values[error.slot]} {error}")
+
+
+def as_operands(
+    name: str, values: Sequence[Any], into: DType | None = None
+) -> tuple[tuple[Any, ...], tuple[Array, ...]]:
+    """The options and operands for `invoke`. A number becomes a 0-d array, read at run time."""
+    options: list[Any] = [NUMPY, into]
+    operands: list[Array] = []
+    lists = []
+    for value in values:
+        kind, hint = type(value), None
+        if kind is ndarray or isinstance(value, Resident):
+            pass
+        elif kind in _SCALAR_DTYPES:
+            value, hint = _python_scalar(value)
+        elif intake.is_tensor(value):
+            options[0] = tensor_rules()
+        elif isinstance(value, np.generic):
+            value, hint = np.asarray(value), _NUMPY_SCALAR
+        elif not hasattr(value, "__dlpack__"):
+            is_symbol = intake.is_symbolic(value) and not isinstance(value, list | tuple)
+            lists += [] if is_symbol or hasattr(value, "dtype") else [len(operands)]
+            value, hint = (
+                (intake.tensor_support().symbol_as_tensor(value), hint_for(0.0))
+                if is_symbol
+                else (intake.as_array(name, value), None)
+            )
+        operands.append(value)
+        options.append(hint)
+    for slot in lists:  # a list is on no device of its own
+        model = next(filter(intake.is_on_device, operands), None)
+        if model is not None:
+            operands[slot] = intake.like(name, intake.as_array(name, model), operands[slot])
+    return tuple(options), tuple(operands)
+
+
+def tensor_rules() -> str:
+    return str(sys.modules["torch"].get_default_dtype()).removeprefix("torch.")
+
+
+def _python_scalar(value: Any) -> tuple[Array, Hint]:
+    dtype: DType = _SCALAR_DTYPES[type(value)]
+    if type(value) is int and not -(2**63) <= value < 2**63:
+        if not 0 < value < 2**64:
+            return _python_scalar(
+                float(value) if value.bit_length() < 1024 else math.inf * (1 if value > 0 else -1)
+            )
+        dtype = np.dtype(np.uint64)
+    return np.array(value, dtype), hint_for(value)

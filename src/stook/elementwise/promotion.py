@@ -1,0 +1,229 @@
+"""Gives each node of a formula its dtype, by NumPy's rules or PyTorch's, with explicit conversions.
+
+One rule is our own: no scalar widens a floating-point array.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from stook.core.operation import DType, Shaped, dtype_named
+from stook.elementwise.formulas import COMPARISONS, Formula, Graph, Node
+from stook.primitives.elements import Element
+
+NUMPY = "numpy"  # as `rules`; PyTorch's are named by its default floating-point dtype
+PYTHON_SCALAR, NUMPY_SCALAR, ZERO_AXES, ARRAY = range(4)
+BOOLEAN, INTEGER, FLOATING, COMPLEX = range(4)
+
+_TRANSCENDENTAL = ("exp", "log", "sqrt", "tanh")
+_BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift")
+_ON_COMPLEX = ("add", "subtract", "multiply", "divide", "negative", "abs", "equal", "not_equal")
+_ON_BOOLEANS = {"add": "bitwise_or", "multiply": "bitwise_and"}
+_COUNTING = ("floor_divide", "remainder", "power", "left_shift", "right_shift")
+_EDGES = (0, 7, 8, 15, 16, 31, 32, 63, 64)  # bits, at which some integer dtype ends
+_ROUNDED_BITS = [min(edge for edge in _EDGES if edge >= bits) for bits in range(65)]
+
+
+class Hint(NamedTuple):
+    """What a plan may know of a scalar besides its dtype. It is part of the plan's key."""
+
+    strength: int
+    extreme: int | None = None  # of an int: the farthest from 0 that fits the same dtypes
+    exponent: float | None = None  # one whose power has a cheaper form
+
+
+_FLOAT = Hint(PYTHON_SCALAR)
+_EXPONENTS = (0.5, 2, 3)
+
+
+def hint_for(value: bool | int | float | complex) -> Hint:
+    exponent = value.real if value in _EXPONENTS else None
+    if type(value) is not int:
+        return _FLOAT if exponent is None else Hint(PYTHON_SCALAR, None, exponent)
+    reach = 1 << _ROUNDED_BITS[max(value, ~value).bit_length()]
+    return Hint(PYTHON_SCALAR, -reach if value < 0 else reach - 1, exponent)
+
+
+class UnfitError(OverflowError, ValueError):
+    """A Python int that the dtype beside it cannot hold, for which NumPy raises OverflowError."""
+
+    def __init__(self, message: str, slot: int | None = None) -> None:
+        super().__init__(message)
+        self.slot = slot
+
+
+class _Typed(NamedTuple):
+    number: int
+    dtype: DType
+    hint: Hint
+    slot: int | None = None
+
+
+def category(dtype: DType) -> int:
+    return {"b": BOOLEAN, "i": INTEGER, "u": INTEGER, "c": COMPLEX}.get(dtype.kind, FLOATING)
+
+
+def check_numeric(name: str, dtype: DType) -> None:
+    if Element.find(dtype) is None:
+        raise TypeError(f"{name}: there is no arithmetic on {dtype}")
+
+
+def floating(dtype: DType, rules: str) -> DType:
+    """What a quotient, or a mean, of `dtype` has."""
+    if category(dtype) >= FLOATING:
+        return dtype
+    return np.dtype(np.float64) if rules == NUMPY else dtype_named(rules)
+
+
+def common_dtype(dtypes: Sequence[DType], rules: str) -> DType:
+    """Of arrays."""
+    if rules != NUMPY and max(map(category, dtypes)) >= FLOATING:
+        dtypes = [dtype for dtype in dtypes if category(dtype) >= FLOATING]
+    names = {dtype.name for dtype in dtypes}
+    found = np.result_type(*[np.float16 if dtype.name == "bfloat16" else dtype for dtype in dtypes])
+    if found == np.float16 and "bfloat16" in names:
+        return np.dtype(np.float32) if "float16" in names else dtype_named("bfloat16")
+    return found.newbyteorder("=")
+
+
+def _promote(operands: Sequence[_Typed], rules: str) -> DType:
+    """From the strongest down. Mostly, a weaker operand counts only if its category is higher."""
+    found: DType | None = None
+    for strength in sorted({operand.hint.strength for operand in operands}, reverse=True):
+        own = common_dtype([o.dtype for o in operands if o.hint.strength == strength], rules)
+        is_weak = strength == PYTHON_SCALAR or (rules != NUMPY and strength == NUMPY_SCALAR)
+        if found is None:
+            found = own
+        elif category(own) <= category(found):
+            if not (is_weak or rules != NUMPY or category(found) >= FLOATING):
+                found = common_dtype([found, own], rules)
+        elif category(found) == FLOATING:
+            found = common_dtype([found, np.dtype(np.complex64)], rules)
+        elif is_weak and category(own) >= FLOATING:
+            narrowest = np.dtype(np.complex64 if category(own) == COMPLEX else bool)
+            found = common_dtype([floating(found, rules), narrowest], rules)
+        else:
+            found = common_dtype([found, own], rules)
+    assert found is not None
+    return found
+
+
+def promote(
+    name: str,
+    formula: Formula,
+    operands: Sequence[Shaped],
+    hints: Sequence[Hint | None],
+    rules: str,
+) -> Formula:
+    promotion, typed = _Promotion(name, rules), list[_Typed]()
+    for node in formula.nodes:
+        if node.op == "input":
+            slot = int(node.detail)
+            shape, dtype = operands[slot]
+            check_numeric(name, dtype)
+            hint = hints[slot] or Hint(ARRAY if shape else ZERO_AXES)
+            read = promotion.add("input", [], dtype.newbyteorder("="), hint.strength, node.detail)
+            typed.append(read._replace(hint=hint, slot=slot))
+        elif node.op == "position":
+            typed.append(promotion.add("position", [], np.dtype(np.int64), ARRAY))
+        else:
+            typed.append(promotion.apply(node, [typed[arg] for arg in node.args]))
+    return promotion.graph.formula([typed[result].number for result in formula.results])
+
+
+class _Promotion:
+    def __init__(self, name: str, rules: str) -> None:
+        self.name, self.rules, self.graph = name, rules, Graph()
+
+    def add(
+        self, op: str, args: Sequence[_Typed], dtype: DType, strength: int, detail: str = ""
+    ) -> _Typed:
+        name = dtype.name
+        if strength <= NUMPY_SCALAR:
+            name = {"float64": "float", "complex128": "complex"}.get(name, name)
+        number = self.graph.add(op, *[arg.number for arg in args], dtype=name, detail=detail)
+        return _Typed(number, dtype, Hint(strength))
+
+    def convert(self, value: _Typed, dtype: DType, strength: int, op: str = "convert") -> _Typed:
+        if self.rules == NUMPY and not _fits(value, dtype):
+            raise UnfitError(f"does not fit {dtype}", value.slot)
+        converted = self.add(op, [value], dtype, strength)
+        names = (self.graph.nodes[each.number].dtype for each in (value, converted))
+        return value if len(set(names)) == 1 else converted
+
+    def apply(self, node: Node, args: list[_Typed]) -> _Typed:
+        op, strength = node.op, max(arg.hint.strength for arg in args)
+        add = functools.partial(self.add, strength=strength)
+        if op == "astype":
+            check_numeric(self.name, dtype := dtype_named(node.dtype))
+            return self.add(op, args, dtype, max(strength, ZERO_AXES))
+        condition = [self.convert(args.pop(0), np.dtype(bool), strength)] if op == "where" else []
+        dtype = _promote(args, self.rules)
+        if condition and self.rules != NUMPY and max(a.hint.strength for a in args) <= NUMPY_SCALAR:
+            dtype = dtype_named(self.rules) if category(dtype) == FLOATING else dtype
+        dtype = self._working_dtype(op, dtype)
+        if op in COMPARISONS:
+            return self._compare(op, args, dtype, strength)
+        if op == "power" and dtype.kind in "iu" and (args[1].hint.extreme or 0) < 0:
+            raise UnfitError("is a negative power, which integers do not have", args[1].slot)
+        exponent = args[-1].hint.exponent if op == "power" else None
+        args = [self.convert(arg, dtype, strength) for arg in args]
+        if op == "positive":
+            return add("convert", args, dtype)
+        if exponent == 0.5:
+            return add("sqrt", args[:1], dtype)
+        if exponent is not None:
+            square = add("multiply", [args[0], args[0]], dtype)
+            return square if exponent == 2 else add("multiply", [square, args[0]], dtype)
+        if op == "abs" and dtype.kind == "c":
+            dtype = np.dtype(dtype.char.lower())
+        return add(_ON_BOOLEANS.get(op, op) if dtype.kind == "b" else op, condition + args, dtype)
+
+    def _working_dtype(self, op: str, dtype: DType) -> DType:
+        kind = category(dtype)
+        if (
+            (kind == COMPLEX and op not in (*_ON_COMPLEX, "where", "positive"))
+            or (kind == FLOATING and op in _BITWISE)
+            or (kind == BOOLEAN and op in ("subtract", "negative"))
+        ):
+            raise TypeError(f"{self.name}: {op} is not defined for {dtype}")
+        if op in _TRANSCENDENTAL and self.rules == NUMPY:
+            return dtype if kind == FLOATING else np.result_type(dtype, np.float16)
+        if op in (*_TRANSCENDENTAL, "divide"):
+            return floating(dtype, self.rules)
+        return np.dtype(np.int8) if kind == BOOLEAN and op in _COUNTING else dtype
+
+    def _compare(self, op: str, args: list[_Typed], dtype: DType, strength: int) -> _Typed:
+        """Integers compare exactly, whatever their dtypes."""
+        add, boolean = functools.partial(self.add, strength=strength), np.dtype(bool)
+        are_integers = all(category(arg.dtype) <= INTEGER for arg in args)
+        if are_integers and (dtype.kind == "f" or not all(_fits(arg, dtype) for arg in args)):
+            unsigned = [arg.dtype == np.uint64 for arg in args]
+            dtype = np.dtype(np.uint64 if any(unsigned) else np.int64)
+            plain = add(op, [add("convert", [arg], dtype) for arg in args], boolean)
+            if unsigned[0] == unsigned[1]:
+                return plain
+            signed = args[unsigned[0]]
+            is_negative = add(
+                "less", [signed, add("constant", [], signed.dtype, detail="0")], boolean
+            )
+            holds = op == "not_equal" or (op != "equal" and unsigned[1])
+            return add(
+                "where",
+                [is_negative, add("constant", [], boolean, detail=str(int(holds))), plain],
+                boolean,
+            )
+        return add(op, [self.convert(arg, dtype, strength, "astype") for arg in args], boolean)
+
+
+def _fits(value: _Typed, dtype: DType) -> bool:
+    extreme = value.hint.extreme
+    return (
+        extreme is None
+        or dtype.kind not in "iu"
+        or np.iinfo(dtype).min <= extreme <= np.iinfo(dtype).max
+    )

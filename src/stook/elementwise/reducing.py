@@ -1,0 +1,194 @@
+"""`sum`, `mean`, `max`, `min` and `argmax`: one operation, with its rules."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stook.core import intake
+from stook.core.arguments import as_int, as_ints, check_axis, holds
+from stook.core.dispatch import invoke
+from stook.core.operation import (
+    Array,
+    Operation,
+    Saved,
+    Shape,
+    Shaped,
+    Site,
+    Spelling,
+    Tensor,
+    View,
+    dtype_named,
+)
+from stook.core.public import public
+from stook.elementwise.line_kernels import Reducing, plan_reduction
+from stook.elementwise.map_kernels import plan_conversion
+from stook.elementwise.mapping import tensor_rules
+from stook.elementwise.promotion import NUMPY, check_numeric, floating
+from stook.ir import I32, I64
+from stook.primitives.elements import Element, dtype_holding
+from stook.primitives.loops import Loop, merge
+from stook.primitives.reductions import Reduction
+from stook.runtime.program import Program
+
+Axis = int | Sequence[int] | None
+
+
+class Summary(NamedTuple):
+    op: str
+    axes: tuple[int, ...]  # in order
+    keepdims: bool
+    dtype: str
+
+    def kept_shape(self, shape: Shape) -> Shape:
+        return tuple(1 if axis in self.axes else size for axis, size in enumerate(shape))
+
+
+class Reduce(Operation[Summary]):
+    name = "reduce"
+
+    def result(self, how: Summary, operands: Sequence[Shaped]) -> Shaped:
+        shape = operands[0].shape
+        left = tuple(size for axis, size in enumerate(shape) if axis not in how.axes)
+        return Shaped(how.kept_shape(shape) if how.keepdims else left, dtype_named(how.dtype))
+
+    def program(self, how: Summary, site: Site) -> Program:
+        (x,), result, scratch, target = site.operands, site.result, site.scratch, site.target
+        if result.size == 0:
+            return []
+        out = View.dense(result.buffer, how.kept_shape(x.shape), result.dtype)
+        count = math.prod(x.shape[axis] for axis in how.axes)
+        if how.op != "argmax":
+            reduction = Reduction("sum" if how.op == "mean" else how.op, Element.of(out.dtype).type)
+            job = Reducing(
+                _as_real(x), _as_real(out), reduction, divisor=count if how.op == "mean" else None
+            )
+            return plan_reduction(job, scratch, target)
+        steps = []
+        if not _counts_in_memory_order(x, how.axes):
+            steps = plan_conversion(x, x := scratch.array(x.shape, x.dtype), target)
+        type = Element.of(x.dtype).type
+        maxima = scratch.array(out.shape, dtype_holding(type))
+        first = Reduction("min", I32 if count < 2**31 else I64)
+        return [
+            *steps,
+            *plan_reduction(Reducing(x, maxima, Reduction("max", type)), scratch, target),
+            *plan_reduction(Reducing(x, out, first, "position", maxima), scratch, target),
+        ]
+
+    def keeps_data(self, how: Summary) -> bool:
+        return how.op in ("max", "min")
+
+    def jvp(self, how: Summary, saved: Saved, tangents: Sequence[Tensor | None]) -> Tensor:
+        if not self.keeps_data(how):
+            return invoke(_REDUCE, (how,), (tangents[0],))
+        return invoke(_REDUCE, (how._replace(op="sum"),), (_among_ties(how, saved, tangents[0]),))
+
+    def vjp(self, how: Summary, saved: Saved, gradient: Tensor) -> Sequence[Tensor | None]:
+        shape = saved.shapes[0].shape
+        if how.op == "mean":
+            gradient = gradient / math.prod(shape[axis] for axis in how.axes)
+        spread = gradient.reshape(how.kept_shape(shape)).expand(shape)
+        return [_among_ties(how, saved, spread) if self.keeps_data(how) else spread]
+
+    def batch(
+        self, how: Summary, operands: Sequence[Tensor], batched: Sequence[bool], size: int
+    ) -> Tensor:
+        return invoke(
+            _REDUCE, (how._replace(axes=tuple(a + 1 for a in how.axes)),), tuple(operands)
+        )
+
+
+_REDUCE = Spelling("reduce", Reduce())
+
+
+def _among_ties(how: Summary, saved: Saved, change: Tensor) -> Tensor:
+    """Elements that tie for the extreme share its derivative equally."""
+    x = saved.operands[0]
+    ties = (x == saved.result.reshape(how.kept_shape(x.shape))) | x.isnan()
+    count = invoke(_REDUCE, (Summary("sum", how.axes, True, "int64"),), (ties,))
+    return (change / count).to(change.dtype).where(ties, 0)
+
+
+def _as_real(view: View) -> View:
+    """A complex sum is two real ones."""
+    if view.dtype.kind != "c":
+        return view
+    real = np.dtype(view.dtype.char.lower()).newbyteorder(view.dtype.byteorder)
+    return View(view.buffer, (*view.shape, 2), (*view.strides, real.itemsize), real)
+
+
+def _counts_in_memory_order(x: View, axes: Sequence[int]) -> bool:
+    in_memory = [axis for axis in x.order if axis in axes and x.shape[axis] > 1]
+    return (
+        in_memory == sorted(in_memory)
+        and len(merge(Loop(x.shape[a], (x.strides[a],)) for a in axes)) <= 1
+    )
+
+
+def _lower(name: str, operands: Sequence[Shaped], axis: Any, keepdims: bool, rules: str) -> Summary:
+    ((shape, dtype),) = operands
+    check_numeric(name, dtype)
+    given = range(len(shape)) if axis is None else axis if isinstance(axis, tuple) else (axis,)
+    axes = tuple(sorted(check_axis(name, each, len(shape)) for each in given))
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"{name}: axis {axis} names an axis twice")
+    if name in ("sum", "mean"):
+        if dtype.kind in "biu":
+            wide = np.dtype(np.uint64 if dtype.kind == "u" and rules == NUMPY else np.int64)
+            dtype = wide if name == "sum" else floating(dtype, rules)
+    elif dtype.kind == "c":
+        raise TypeError(f"{name}: {dtype} has no order")
+    elif not all(holds(shape[each] > 0) for each in axes):
+        raise ValueError(f"{name}: x has shape {shape}, so there is nothing to choose along {axes}")
+    return Summary(name, axes, keepdims, "int64" if name == "argmax" else dtype.name)
+
+
+_SPELLINGS = {
+    op: Spelling(op, _REDUCE.operation, _lower) for op in ("sum", "mean", "max", "min", "argmax")
+}
+
+
+def _reduce(name: str, x: Array, axis: Any, keepdims: bool) -> Array:
+    if axis is not None:
+        is_many = isinstance(axis, tuple | list) and name != "argmax"
+        axis = as_ints(name, "axis", axis) if is_many else as_int(name, "axis", axis)
+    rules = tensor_rules() if intake.is_tensor(x) else NUMPY
+    return invoke(_SPELLINGS[name], (axis, bool(keepdims), rules), (x,))
+
+
+@public
+def sum(x: Array, axis: Axis = None, keepdims: bool = False) -> Array:
+    """The sum along an axis, several, or all. Integers are summed in 64 bits.
+
+    >>> stook.sum([[1, 2], [3, 4]], axis=0).tolist()
+    [4, 6]
+    """
+    return _reduce("sum", x, axis, keepdims)
+
+
+@public
+def mean(x: Array, axis: Axis = None, keepdims: bool = False) -> Array:
+    """The mean, in floating point; NaN of nothing."""
+    return _reduce("mean", x, axis, keepdims)
+
+
+@public
+def max(x: Array, axis: Axis = None, keepdims: bool = False) -> Array:
+    """The largest element; NaN if any is."""
+    return _reduce("max", x, axis, keepdims)
+
+
+@public
+def min(x: Array, axis: Axis = None, keepdims: bool = False) -> Array:
+    """The smallest element; NaN if any is."""
+    return _reduce("min", x, axis, keepdims)
+
+
+@public
+def argmax(x: Array, axis: int | None = None, keepdims: bool = False) -> Array:
+    """The position of the first largest element, or the first NaN; without `axis`, a flat one."""
+    return _reduce("argmax", x, axis, keepdims)

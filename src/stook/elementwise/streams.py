@@ -1,0 +1,72 @@
+"""An array as a kernel reads or writes it, a vector at a time."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from stook.core.operation import View
+from stook.elementwise.arithmetic import Complex, Number
+from stook.ir import Address, Builder, Operand, Value
+from stook.primitives.elements import Element
+
+
+class Stream(NamedTuple):
+    address: Address
+    element: Element
+    is_complex: bool
+    lanes_are: str  # "adjacent", "apart", or the "same" element
+
+    @staticmethod
+    def of(view: View, lane_stride: int = 0) -> Stream:
+        lanes_are = {0: "same", view.dtype.itemsize: "adjacent"}.get(lane_stride, "apart")
+        return Stream(view.buffer, Element.of(view.dtype), view.dtype.kind == "c", lanes_are)
+
+    @property
+    def itemsize(self) -> int:
+        return self.element.bytes << self.is_complex
+
+    def load(
+        self,
+        k: Builder,
+        offset: Operand,
+        stride: Operand = 0,
+        lanes: int = 1,
+        mask: Value | None = None,
+    ) -> Number:
+        """A scalar if the lanes are the same. A mask is for real numbers that are not apart."""
+        start, parts = (self.address + offset).of(self.element.raw), 1 + self.is_complex
+        if self.lanes_are == "same":
+            lanes, mask = 1, None
+        if self.lanes_are == "adjacent" or lanes == 1:
+            bits = start.load(lanes * parts, mask)
+        else:
+            size = self.element.bytes
+            bits = start.gather(
+                [stride * i + size * part for i in range(lanes) for part in range(parts)]
+            )
+        value = self.element.decode(k, bits)
+        if not self.is_complex:
+            return value
+        return Complex(*(k.shuffle(value, range(part, 2 * lanes, 2)) for part in range(2)))
+
+    def store(
+        self,
+        k: Builder,
+        offset: Operand,
+        value: Number,
+        stride: Operand = 0,
+        lanes: int = 1,
+        mask: Value | None = None,
+    ) -> None:
+        start, lanes = self.address + offset, 1 if self.lanes_are == "same" else lanes
+        if isinstance(value, Complex):
+            order = [lane + part * lanes for lane in range(lanes) for part in range(2)]
+            value = k.blend(k.splat(value.real, lanes), k.splat(value.imaginary, lanes), order)
+        else:
+            value = k.splat(value, lanes)
+        bits, parts = self.element.encode(k, value), 1 + self.is_complex
+        if self.lanes_are == "adjacent" or lanes == 1:
+            start.store(bits, mask)
+            return
+        for lane in range(lanes):
+            (start + stride * lane).store(k.shuffle(bits, range(lane * parts, (lane + 1) * parts)))

@@ -1,0 +1,1 @@
+"""Indexing with kernels shaped for a GPU: neighbouring work-items touch neighbouring addresses."""

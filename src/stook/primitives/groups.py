@@ -1,0 +1,114 @@
+"""Work-groups on a GPU: a work-item for each position, and what a group does together."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from stook.ir import I64, U32, Builder, Operand, Size, Step, Target, Value
+from stook.primitives.loops import Loop, ceil_div, merge
+
+
+def item_each(
+    kernel: Callable[..., None], *arguments: Any, count: int, target: Target, work: int = 0
+) -> Step:
+    """A launch with a work-item for each of `count` positions."""
+    return group_each(
+        kernel, *arguments, count=ceil_div(count, target.group_size), target=target, work=work
+    )
+
+
+def group_each(
+    kernel: Callable[..., None], *arguments: Any, count: int, target: Target, work: int = 0
+) -> Step:
+    return Step.of(kernel, *arguments, groups=count, work=work, group_size=target.group_size)
+
+
+def own_position(k: Builder, count: Operand) -> Iterator[Value]:
+    """This work-item's, unless it is one of the last group's spare ones."""
+    position = k.group * k.group_size + k.item
+    with k.when(position < count):
+        yield position
+
+
+class Space(NamedTuple):
+    """A loop nest whose positions are numbered, the inner loop counting fastest."""
+
+    loops: tuple[Loop, ...]
+    size: Size
+    is_narrow: bool  # a GPU divides 32 bits several times faster than 64
+
+    @staticmethod
+    def of(loops: Iterable[Loop], streams: int) -> Space:
+        merged = merge(loops) or [Loop(1, (0,) * streams)]
+        size = math.prod(loop.extent for loop in merged)
+        return Space(tuple(merged), size, size < 1 << 32)
+
+    def offsets(self, k: Builder, number: Value) -> list[Value]:
+        """Where each stream is at that position."""
+        counters = []
+        for loop in self.loops[:0:-1]:
+            quotient = divide(number, loop.extent, self.is_narrow)
+            counters.append(number - quotient * loop.extent)
+            number = quotient
+        turns = list(zip([*counters, number], self.loops[::-1], strict=True))
+        return [
+            k.coerce(sum(counter * loop.strides[stream] for counter, loop in turns), I64)
+            for stream in range(len(self.loops[0].strides))
+        ]
+
+
+def divide(number: Value, divisor: Value, is_narrow: bool) -> Value:
+    return (number.to(U32) // divisor.to(U32)).to(I64) if is_narrow else number // divisor
+
+
+def fold_team(
+    k: Builder,
+    combine: Callable[[Value, Value], Value],
+    value: Value,
+    member: Value,
+    members: Operand,
+    spacing: Operand = 1,
+) -> Value:
+    """All of a team's values, combined in a fixed tree. The whole group must call it.
+
+    A team is a power of two of `members`, whose work-items are `spacing` apart.
+    """
+    slots, half = k.local(k.group_size, value.type), k.var(members)
+    slots[k.item] = value
+    with k.loop():
+        k.barrier()
+        half.set(half >> 1)
+        k.break_if(half == 0)
+        with k.when(member < half):
+            slots[k.item] = combine(slots[k.item], slots[k.item + half * spacing])
+    total = slots[k.item - member * spacing]
+    k.barrier()
+    return total
+
+
+def fold_group(k: Builder, combine: Callable[[Value, Value], Value], value: Value) -> Value:
+    return fold_team(k, combine, value, k.item, k.group_size)
+
+
+def scan_group(k: Builder, value: Value) -> tuple[Value, Value]:
+    """The sum over the work-items before this one, and over all. The whole group must call it."""
+    width = 1 << (k.group_size.bit_length() // 2)
+    rows = k.group_size // width
+    slots, row_totals = k.local(k.group_size, value.type), k.local(rows, value.type)
+    slots[k.item] = value
+    k.barrier()
+    with k.when(k.item < rows):
+        running = k.var(k.constant(0, value.type))
+        for slot in k.range(k.item * width, (k.item + 1) * width):
+            own, slots[slot] = slots[slot], running
+            running += own
+        row_totals[k.item] = running
+    k.barrier()
+    before, total = k.var(slots[k.item]), k.var(k.constant(0, value.type))
+    for row in k.range(0, rows):
+        before += k.select((row + 1) * width <= k.item, row_totals[row], 0)
+        total += row_totals[row]
+    k.barrier()
+    return before.get(), total.get()

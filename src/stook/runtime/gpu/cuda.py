@@ -1,0 +1,114 @@
+"""The CUDA back end: cuda.core compiles, and the driver's own interface does the rest.
+
+cuda.core's `Device.set_current` would switch the thread's GPU under PyTorch and CuPy. We push the
+primary context, which they share, around each call instead.
+"""
+
+from __future__ import annotations
+
+import copy
+import ctypes
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from stook.codegen.c_dialects import CUDA
+from stook.runtime.gpu import nvrtc
+from stook.runtime.gpu.driver import Bytes, DeviceError, Driver, Properties
+
+from cuda.bindings import driver as cu  # isort: skip  (`nvrtc` says what to install)
+
+ADVICE = "install NVIDIA's driver, and check that nvidia-smi lists a GPU"
+DEFAULT_STREAM = 0  # the legacy one, where PyTorch and CuPy also start
+_ARGUMENT_BYTES = 4096
+
+
+def find_drivers() -> Iterator[Driver]:
+    try:
+        _checked(cu.cuInit(0))
+    except (RuntimeError, OSError):  # no libcuda, or no GPU
+        return
+    for index in range(_checked(cu.cuDeviceGetCount())):
+        yield CudaDriver(index)
+
+
+def _checked(outcome: Sequence[Any]) -> Any:
+    code, *values = outcome
+    if code == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise MemoryError("the GPU is out of memory")
+    if code != cu.CUresult.CUDA_SUCCESS:
+        raise DeviceError(f"CUDA failed with {code.name}")
+    return values[0] if values else None
+
+
+class CudaDriver(Driver):
+    dialect = CUDA
+
+    def __init__(self, index: int) -> None:
+        self._device, self._context = _checked(cu.cuDeviceGet(index)), None
+        self._stream, self._pinned = cu.CUstream(DEFAULT_STREAM), 0
+        major, minor = (
+            _checked(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, name), self._device))
+            for name in (f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{p}" for p in ("MAJOR", "MINOR"))
+        )
+        self._architecture = 10 * major + minor
+        name = _checked(cu.cuDeviceGetName(256, self._device)).split(b"\0")[0].decode()
+        memory = _checked(cu.cuDeviceTotalMem(self._device))
+        identity = f"sm_{self._architecture}, NVRTC {nvrtc.version()}"
+        self.properties = Properties(name, identity, memory, memory, _ARGUMENT_BYTES, 1024, True)
+
+    def on_stream(self, stream: int) -> CudaDriver:
+        other = copy.copy(self)
+        other._stream, other._pinned = cu.CUstream(stream), 0
+        return other
+
+    def _call(self, function: Any, *arguments: Any) -> Any:
+        if self._context is None:  # it costs a GPU hundreds of megabytes, so listing makes none
+            self._context = _checked(cu.cuDevicePrimaryCtxRetain(self._device))
+        _checked(cu.cuCtxPushCurrent(self._context))
+        try:
+            return _checked(function(*arguments))
+        finally:
+            cu.cuCtxPopCurrent()
+
+    def allocate(self, size: int) -> int:
+        return int(self._call(cu.cuMemAlloc, size))
+
+    def free(self, memory: int) -> None:
+        self.wait()
+        self._call(cu.cuMemFree, memory)
+
+    def upload(self, memory: int, source: Bytes) -> None:
+        # From pageable memory, this returns once the driver has taken its copy.
+        self._call(cu.cuMemcpyHtoDAsync, memory, source.ctypes.data, source.size, self._stream)
+
+    def download(self, target: Bytes, memory: int) -> None:
+        self._call(cu.cuMemcpyDtoHAsync, target.ctypes.data, memory, target.size, self._stream)
+        self._call(cu.cuStreamSynchronize, self._stream)
+
+    def peek(self, memory: int, size: int) -> Bytes:
+        if not self._pinned:
+            self._pinned = int(self._call(cu.cuMemAllocHost, size))
+            ctypes.memset(self._pinned, 0, size)
+        self._call(cu.cuMemcpyDtoHAsync, self._pinned, memory, size, self._stream)
+        return np.asarray((ctypes.c_uint8 * size).from_address(self._pinned))
+
+    def compile(self, source: str) -> bytes:
+        return nvrtc.compile_cuda(source, self._architecture)
+
+    def load(self, binary: bytes, name: str) -> Any:
+        module = self._call(cu.cuModuleLoadData, binary + b"\0")  # PTX is a C string
+        return self._call(cu.cuModuleGetFunction, module, name.encode())
+
+    def launch(
+        self, kernel: Any, groups: int, group_size: int, buffers: Sequence[Any], words: array[int]
+    ) -> None:
+        parameters = array("Q", words.buffer_info()[:1])  # the address of each: here, of one
+        grid, block, address = (groups, 1, 1), (group_size, 1, 1), parameters.buffer_info()[0]
+        self._call(cu.cuLaunchKernel, kernel, *grid, *block, 0, self._stream, address, 0)
+
+    def wait(self) -> None:
+        """For every stream: ours may have been destroyed by the library that owned it."""
+        self._call(cu.cuCtxSynchronize)

@@ -1,0 +1,192 @@
+"""A device: a queue with its memory, its kernels, and the failures that nobody has seen yet."""
+
+from __future__ import annotations
+
+import os
+import threading
+from array import array
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from stook.codegen.c import Header, Status
+from stook.ir import IMMEDIATE, POINTER, Immediate, Step
+from stook.runtime.gpu.driver import Bytes, DeviceError, Driver
+from stook.runtime.gpu.kernels import Built, Kernels
+from stook.runtime.gpu.memory import Block, Pool
+
+# A launch's operand: memory and an offset in it, or an immediate's bytes.
+Argument: TypeAlias = Any
+Explain: TypeAlias = Callable[[Sequence[int]], Exception]
+
+MAX_QUEUED = 4096  # launches; it bounds what the queue, and the record of them, can hold
+_MAX_GROUPS = 2**31 - 1
+
+counts: Counter[str] = Counter()  # of launches, uploads and downloads
+# One lock for all devices. Setting a kernel's arguments is not thread-safe, a program's launches
+# must have consecutive numbers, and arrays change their state under it.
+lock = threading.RLock()
+_forks: list[None] = []
+
+
+def _after_fork() -> None:
+    _forks.append(None)
+    lock._at_fork_reinit()  # type: ignore[attr-defined]
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def generation() -> int:
+    return len(_forks)
+
+
+def forked_error(name: str) -> DeviceError:
+    return DeviceError(
+        f"{name} was opened before this process was forked, and cannot be used in it; start "
+        "workers with the 'spawn' method, or keep device work in the parent"
+    )
+
+
+class Launch(NamedTuple):
+    """A step with its record of words, where only the operands are still to be filled in."""
+
+    built: Built
+    groups: int
+    group_size: int
+    words: array[int]
+    buffers: Sequence[tuple[int, int, int]]  # the word, the slot and the offset of each
+    immediates: Sequence[tuple[int, int]]
+
+
+class Device:
+    """Every method but `check` must be called under `lock`."""
+
+    def __init__(self, name: str, driver: Driver, home: Device | None = None) -> None:
+        self.name, self.driver, self.pool = name, driver, Pool(name, driver)
+        self.home: Device = home or self  # itself, unless this is a stream of another library's
+        self.kernels: Kernels = home.kernels if home else Kernels(name, driver)
+        self._generation = generation()
+        self._status: Block | None = None
+        self._is_clear = False
+        self._launched = self._seen = 0
+        self._fallible: dict[int, Explain] = {}  # by launch, since the status was last read
+        self._failure: Exception | None = None
+        self._glimpse: Bytes | None = None
+
+    @property
+    def is_usable(self) -> bool:
+        return self._generation == len(_forks)
+
+    def check(self) -> None:
+        if self._generation != len(_forks):
+            raise forked_error(self.name)
+
+    def upload(self, memory: Any, source: Bytes) -> None:
+        self.check()
+        if source.size:
+            self.driver.upload(memory, source)
+            counts["uploads"] += 1
+
+    def download(self, target: Bytes, memory: Any) -> None:
+        self.check()
+        self.raise_failure()
+        if target.size:
+            self.driver.download(target, memory)
+            counts["downloads"] += 1
+
+    def bind(self, name: str, step: Step) -> Launch:
+        self.check()
+        if step.groups > _MAX_GROUPS:
+            raise ValueError(f"{name}: the work is too large for one launch on {self.name}")
+        built, given = self.kernels.get(name, step.kernel), iter(step.words)
+        words, buffers, immediates = array("q", [0] * Header.SIZE), [], []
+        for type in built.parameters:
+            if type == POINTER:
+                buffers.append((len(words), next(given), next(given)))
+                words.append(0)
+            elif type == IMMEDIATE:
+                immediates.append((len(words), next(given)))
+                assert next(given) == 0
+                words.extend([0] * (Immediate.BYTES // 8))
+            else:
+                words.append(next(given))
+        return Launch(built, step.groups, step.kernel.group_size, words, buffers, immediates)
+
+    def run(
+        self, launches: Sequence[Launch], arguments: Sequence[Argument], explain: Explain
+    ) -> None:
+        """Queue a program. If one launch fails, those after it do nothing."""
+        if self._launched - self._seen >= MAX_QUEUED:
+            self.wait()
+        status = self._clear_status()
+        driver, has_addresses = self.driver, self.driver.dialect.has_addresses
+        first_fallible = 0
+        for built, groups, group_size, words, buffers, immediates in launches:
+            number = self._launched = self._launched + 1
+            words[_NUMBER], words[_GUARDED_FROM] = number, first_fallible or number
+            if built.can_fail:
+                self._fallible[number], first_fallible = explain, first_fallible or number
+            memories = [status]
+            for position, slot, offset in buffers:
+                memory, start = arguments[slot]
+                words[position] = start + offset + memory if has_addresses else start + offset
+                memories.append(memory)
+            if has_addresses:
+                words[_STATUS] = status
+            for position, slot in immediates:
+                words[position : position + 2] = array("q", arguments[slot])
+            driver.launch(built.handle, groups, group_size, memories, words)
+        counts["launches"] += 1
+
+    def wait(self, everything: bool = False) -> None:
+        """Until the queue is empty. A failure is kept for `raise_failure`."""
+        self.check()
+        if everything or self._status is not None:  # else nothing of ours has run
+            self.driver.wait()
+        self._read_status()
+        self._seen = self._launched
+
+    def raise_failure(self) -> None:
+        """Raise, once, the error of the first launch that failed. Waits if any still might."""
+        self._read_status()
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure
+
+    def watch(self) -> None:
+        """Other libraries read their arrays without us, so send for the status, and do not wait."""
+        if self._status is not None:
+            self._glimpse = self.driver.peek(self._status.memory, 8 * Status.SIZE)
+
+    def raise_noticed_failure(self) -> None:
+        """As `raise_failure`, if `watch` has already brought word of one."""
+        if self._failure or (self._glimpse is not None and self._glimpse[8 * Status.CLAIMED]):
+            self.raise_failure()
+
+    def _read_status(self) -> None:
+        if not self._fallible or self._status is None:
+            return
+        if self.home is not self:  # whose stream may be gone
+            self.driver.wait()
+        words = np.empty(Status.SIZE, np.int64)
+        self.home.driver.download(words.view(np.uint8), self._status.memory)
+        if words[Status.CLAIMED]:
+            explain = self._fallible[int(words[Status.FIRST])]
+            self._failure = self._failure or explain(words[Status.EVIDENCE :].tolist())
+            self._is_clear = False
+            if self._glimpse is not None:
+                self._glimpse.fill(0)
+        self._fallible.clear()
+
+    def _clear_status(self) -> Any:
+        self._status = self._status or self.pool.lease(8 * Status.SIZE)
+        if not self._is_clear:
+            self.driver.upload(self._status.memory, np.zeros(8 * Status.SIZE, np.uint8))
+            self._is_clear = True
+        return self._status.memory
+
+
+_STATUS, _NUMBER, _GUARDED_FROM = map(int, (Header.STATUS, Header.NUMBER, Header.GUARDED_FROM))

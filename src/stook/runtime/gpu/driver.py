@@ -1,0 +1,71 @@
+"""The protocol that a back end implements, and the errors that it may raise."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from stook.codegen.c_dialects import Dialect
+
+Bytes: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]  # contiguous
+
+
+class DeviceError(RuntimeError):
+    """A device, or its driver, cannot be used."""
+
+
+class Properties(NamedTuple):
+    description: str
+    identity: str  # of the device and compiler: all that a binary depends on, besides its source
+    memory_bytes: int
+    buffer_bytes: int  # the most in one allocation
+    argument_bytes: int
+    group_size: int
+    has_float64: bool
+
+
+class Driver(ABC):
+    """One in-order queue on one device. Its caller holds a lock."""
+
+    dialect: Dialect
+    properties: Properties
+
+    @abstractmethod
+    def allocate(self, size: int) -> Any:
+        """Memory: an address if the dialect has them, else a handle. May raise MemoryError."""
+
+    @abstractmethod
+    def free(self, memory: Any) -> None:
+        """Queued work may still be using it."""
+
+    @abstractmethod
+    def upload(self, memory: Any, source: Bytes) -> None:
+        """`source` may change as soon as this returns."""
+
+    @abstractmethod
+    def download(self, target: Bytes, memory: Any) -> None:
+        """Waits for all that is queued."""
+
+    @abstractmethod
+    def compile(self, source: str) -> bytes:
+        """A binary for `load`."""
+
+    @abstractmethod
+    def load(self, binary: bytes, name: str) -> Any:
+        """A kernel for `launch`, valid on every queue of this device."""
+
+    @abstractmethod
+    def launch(
+        self, kernel: Any, groups: int, group_size: int, buffers: Sequence[Any], words: array[int]
+    ) -> None: ...
+
+    @abstractmethod
+    def wait(self) -> None: ...
+
+    def peek(self, memory: Any, size: int) -> Bytes:
+        """Queue a copy of a few bytes, and without waiting return where it will land."""
+        raise NotImplementedError("only queues that another library owns are watched this way")

@@ -1,0 +1,79 @@
+"""A pool of device memory. A queue runs in order, so a freed block may be reused at once."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+from stook.runtime import environment
+from stook.runtime.gpu.driver import Driver
+
+_SMALLEST = 512
+_CLASS_BITS = 4  # sizes are rounded up to this many leading bits, which wastes an eighth at most
+
+
+def size_class(size: int) -> int:
+    step = max(1 << max(0, size.bit_length() - _CLASS_BITS), _SMALLEST)
+    return -(-max(size, 1) // step) * step
+
+
+class Block:
+    """Returns its memory to the pool when it is dropped."""
+
+    __slots__ = ("_idle", "memory")
+
+    def __init__(self, memory: Any, idle: list[Any]) -> None:
+        self.memory, self._idle = memory, idle
+
+    def __del__(self) -> None:
+        self._idle.append(self.memory)  # atomic, so it needs no lock, whichever thread it is on
+
+
+class Pool:
+    def __init__(self, name: str, driver: Driver) -> None:
+        self._name, self._driver = name, driver
+        self._idle: dict[int, list[Any]] = defaultdict(list)
+        self.held_bytes = 0  # in use or idle
+        chosen = environment.integer_setting("STOOK_POOL_BYTES", 0, 1 << 62)
+        self._limit = driver.properties.memory_bytes // 4 if chosen is None else chosen
+
+    def check_fits(self, name: str, what: str, size: int) -> None:
+        limit = self._driver.properties.buffer_bytes
+        if size > limit:
+            raise MemoryError(
+                f"{name}: {what} needs {size:,} bytes, but one buffer on {self._name} holds at "
+                f"most {limit:,}; split the work, or use another device"
+            )
+
+    def lease(self, size: int) -> Block:
+        capacity = min(size_class(size), self._driver.properties.buffer_bytes)
+        idle = self._idle[capacity]
+        return Block(idle.pop() if idle else self._allocate(capacity), idle)
+
+    def _allocate(self, capacity: int) -> Any:
+        total = self._driver.properties.memory_bytes
+        if self.idle_bytes > self._limit or self.held_bytes + capacity > total:
+            self.clear()
+        # OpenCL would promise the memory, and fail in some later launch.
+        if self.held_bytes + capacity > total:
+            raise MemoryError(
+                f"{self._name} has {total:,} bytes, and arrays hold {self.held_bytes:,} of them: "
+                f"no room for {capacity:,} more; delete some, or use another device"
+            )
+        try:
+            memory = self._driver.allocate(capacity)
+        except MemoryError:
+            self.clear()
+            memory = self._driver.allocate(capacity)
+        self.held_bytes += capacity
+        return memory
+
+    @property
+    def idle_bytes(self) -> int:
+        return sum(capacity * len(idle) for capacity, idle in self._idle.items())
+
+    def clear(self) -> None:
+        for capacity, idle in self._idle.items():
+            while idle:
+                self._driver.free(idle.pop())
+                self.held_bytes -= capacity

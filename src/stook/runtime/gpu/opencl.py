@@ -1,0 +1,129 @@
+"""The OpenCL back end, on pyopencl. It asks for no more than OpenCL 1.2."""
+
+from __future__ import annotations
+
+import warnings
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from stook.codegen.c_dialects import OPENCL
+from stook.runtime.gpu.driver import Bytes, DeviceError, Driver, Properties
+
+try:
+    import pyopencl as cl
+except ImportError:
+    raise DeviceError("OpenCL needs pyopencl: install stook with its [opencl] extra") from None
+
+ADVICE = "install your GPU's OpenCL driver, or PoCL for the CPU (Debian: pocl-opencl-icd)"
+_STAGED_BYTES = 1 << 20  # a larger upload is worth waiting for, to spare the second copy
+
+
+def find_drivers() -> Iterator[Driver]:
+    """GPUs first."""
+    devices = []
+    for platform in _or_none(cl.get_platforms):
+        devices += _or_none(platform.get_devices)
+    for device in sorted(devices, key=lambda device: not device.type & cl.device_type.GPU):
+        if device.available and device.compiler_available and device.endian_little:
+            try:
+                driver = OpenCLDriver(device)
+            except cl.Error:
+                continue
+            yield driver
+
+
+def _or_none(query: Any) -> list[Any]:
+    try:
+        return list(query())
+    except cl.Error:  # how OpenCL says that there are none
+        return []
+
+
+class OpenCLDriver(Driver):
+    dialect = OPENCL
+
+    def __init__(self, device: Any) -> None:
+        self._device, self.context = device, cl.Context([device])
+        self._queue = cl.CommandQueue(self.context)
+        exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        self._options = "-w" + " -cl-fp32-correctly-rounded-divide-sqrt" * bool(exact)
+        self._built: tuple[bytes, Any] = (b"", None)
+        self.properties = Properties(
+            description=f"{device.name.strip()} ({device.platform.name})",
+            identity=repr((device.name, device.driver_version, device.platform.version)),
+            memory_bytes=device.global_mem_size,
+            buffer_bytes=device.max_mem_alloc_size,
+            argument_bytes=device.max_parameter_size,
+            group_size=min(device.max_work_group_size, device.max_work_item_sizes[0]),
+            has_float64="cl_khr_fp64" in device.extensions.split(),
+        )
+
+    def allocate(self, size: int) -> Any:
+        try:
+            return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
+        except cl.Error as error:
+            raise MemoryError(str(error)) from None
+
+    def free(self, memory: Any) -> None:
+        memory.release()
+
+    def upload(self, memory: Any, source: Bytes) -> None:
+        # A blocking write would wait for the whole queue. A new buffer takes its copy at once.
+        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+        try:
+            if source.size <= _STAGED_BYTES:
+                staged = cl.Buffer(self.context, flags, hostbuf=source)
+                cl.enqueue_copy(self._queue, memory, staged, byte_count=source.size)
+            else:
+                cl.enqueue_copy(self._queue, memory, source)
+        except cl.Error as error:
+            raise _translated(error) from None
+
+    def download(self, target: Bytes, memory: Any) -> None:
+        try:
+            cl.enqueue_copy(self._queue, target, memory)
+        except cl.Error as error:
+            raise _translated(error) from None
+
+    def compile(self, source: str) -> bytes:
+        program = self._build(source)
+        self._built = (bytes(program.get_info(cl.program_info.BINARIES)[0]), program)
+        return self._built[0]
+
+    def load(self, binary: bytes, name: str) -> Any:
+        program = (
+            self._built[1] if binary is self._built[0] else self._build([self._device], [binary])
+        )
+        return cl.Kernel(program, name)
+
+    def _build(self, *content: Any) -> Any:
+        try:
+            with warnings.catch_warnings(action="ignore"):  # of any word in the compiler's log
+                return cl.Program(self.context, *content).build(self._options, cache_dir=False)
+        except cl.Error as error:  # its message has the compiler's log
+            raise DeviceError(f"{self.properties.description}: {error}") from None
+
+    def launch(
+        self, kernel: Any, groups: int, group_size: int, buffers: Sequence[Any], words: array[int]
+    ) -> None:
+        try:
+            for position, buffer in enumerate(buffers):
+                kernel.set_arg(position, buffer)
+            kernel.set_arg(len(buffers), words)
+            cl.enqueue_nd_range_kernel(self._queue, kernel, (groups * group_size,), (group_size,))
+        except cl.Error as error:
+            raise _translated(error) from None
+
+    def wait(self) -> None:
+        try:
+            self._queue.finish()
+        except cl.Error as error:
+            raise _translated(error) from None
+
+
+def _translated(error: Any) -> Exception:
+    """Memory is claimed at its first use, so any call may find that there is none."""
+    if isinstance(error, cl.MemoryError):
+        return MemoryError(f"the OpenCL device is out of memory ({error})")
+    return DeviceError(f"OpenCL failed: {error}")

@@ -1,0 +1,133 @@
+"""Finds devices, and opens them by name."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from stook.ir import I32, Address, Buffer, Builder, Step
+from stook.runtime.gpu.device import Device, forked_error, generation, lock
+from stook.runtime.gpu.driver import DeviceError
+
+BACK_ENDS = ("opencl", "cuda")
+MAX_STREAMS = 64  # each has a pool; PyTorch hands out 32 of each priority
+_OUR_STREAM = (0, 1)  # both mean the legacy default stream
+_NAME = re.compile(r"(cpu|opencl|cuda)(?::([0-9]{1,4}))?")
+
+
+class _BackEnd:
+    """Devices are opened only as far as the one that is asked for."""
+
+    def __init__(self, kind: str) -> None:
+        self.kind, self.generation = kind, generation()
+        self.module = importlib.import_module(f"stook.runtime.gpu.{kind}")
+        self.opened: list[Device] = []
+        self.refusals: list[str] = []
+        self._unopened = self.module.find_drivers()
+
+    def devices(self) -> Iterator[Device]:
+        if self.generation != generation():
+            raise forked_error(self.kind)
+        yield from self.opened
+        for driver in self._unopened:
+            count = len(self.opened)
+            device = Device(f"{self.kind}:{count}" if count else self.kind, driver)
+            try:
+                if self.kind == "opencl":  # an old PoCL lists a processor that it cannot build for
+                    device.bind("probe", Step.of(probe, Buffer(0), groups=1, work=0))
+            except DeviceError as error:
+                self.refusals.append(str(error))
+            else:
+                self.opened.append(device)
+                yield device
+
+
+def probe(k: Builder, out: Address) -> None:
+    out.of(I32)[0] = 1
+
+
+_back_ends: dict[str, _BackEnd] = {}
+_named: dict[str, Device | None] = {"cpu": None}
+_streams: dict[tuple[Device, int], Device] = {}
+
+
+def _back_end(kind: str) -> _BackEnd:
+    if kind not in _back_ends:
+        _back_ends[kind] = _BackEnd(kind)
+    return _back_ends[kind]
+
+
+def open_device(operation: str, name: Any) -> Device | None:
+    """None for the CPU."""
+    if not isinstance(name, str):
+        if type(name).__name__ != "device":  # PyTorch's prints as our names do
+            raise TypeError(f"{operation}: device must be a name such as 'cuda', not {name!r}")
+        name = str(name)
+    if name not in _named:
+        with lock:
+            _named[name] = _find(operation, name)
+    device = _named[name]
+    if device is not None:
+        device.check()
+    return device
+
+
+def _find(operation: str, name: str) -> Device | None:
+    match = _NAME.fullmatch(name)
+    if match is None or (match[1] == "cpu" and int(match[2] or 0)):
+        raise ValueError(
+            f"{operation}: device is {name!r}, but must be 'cpu', 'opencl' or 'cuda', "
+            "or a numbered one such as 'cuda:1'"
+        )
+    if match[1] == "cpu":
+        return None
+    back_end = _back_end(match[1])
+    for index, device in enumerate(back_end.devices()):
+        if index == int(match[2] or 0):
+            return device
+    if back_end.opened:
+        names = ", ".join(repr(device.name) for device in back_end.opened)
+        raise ValueError(f"{operation}: there is no device {name!r}; of its kind there are {names}")
+    problem = f"{operation}: no working {match[1]} device was found; {back_end.module.ADVICE}"
+    raise DeviceError("\n".join([problem, *back_end.refusals]))
+
+
+def all_devices() -> list[Device]:
+    """Opens every device that works."""
+    found: list[Device] = []
+    with lock:
+        for kind in BACK_ENDS:
+            try:
+                found += _back_end(kind).devices()
+            except DeviceError:
+                continue
+    return found
+
+
+def on_stream(device: Device, stream: int) -> Device:
+    """The same GPU, with work queued on a stream that another library owns."""
+    if stream in _OUR_STREAM:
+        return device
+    key = (device, stream)
+    with lock:
+        if key not in _streams:
+            if len(_streams) >= MAX_STREAMS:
+                oldest = _streams.pop(next(iter(_streams)))
+                oldest.wait()
+                oldest.pool.clear()
+                oldest.raise_failure()
+            driver = device.driver.on_stream(stream)  # type: ignore[attr-defined]
+            _streams[key] = Device(device.name, driver, home=device)
+        return _streams[key]
+
+
+def is_stream(device: Device, stream: int) -> bool:
+    return device is (device.home if stream in _OUR_STREAM else _streams.get((device.home, stream)))
+
+
+def in_use() -> list[Device]:
+    """The queues that this process has opened."""
+    opened = [device for back_end in _back_ends.values() for device in back_end.opened]
+    return [device for device in (*opened, *_streams.values()) if device.is_usable]
