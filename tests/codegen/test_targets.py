@@ -73,7 +73,8 @@ def test_the_calls_above_reach_every_kernel(kernels_for):
     launching = (
         r"(?:Step\.of|\b_step|\b_plain_copies|formation\.step)\(\s*(?:site, \"|kernels\.)?(\w+)"
     )
-    launched = set(re.findall(launching, "".join(path.read_text() for path in paths)))
+    source = "".join(path.read_text() for path in paths)
+    launched = {*re.findall(launching, source), *re.findall(r"\bkernels\.(\w+)", source)}
     assert launched - {"kernel", "function", "site"} == {k.name for k in kernels_for("avx512")}
 
 

@@ -193,9 +193,8 @@ def _along(peers: Peers, x: NDArray, indices: NDArray, axis: int) -> Contest:
             lambda jnp, x, i: jnp.take_along_axis(x, i, axis, mode=TRUSTED), x, indices
         )
     expected = np.take_along_axis(x, indices, axis)
-    return Contest(
-        expected, partial(stook.take_along_axis, *peers.ours(x, indices), axis=axis), rivals
-    )
+    sx, si = peers.ours(x, indices)
+    return Contest(expected, lambda: stook.take_along_axis(sx, si, axis), rivals)
 
 
 def _pairs(peers: Peers, shape: tuple[int, ...], m: int) -> Contest:

@@ -216,9 +216,8 @@ def _along(peers: Peers, shape: tuple[int, int], m: int, axis: int, reduce: str)
         rivals["JAX"] = peers.jitted(
             lambda _, x, i, u: getattr(x.at[key(i)], verb)(u, mode=TRUSTED), x, indices, updates
         )
-    ours = partial(
-        stook.scatter_along_axis, *peers.ours(x, indices, updates), axis=axis, reduce=reduce
-    )
+    sx, si, su = peers.ours(x, indices, updates)
+    ours = partial(stook.scatter_along_axis, sx, si, su, axis, reduce=reduce)
     return Contest(with_numpy(), ours, rivals, TOLERANCE)
 
 
@@ -243,9 +242,8 @@ def _pad(peers: Peers, shape: tuple[int, int, int]) -> Contest:
             indices,
             rows,
         )
-    return Contest(
-        rivals["NumPy"](), partial(stook.pad, *peers.ours(rows, indices), shape=shape[:2]), rivals
-    )
+    ours, places = peers.ours(rows, indices)
+    return Contest(rivals["NumPy"](), lambda: stook.pad(ours, places, shape[:2]), rivals)
 
 
 def _assignments(
@@ -327,6 +325,6 @@ def _softmax(peers: Peers, heads: int, make_ids: Callable[[], NDArray], segments
     if (ids[1:] >= ids[:-1]).all():
         (offsets,) = peers.tensors(np.searchsorted(ids, np.arange(segments + 1)))
         rivals["PyG softmax, ptr"] = lambda: softmax(x, ptr=offsets)
-    operands = (x, ti) if peers.device == "cpu" else peers.ours(scores, ids)
-    ours = partial(stook.segment_softmax, *operands, num_segments=segments)
+    sx, si = (x, ti) if peers.device == "cpu" else peers.ours(scores, ids)
+    ours = partial(stook.segment_softmax, sx, si, segments)
     return Contest(rivals["PyG softmax"](), ours, rivals, TOLERANCE)

@@ -16,8 +16,8 @@ from stook.primitives.reductions import Reduction
 
 LONG_LINE = 16  # from here, a vector along a contiguous line beats gathering one across lines
 _CHAINS = 4  # vectors side by side, to hide the latency of each one's additions
-# How much of a line one total takes in. Longer parts round worse, and leave cores idle.
-ALONG_SHARE = 1 << 15
+# How many elements one running total takes in. Longer parts round worse, and leave cores idle.
+LANE_SHARE = 512
 ACROSS_SHARE = 128  # also as many strided streams as the hardware can prefetch
 MEMBER_SHARE = 64
 _COALESCED = 32  # neighbouring lines that a team takes, if they are neighbours in memory
@@ -156,7 +156,7 @@ class Formation(NamedTuple):
         lanes = min(1 << max(0, loop.extent.bit_length() - 1), native)
         if loop.strides[0] == itemsize and loop.extent >= _CHAINS * native:
             lanes = _CHAINS * native
-        return Formation(is_along, lanes, ALONG_SHARE if is_along else ACROSS_SHARE)
+        return Formation(is_along, lanes, lanes * LANE_SHARE if is_along else ACROSS_SHARE)
 
     def step(
         self,

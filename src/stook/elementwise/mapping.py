@@ -131,7 +131,7 @@ def _complex_gradient(
     """PyTorch's convention: the gradients of the real and imaginary parts, as one number."""
     total: Tensor = 0
     for direction in (1, 1j) if dtype.kind == "c" else (1,):
-        unit = intake.astype(gradient.new_ones(()), dtype) * direction
+        unit = intake.astype(gradient.real.new_ones(()), dtype) * direction
         change = _change(
             formula, saved, slot, unit.expand(gradient.shape), intake.dtype_of("map", gradient)
         )

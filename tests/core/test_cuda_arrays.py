@@ -1,0 +1,133 @@
+"""Other libraries' arrays on CUDA: used in place, on their owner's stream.
+
+On a GPU these are PyTorch's own. Under the shim, whose device memory is the host's, stand-ins
+claim to be there.
+"""
+
+import sys
+import types
+
+import numpy as np
+import pytest
+import torch
+
+import stook
+from stook.core import cuda_tensors, dlpack, tensors
+from tests import devices
+
+STREAM = 0x5000
+
+
+@pytest.fixture
+def shim():
+    if "cuda" not in devices.NAMES or not (devices.require("cuda") and devices.shim()):
+        pytest.skip("needs the shim")
+    return devices.shim()
+
+
+@pytest.fixture
+def to_gpu(request, monkeypatch):
+    """Under the shim, every tensor with an axis counts as being on the GPU."""
+    if torch.cuda.is_available():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            yield torch.Tensor.cuda
+        return
+    driver = request.getfixturevalue("shim")
+    monkeypatch.setattr(tensors, "is_on_gpu", lambda tensor: tensor.ndim > 0)
+    monkeypatch.setattr(cuda_tensors, "place_of", lambda tensor: (0, STREAM))
+    monkeypatch.setattr(
+        cuda_tensors,
+        "new_tensor",
+        lambda _, *layout: torch.empty_strided(*layout[:2], dtype=layout[2]),
+    )
+    stook.empty_cache()
+    driver.streams.clear()
+    yield lambda tensor: tensor
+    stook.empty_cache()
+    assert set(driver.streams) == {STREAM}
+
+
+def test_tensors_train_in_place(rng, to_gpu):
+    x = to_gpu(torch.tensor(rng.random((5, 3), "f4"))).requires_grad_()
+    ids, before = to_gpu(torch.tensor([4, 0, 4, 1])), stook.stats()
+    ours = stook.softmax(stook.exp(stook.take(x, ids, 0)), 0)
+    theirs = x[ids].exp().softmax(0)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (ours, theirs)))
+    with torch.no_grad():
+        address, expected = x.data_ptr(), x - 0.5 * x
+        stook.fuse(lambda w, rate: w - rate * w)(x, 0.5, out=x)
+    assert (x.data_ptr(), x.tolist()) == (address, expected.tolist())
+    assert (stook.stats().uploads, stook.stats().downloads) == (before.uploads, before.downloads)
+
+
+def test_a_bad_index_in_a_tensor_is_raised_by_a_later_call(to_gpu):
+    x = to_gpu(torch.ones(3))
+    stook.take(x, [3]).cpu()
+    with pytest.raises(IndexError, match="take: index 3 is out of range"):
+        stook.take(x, [0])
+    assert stook.take(x, [0]).tolist() == [1]
+
+
+class CupyArray:
+    """An ndarray that says, through DLPack, that it is on the first GPU."""
+
+    def __init__(self, values):
+        self.values, self.streams = values, []
+
+    def __dlpack_device__(self):
+        return dlpack.CUDA, 0
+
+    def __dlpack__(self, stream):
+        self.streams.append(stream)
+        return self.values.__dlpack__()
+
+
+def host_view(array):
+    capsule = array.__dlpack__(stream=STREAM, max_version=(1, 0))
+    record = dlpack._record(capsule)
+    assert (record.device_type, record.device_id) == array.__dlpack_device__() == (dlpack.CUDA, 0)
+    record.device_type = dlpack.CPU
+    return np.from_dlpack(types.SimpleNamespace(__dlpack__=lambda **_: capsule))
+
+
+def test_cupy_s_arrays_come_back_as_its_own(shim, monkeypatch):
+    cupy = types.SimpleNamespace(
+        ndarray=CupyArray,
+        from_dlpack=lambda array: CupyArray(host_view(array)),
+        cuda=types.SimpleNamespace(
+            get_current_stream=lambda index: types.SimpleNamespace(ptr=STREAM)
+        ),
+    )
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    x, ours = (
+        CupyArray(np.arange(6, dtype="f4").reshape(2, 3)[:, ::-1]),
+        stook.arange(1, device="cuda"),
+    )
+    shim.streams.clear()
+    assert stook.take(x, ours, 1).values.tolist() == [[2], [5]]
+    assert stook.maximum(1, x, out=x) is x
+    assert (x.values.tolist(), set(x.streams), set(shim.streams)) == (
+        [[2, 1, 1], [5, 4, 3]],
+        {STREAM},
+        {STREAM},
+    )
+
+
+def test_shared_memory_is_never_stale(shim):
+    a = stook.asarray([1, 2, 3], device="cuda")
+    theirs = host_view(a[1:])
+    assert a.tolist() == [1, 2, 3]
+    theirs[0] = 7
+    a[2] = 8
+    assert (a.tolist(), theirs.tolist()) == ([1, 7, 8], [7, 8])
+    del a
+    stook.full(3, 0, device="cuda")
+    assert theirs.tolist() == [7, 8]
+
+
+def test_two_gpus_do_not_mix(shim):
+    a, b = (stook.full(1, 1.0, device=name) for name in ("cuda", "cuda:1"))
+    with pytest.raises(ValueError, match="one array is on cuda and another on cuda:1"):
+        a + b
+    assert (a.to("cuda:1") + b).tolist() == [2]
