@@ -3,7 +3,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -q -n 2
 # What depends on the instruction set runs again on each narrower one that this processor has.
-KERNEL_TESTS := tests/ir tests/primitives tests/indexing --ignore tests/indexing/test_rules.py
+KERNEL_TESTS := tests/ir tests/primitives tests/indexing tests/conformance/test_elementwise.py \
+	tests/conformance/test_reductions.py --ignore tests/indexing/test_rules.py
 NARROWER := from stook.runtime.cpu.targets import runnable_isas; print(*runnable_isas()[1:])
 
 .PHONY: demo test lint format bench develop

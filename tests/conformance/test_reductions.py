@@ -74,9 +74,10 @@ def test_nothing_to_reduce(device):
 def test_softmax(rng, device, name):
     for shape, axis in LINES:
         x = (rng.normal(size=shape) * 5 + 1000).astype("f4")
-        x.flat[1] = -np.inf
+        x.flat[1], x.flat[-1] = -np.inf, np.nan
         result = getattr(stook, name)(stook.asarray(x, device=device), axis)
-        expected = getattr(scipy.special, name)(x.astype("f8"), axis)
+        with np.errstate(over="ignore"):
+            expected = getattr(scipy.special, name)(x.astype("f8"), axis)
         np.testing.assert_allclose(read(result, device), expected, 1e-5, 1e-5 * (name != "softmax"))
 
 

@@ -88,9 +88,10 @@ class Array(Resident, Operators):
     @property
     def T(self) -> Array:
         """A view with the axes reversed."""
-        return self._view(
-            self._layout._replace(shape=self._shape[::-1], strides=self._strides[::-1])
-        )
+        shape, strides = self._shape[::-1], self._strides[::-1]
+        view: Array = resident.new(self._storage, self._offset, shape, strides, self._dtype)
+        view._ndarray = None if self._ndarray is None else self._ndarray.T
+        return view
 
     def transpose(self, *axes: Any) -> Array:
         """A view with the axes in the given order; by default, reversed."""
@@ -132,6 +133,12 @@ class Array(Resident, Operators):
         return placed("to", np.array(self._read(), order="K"), target, is_private=True)
 
     def __getitem__(self, key: Any) -> Array:
+        if type(key) is slice and self._shape and _is_plain(key):
+            start, stop, _ = key.indices(self._shape[0])  # the mini-batch of a training loop
+            shape, offset = (max(0, stop - start), *self._shape[1:]), start * self._strides[0]
+            return resident.new(
+                self._storage, self._offset + offset, shape, self._strides, self._dtype
+            )  # type: ignore[no-any-return]
         pattern, arrays = keys.split(_NAME, key, "raise")
         if arrays:
             return get_at(self, key, "raise", 0, None)  # type: ignore[no-any-return]
@@ -321,3 +328,7 @@ def _unpacked(arguments: tuple[Any, ...]) -> Any:
         if len(arguments) == 1 and isinstance(arguments[0], tuple | list)
         else arguments
     )
+
+
+def _is_plain(key: slice) -> bool:
+    return key.step is None and {type(key.start), type(key.stop)} <= {int, type(None)}

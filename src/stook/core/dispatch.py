@@ -12,6 +12,7 @@ from stook.core import device_calls, intake, ndarrays, resident
 from stook.core.operation import Array, NDArray, Spelling, View
 from stook.core.prepared import Prepared, look_up, prepare, remember
 from stook.core.resident import Resident
+from stook.core.storage import Storage
 from stook.core.writing import as_outs, with_copy, write_to
 from stook.runtime.cpu.native import native
 
@@ -43,9 +44,19 @@ def invoke(
 def _invoke_other(
     spelling: Spelling, options: tuple[Any, ...], operands: tuple[Any, ...], out: Any
 ) -> Array:
+    data = spelling.operation.data_operands
+    if (storage := _shared_place(operands, data, out)) is not None:
+        if storage.device is not None:
+            outs = () if out is None else (out,)
+            result = device_calls.run(storage.device, spelling, options, operands, outs)
+        else:
+            hosts = tuple([intake.as_host(spelling.name, array) for array in operands])
+            target = None if out is None else intake.as_host(spelling.name, out)
+            result = invoke(spelling, options, hosts, target)
+            result = resident.on_cpu(result) if out is None else None
+        return result if out is None else out
     if intake.is_tensor(operands[0]):
         return intake.tensor_calls().invoke(spelling, options, operands, out)
-    data = spelling.operation.data_operands
     arrays = intake.as_operands(spelling, operands)
     if any(map(intake.is_tensor, arrays[:data])):
         return intake.tensor_calls().invoke(spelling, options, tuple(arrays), out)
@@ -60,6 +71,20 @@ def _invoke_other(
             break
     is_resident = any(isinstance(operand, Resident) for operand in operands[:data])
     return resident.on_cpu(result) if is_resident and type(result) is ndarray else result
+
+
+def _shared_place(operands: tuple[Any, ...], data: int, out: Any) -> Storage | None:
+    """The usual call on `stook.Array`s: one's storage, if all are together and the rest numbers."""
+    found = None
+    for slot, array in enumerate(operands if out is None else (*operands, out)):
+        if isinstance(array, Resident):
+            if found is None and slot < min(data, len(operands)):
+                found = array._storage
+            elif found is None or array._storage.device is not found.device:
+                return None
+        elif type(array) is not ndarray or array.ndim or slot == len(operands):
+            return None
+    return found
 
 
 def _invoke_placed(

@@ -91,7 +91,8 @@ def as_host(name: str, array: NDArray | Resident) -> NDArray:
     """An array that is on the CPU, as an ndarray."""
     if not isinstance(array, Resident):
         return array
-    array._storage.check_not_held(name)
+    if array._storage.holders:
+        array._storage.check_not_held(name)
     return resident.on_host(array)
 
 

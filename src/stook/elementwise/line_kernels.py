@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -170,24 +170,40 @@ def reduce_lines(k: Builder, job: Job, crew: Crew) -> None:
 
 def normalise_lines(k: Builder, job: Job, crew: Crew) -> None:
     """Three sweeps over a line that stays in the cache: its maximum, its sum, and the result."""
-    type, lanes, zero = job.reduction.type, crew.lanes, k.constant(0)
+    type, lanes, stride = job.reduction.type, crew.lanes, job.lane_stride(crew, OUT)
+    # A line with one owner can keep its exponentials in the result, if they fit there.
+    keeps = isinstance(crew, Along) and job.form == "plain" and job.out.itemsize == type.bytes
     for line in crew.each_line(k):
-        found: list[Value] = []
-        for reduction in (Reduction("max", type), job.reduction):
-            total = k.var(reduction.identity(k, lanes))
-            for position, is_new in crew.sweep(k, line, zero, job.line.extent):
-                value = job.read(k, crew, line, position).to(type)
-                _take_in(
-                    k, reduction, total, maths.exp(k, value - found[0]) if found else value, is_new
-                )
-            found.append(crew.fold(k, line, reduction, total.get()))
-        maximum, scale = found[0], maths.log(k, found[1]) if job.form == "log" else 1 / found[1]
-        with _if(k, line.is_real):
-            for position, _ in crew.sweep(k, line, zero, job.line.extent):
-                shifted = job.read(k, crew, line, position).to(type) - maximum
-                result = shifted - scale if job.form == "log" else maths.exp(k, shifted) * scale
+
+        def sweep(line: Line = line) -> Iterator[tuple[Value, Value, Value | None]]:
+            for position, is_new in crew.sweep(k, line, k.constant(0), job.line.extent):
                 offset = line.offsets[OUT] + position * job.line.strides[OUT]
-                job.out.store(k, offset, result, job.lane_stride(crew, OUT), lanes)
+                yield job.read(k, crew, line, position).to(type), offset, is_new
+
+        largest = Reduction("max", type)
+        running = k.var(largest.identity(k, lanes))
+        for value, _, _ in sweep():
+            running.set(k.max(value, running))  # it passes over NaN, which the sum does not
+        maximum, total = (
+            crew.fold(k, line, largest, running.get()),
+            k.var(job.reduction.identity(k, lanes)),
+        )
+        for value, offset, is_new in sweep():
+            _take_in(k, job.reduction, total, power := maths.exp(k, value - maximum), is_new)
+            if keeps:
+                job.out.store(k, offset, power, stride, lanes)
+        whole = crew.fold(k, line, job.reduction, total.get())
+        scale = maths.log(k, whole) if job.form == "log" else 1 / whole
+        with _if(k, line.is_real):
+            for value, offset, is_new in sweep():
+                if job.form == "log":
+                    result = value - maximum - scale
+                elif keeps:
+                    kept: Any = job.out.load(k, offset, stride, lanes)
+                    result = kept * (scale if is_new is None else k.select(is_new, scale, 1))
+                else:
+                    result = maths.exp(k, value - maximum) * scale
+                job.out.store(k, offset, result, stride, lanes)
 
 
 def _take_in(

@@ -13,7 +13,7 @@ from stook.core.operation import CACHE_LINE, View
 from stook.elementwise.arithmetic import Complex, Number, element_of, evaluate, narrow_float64_bits
 from stook.elementwise.formulas import Formula, Node
 from stook.elementwise.streams import Stream
-from stook.ir import I64, U8, U64, Builder, Fixed, Step, Target, Value
+from stook.ir import I64, U64, Builder, Fixed, Step, Target, Type, Value
 from stook.primitives.groups import Space, item_each, own_position
 from stook.primitives.loops import Loop, Tiling, merge, task_work, walk
 
@@ -104,8 +104,12 @@ def map_rows(k: Builder, job: Job, outer: Sequence[Loop], inner: Loop, tiling: T
     nodes, streams = job.code.formula.nodes, job.inputs + job.outputs
     types = [element_of(k, node.dtype).type for i, node in enumerate(nodes) if i not in known]
     lanes = min(k.target.lanes(type) for type in (*types, job.outputs[0].element.type))
-    can_mask = k.target.isa == "avx512" and not any(
-        s.is_complex or s.lanes_are == "apart" for s in streams
+    counting = Type("int", 8 * k.target.vector_bytes // lanes)
+    narrowest = {"avx512": 1, "avx2": 4}.get(k.target.isa, math.inf)  # that has masked moves
+    can_mask = all(
+        s.lanes_are == "same"
+        or (s.lanes_are == "adjacent" and s.itemsize == s.element.bytes >= narrowest)
+        for s in streams
     )
 
     for row in walk(k, outer, tile):
@@ -124,7 +128,7 @@ def map_rows(k: Builder, job: Job, outer: Sequence[Loop], inner: Loop, tiling: T
         for column in k.range(tile.first, tile.last - rest, lanes):
             compute(column, lanes)
         with k.when(rest != 0):
-            compute(tile.last - rest, lanes, k.iota(lanes, U8) < rest.to(U8))
+            compute(tile.last - rest, lanes, k.iota(lanes, counting) < rest.to(counting))
 
 
 def map_positions(k: Builder, job: Job, space: Space) -> None:

@@ -144,7 +144,8 @@ class Device:
     def wait(self, everything: bool = False) -> None:
         """Until the queue is empty. A failure is kept for `raise_failure`."""
         self.check()
-        if everything or self._status is not None:  # else nothing of ours has run
+        # With no status, nothing of ours has run. If it must be read, that waits too.
+        if everything or (self._status is not None and not self._fallible):
             self.driver.wait()
         self._read_status()
         self._seen = self._launched

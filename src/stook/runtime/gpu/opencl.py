@@ -16,6 +16,8 @@ except ImportError:
     raise DeviceError("OpenCL needs pyopencl: install stook with its [opencl] extra") from None
 
 ADVICE = "install your GPU's OpenCL driver, or PoCL for the CPU (Debian: pocl-opencl-icd)"
+# The public method first tries other types, at 14 us for the exceptions.
+_set_bytes = getattr(cl.Kernel, "_set_arg_buf", cl.Kernel.set_arg)
 _STAGED_BYTES = 1 << 20  # a larger upload is worth waiting for, to spare the second copy
 
 
@@ -110,7 +112,7 @@ class OpenCLDriver(Driver):
         try:
             for position, buffer in enumerate(buffers):
                 kernel.set_arg(position, buffer)
-            kernel.set_arg(len(buffers), words)
+            _set_bytes(kernel, len(buffers), words)
             cl.enqueue_nd_range_kernel(self._queue, kernel, (groups * group_size,), (group_size,))
         except cl.Error as error:
             raise _translated(error) from None
