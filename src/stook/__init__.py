@@ -1,5 +1,6 @@
 """Fast array kernels for NumPy and PyTorch. Each job has one operation, which picks its kernel."""
 
+from stook import torch as torch
 from stook.array.array import Array
 from stook.array.creation import arange, asarray, empty, full, zeros
 from stook.array.devices import devices, synchronize

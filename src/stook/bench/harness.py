@@ -48,6 +48,14 @@ class Result(NamedTuple):
 
 
 def measure(name: str, contest: Contest, quick: bool = False) -> Result:
+    try:
+        return _measure(name, contest, quick)
+    finally:
+        if contest.after:
+            contest.after()
+
+
+def _measure(name: str, contest: Contest, quick: bool) -> Result:
     runs = {OURS: contest.ours, **contest.peers}
     for contender, run in runs.items():
         if not _agrees(run(), contest.expected, contest.tolerance):

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 import stook
-from stook.bench import device, gather, scatter
+from stook.bench import device, gather, scatter, training
 from stook.bench.harness import Result, measure
 from stook.bench.peers import Peers
 from stook.bench.suite import Contest, Figure, Settings, Suite
@@ -18,6 +18,7 @@ SUITES: dict[str, Callable[[Settings], Suite]] = {
     "gather": gather.suite,
     "scatter": scatter.suite,
     "device": device.suite,
+    "torch": training.suite,
 }
 _HOST_ONLY = ("np.", "NumPy", "SciPy")  # how the names of peers that cannot use a GPU begin
 

@@ -31,6 +31,7 @@ class Contest(NamedTuple):
     tolerance: float = 0  # relative to the largest expected value; 0 asks for equality
     with_out: Contest | None = None  # the same with the result's memory given to both sides
     limit: Run | None = None  # a plain copy of as many bytes
+    after: Run | None = None  # undoes whatever the contenders switch on
 
 
 class Case(NamedTuple):

@@ -93,7 +93,7 @@ def _examine(
     for place, result in enumerate(results, first_out):
         out = views[place]
         check_out(name, Shaped(out.shape, out.dtype), result)
-        if out.size and _overlaps_itself(out):
+        if out.size and overlaps_itself(out):
             raise ValueError(
                 f"{name}: out has elements that may share memory "
                 f"(shape {out.shape}, strides {out.strides} in bytes)"
@@ -109,7 +109,7 @@ def _examine(
     return _Target(views, hazards, {})
 
 
-def _overlaps_itself(view: View) -> bool:
+def overlaps_itself(view: View) -> bool:
     """Slicing and transposing leave each axis stepping over all the shorter ones."""
     reach = view.dtype.itemsize
     for stride, size in sorted(zip(map(abs, view.strides), view.shape, strict=True)):

@@ -1,0 +1,124 @@
+"""The suite `torch`: training steps of unchanged PyTorch Geometric models, under `enable()`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import stook
+from stook.bench.datasets import Graph, uniform_ids, values
+from stook.bench.peers import Peers
+from stook.bench.suite import Case, Contest, Group, Run, Settings, Suite
+
+FEATURES, HIDDEN, HEADS, CLASSES = 500, 64, 8, 3
+PUBMED, QUICK, TINY = (19_717, 44_324), (2000, 4500), (30, 45)  # nodes, and undirected edges
+MODELS = ("GCN", "GraphSAGE", "GAT")
+TOLERANCE = 1e-4
+_CHECKED_STEPS = 3  # so that the loss that is compared has been through the gradients
+
+
+def suite(settings: Settings) -> Suite:
+    """On the CPU alone. Without `--matrix`, the graph is random, with Pubmed's size."""
+    peers = settings.peers
+    if not (peers.torch and peers.load("torch_geometric")) or peers.device != "cpu":
+        return Suite([])
+    graphs = [graph for graph in settings.graphs if graph.shape[0] == graph.shape[1]]
+    graphs = graphs or [_random_graph(*(QUICK if settings.quick else PUBMED))]
+
+    def cases(build: Callable[..., Contest], what: str, models: Any = MODELS) -> Iterator[Case]:
+        for graph, model in itertools.product(graphs, settings.some(models)):
+            yield Case(f"{model} on {graph.name}: {what}", partial(build, peers, model, graph))
+
+    tiny = Case("GCN on 30 nodes: a step", partial(_steps, peers, "GCN", _random_graph(*TINY)))
+    return Suite(
+        [
+            Group("Unchanged models", "mean 1.3x; none below 1x", [*cases(_steps, "a step")]),
+            Group("Their indexing operators", "2.5x", [*cases(_operators, "its indexing")]),
+            Group("A tiny graph", "0.87x (15% slower)", [tiny]),
+        ]
+    )
+
+
+def _random_graph(nodes: int, edges: int) -> Graph:
+    ends = np.stack([uniform_ids(nodes, edges), uniform_ids(nodes, edges, seed=1)])
+    rows, columns = np.unique(np.concatenate([ends, ends[::-1]], 1), axis=1)
+    return Graph(f"a random graph of {nodes} nodes", (nodes, nodes), rows, columns)
+
+
+def _trainer(peers: Peers, model: str, graph: Graph) -> Run:
+    """Each call is a step of Adam, and gives its loss. All trainers start from the same weights."""
+    from torch_geometric import nn
+
+    torch = peers.torch
+    torch.manual_seed(0)
+    kind = {"GCN": nn.GCNConv, "GraphSAGE": nn.SAGEConv, "GAT": nn.GATConv}[model]
+    first = kind(FEATURES, HIDDEN // HEADS, HEADS) if model == "GAT" else kind(FEATURES, HIDDEN)
+    second, nodes = kind(HIDDEN, CLASSES), graph.shape[0]
+    edges = np.stack([graph.rows, graph.columns])
+    x, edges, labels = peers.tensors(values(nodes, FEATURES), edges, uniform_ids(CLASSES, nodes))
+    optimiser = torch.optim.Adam([*first.parameters(), *second.parameters()], lr=0.01)
+
+    def step() -> Any:
+        optimiser.zero_grad()
+        loss = torch.nn.functional.cross_entropy(second(first(x, edges).relu(), edges), labels)
+        loss.backward()
+        optimiser.step()
+        return loss.detach()
+
+    return step
+
+
+def _switched(ours: Run, theirs: Run, expected: Any) -> Contest:
+    """Switching costs nothing unless the contender has changed."""
+
+    def enabled() -> Any:
+        stook.torch.enable()
+        return ours()
+
+    def plain() -> Any:
+        stook.torch.disable()
+        return theirs()
+
+    return Contest(expected, enabled, {"PyTorch": plain}, TOLERANCE, after=stook.torch.disable)
+
+
+def _steps(peers: Peers, model: str, graph: Graph) -> Contest:
+    ours, theirs, reference = (_trainer(peers, model, graph) for _ in range(3))
+    for _ in range(_CHECKED_STEPS - 1):
+        theirs(), reference()
+        with stook.torch.enable():
+            ours()
+    return _switched(ours, theirs, reference())
+
+
+def _operators(peers: Peers, model: str, graph: Graph) -> Contest:
+    """Replays one step's indexing calls, on the operands that they had."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    from stook.torch.translations import OPERATORS
+
+    names = {f"aten::{name}" for name in (*OPERATORS, "index_put", "index_put_")}
+    recordings: list[list[tuple[Any, ...]]] = [[], [], []]
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            for calls in recordings if op.name() in names else ():
+                first = args[0].clone() if op._schema.is_mutable else args[0]
+                calls.append((op, (first, *args[1:]), kwargs or {}))
+            return op(*args, **(kwargs or {}))
+
+    with Recorder():  # type: ignore[no-untyped-call]
+        _trainer(peers, model, graph)()
+
+    def replay(calls: list[tuple[Any, ...]]) -> tuple[Any, ...]:
+        with peers.torch.no_grad():  # only a corner of each result is kept, as a step would free it
+            return tuple(op(*args, **kwargs).flatten()[:1000].clone() for op, args, kwargs in calls)
+
+    ours, theirs, reference = (partial(replay, calls) for calls in recordings)
+    return _switched(ours, theirs, reference())

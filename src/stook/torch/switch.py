@@ -1,0 +1,73 @@
+"""Registering our kernels with PyTorch's dispatcher, and taking them away again."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from contextlib import AbstractContextManager
+from typing import Any
+
+_library: list[Any] = []  # while enabled
+_lock = threading.RLock()
+
+
+class _Restoring(AbstractContextManager[None]):
+    def __init__(self, was_enabled: bool) -> None:
+        self._was_enabled = was_enabled
+
+    def __enter__(self) -> None:
+        enable()
+
+    def __exit__(self, *error: object) -> None:
+        enable() if self._was_enabled else disable()
+
+
+def enable() -> AbstractContextManager[None]:
+    """From now on, or within a `with` block, stook runs PyTorch's indexing on the CPU.
+
+    >>> import torch
+    >>> with stook.torch.enable():
+    ...     torch.arange(5)[torch.tensor([4, 0])].tolist()
+    [4, 0]
+
+    It holds for every thread, so switch while no other is running PyTorch's operators.
+    """
+    with _lock:
+        restoring = _Restoring(bool(_library))
+        if not _library:
+            _library.append(_register())
+        return restoring
+
+
+def disable() -> None:
+    """Give PyTorch its own kernels back."""
+    with _lock:
+        if _library:
+            _library.pop()._destroy()
+
+
+def _register() -> Any:
+    try:
+        import torch
+    except ImportError:
+        raise ImportError("stook.torch.enable needs PyTorch, which is not installed") from None
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        from stook.torch.overrides import kernel_for
+        from stook.torch.translations import OPERATORS
+
+        # All are looked up first, so that none falls back on another of ours.
+        kernels = {name: kernel_for(name, operator) for name, operator in OPERATORS.items()}
+        with warnings.catch_warnings(action="ignore"):  # that a kernel is being overridden
+            for name, kernel in kernels.items():
+                if kernel is not None:
+                    library.impl(name, kernel, "CPU")
+        nothing = torch.zeros(0, dtype=torch.int64, device="cpu")
+        torch.index_select(nothing, 0, nothing)  # goes to us, and back
+    except (AttributeError, TypeError, RuntimeError) as error:
+        library._destroy()
+        raise RuntimeError(
+            f"stook.torch.enable cannot take over the operators of PyTorch {torch.__version__}, "
+            f"and has changed nothing ({error}); it needs torch.library.get_kernel, as in 2.13"
+        ) from error
+    return library
