@@ -64,6 +64,7 @@ A = stook.asarray(np.zeros((2, 3), "i4"))
         (lambda: A.transpose(0, 0), ValueError, "must name each of the 2 axes once"),
         (lambda: A.__setitem__(0, [1, 2]), ValueError, r"shape \(2,\) do not broadcast to \(3,\)"),
         (lambda: A.__setitem__(0, 0.5), ValueError, "0.5 does not fit int32"),
+        (lambda: A.__setitem__(0, np.ones(3)), TypeError, "float64 would lose their value"),
         (lambda: A.astype("S3"), TypeError, "int32 cannot be converted to"),
         (lambda: stook.asarray([object()]), TypeError, "holds references"),
         (lambda: stook.zeros(-1), ValueError, "zeros: shape is"),

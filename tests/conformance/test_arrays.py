@@ -128,15 +128,17 @@ def test_data_on_two_devices_is_an_error(gpu):
 
 def test_a_plan_moves_and_runs_nothing(gpu):
     a = stook.zeros((9, 4), device=gpu)
-    a[0, 0] = 1
+    a[0, 0], ones = 1, a[0] + 1
     before = stook.stats()
     plan = stook.plan(stook.at(a)[[1, 2]].add, 1, out=a)
     assert f"add on {gpu}\n  number_places: 1 group of" in str(plan)
     assert "__global__" in plan.source("cuda")
     assert "__kernel" in plan.source("opencl")
     assert "define" in plan.source("llvm")
+    stook.plan(ones.__setitem__, ..., 5)
     after = stook.stats()
     assert (a.state, after.launches, after.uploads) == ("host", before.launches, before.uploads)
+    assert ones.tolist() == [1] * 4
 
 
 def test_many_threads(device):

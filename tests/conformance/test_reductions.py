@@ -7,7 +7,7 @@ import scipy.special
 
 import stook
 from stook.elementwise import crews
-from tests.arrays import assert_same_values, pick, random_shape, small_numbers
+from tests.arrays import assert_same_values, guarded, pick, random_shape, small_numbers
 from tests.devices import put, read
 
 LINES = [((3, 700), 1), ((700, 70), 0), ((300, 3), 1), ((300, 3), 0), ((2, 40, 9), 1)]
@@ -87,3 +87,10 @@ def test_teams_along_and_across(rng, device):
     for axis in (0, 1):
         shares = stook.softmax(stook.asarray(x, device=device), axis)
         np.testing.assert_allclose(stook.sum(shares, axis), 1, 1e-6)
+
+
+@pytest.mark.parametrize("order", [(2, 1, 0), (0, 2, 1), (1, 2, 0)])
+def test_lines_that_merge_in_x_but_not_in_the_result(rng, device, order):
+    x = guarded(small_numbers(rng, (20, 100, 3), "f4"), at_end=False).transpose(order)
+    result = stook.sum(stook.asarray(x, device=device), order.index(0))
+    assert_same_values(read(result, device), x.sum(order.index(0)))

@@ -62,6 +62,12 @@ def test_no_scalar_widens_a_floating_point_array():
     assert our_dtype("add", np.ones(1, "f2"), np.ones(1, ml_dtypes.bfloat16)) == "f4"
 
 
+def test_python_numbers_inside_a_fused_function_keep_their_values():
+    scaled = stook.fuse(lambda x, *, t: x * 10**-t * stook.sqrt(4.0))
+    np.testing.assert_allclose([scaled(np.ones(1), t=t)[0] for t in (3, -20)], [2e-3, 2e20])
+    assert stook.maximum(np.ones(1), 2**70).tolist() == [2.0**70]
+
+
 BYTES, FLOATS = stook.asarray([1, 2], "u1"), stook.asarray([1.0, 2.0])
 
 
@@ -69,6 +75,7 @@ BYTES, FLOATS = stook.asarray([1, 2], "u1"), stook.asarray([1.0, 2.0])
     ("attempt", "error", "message"),
     [
         (lambda: BYTES + 256, OverflowError, "add: 256 does not fit uint8"),
+        (lambda: BYTES * 2**70, OverflowError, "multiply: 1180591620717411303424 does not fit"),
         (lambda: stook.maximum(-1, BYTES), ValueError, "maximum: -1 does not fit uint8"),
         (lambda: BYTES.astype("i4") ** -1, ValueError, "power: -1 is a negative power"),
         (

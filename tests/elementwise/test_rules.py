@@ -106,3 +106,30 @@ def test_an_update_in_place_is_seen_by_autograd():
     assert m.tolist() == [-2, -2]
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_a_clamp_stops_the_gradient_before_a_pole():
+    x = torch.tensor([-1.0, 4.0], requires_grad=True)
+    stook.fuse(lambda x: stook.sqrt(stook.maximum(x, 0)) + stook.where(x > 0, x, 0) ** 0.5001)(
+        x
+    ).sum().backward()
+    torch.testing.assert_close(x.grad, torch.tensor([0, 0.5]), rtol=1e-3, atol=0)
+
+
+def test_forward_mode_passes_over_discrete_results():
+    x = torch.tensor([1.0, 3.0, 2.0])
+    assert torch.func.jvp(lambda x: x * stook.argmax(x), (x,), (x,))[1].equal(x)
+
+
+def test_a_broadcast_half_s_gradient_is_summed_before_it_is_rounded():
+    x = torch.ones(1, dtype=torch.bfloat16, requires_grad=True)
+    PAIR(x, torch.tensor([1001.0, -1000.0]), 0)[0].sum().backward()
+    assert x.grad.item() == 1
+
+
+def test_compiled_results_have_the_same_strides():
+    flatten = torch.compile(
+        lambda x: stook.exp(x.T).T.view(-1), backend="aot_eager", fullgraph=True
+    )
+    x = torch.rand(3, 4)
+    torch.testing.assert_close(flatten(x), x.exp().flatten())

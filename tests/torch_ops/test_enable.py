@@ -30,7 +30,7 @@ def _disabled_afterwards():
 
 @pytest.fixture
 def _every_size(tune):
-    tune(overrides, LARGE_ELEMENTS=0)
+    tune(overrides, LARGE_WORK=0)
     tune(translations, LONG_MASK=0)
 
 
@@ -187,7 +187,7 @@ def launches(function):
 
 
 def test_switching():
-    select = functools.partial(torch.ones(9, 1 << 17).index_select, 0, torch.tensor([1]))
+    select = functools.partial(torch.ones(9, 1 << 18).index_select, 0, torch.tensor([1]))
     with stook.torch.enable():
         with stook.torch.enable():
             stook.torch.disable()
@@ -196,7 +196,7 @@ def test_switching():
     assert launches(select) == 0
     stook.torch.enable()
     result = select()
-    assert result.resize_(2, 1 << 17)[0].sum() == 1 << 17
+    assert result.resize_(2, 1 << 18)[0].sum() == 1 << 18
 
 
 @pytest.mark.parametrize("shape", [(1000, 1), (1000, 100), (30, 4000)])
@@ -205,7 +205,9 @@ def test_a_small_call_is_planned_once_it_repeats_and_its_bits_do_not_change(rng,
     start, results, counts = torch.rand(4, shape[1]), [], []
     with stook.torch.enable():
         for add in (start.index_add, lambda *args: start.clone().index_add_(*args)):
-            counts += [launches(lambda add=add: results.append(add(0, ids, rows))) for _ in range(4)]
+            counts += [
+                launches(lambda add=add: results.append(add(0, ids, rows))) for _ in range(4)
+            ]
     assert (counts[0], counts[-1]) == (0, 1)
     assert all(result.equal(results[0]) for result in results)
 
@@ -245,7 +247,7 @@ def test_another_version_works_or_says_why(monkeypatch):
     renamed = translations.OPERATORS["take"]._replace(parameters="self indices")
     monkeypatch.setitem(translations.OPERATORS, "take", renamed)
     with stook.torch.enable():
-        assert launches(lambda: torch.ones(9).take(torch.zeros(1 << 17, dtype=int))) == 0
+        assert launches(lambda: torch.ones(9).take(torch.zeros(1 << 18, dtype=int))) == 0
     monkeypatch.delattr(torch.library, "get_kernel")
     with pytest.raises(RuntimeError, match=r"PyTorch 2\S+, and has changed nothing .*get_kernel"):
         stook.torch.enable()

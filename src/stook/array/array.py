@@ -14,6 +14,7 @@ from stook.array import views
 from stook.core import dlpack, intake, resident
 from stook.core.arguments import as_dtype, as_ints, as_values, check_axis, check_choice
 from stook.core.operation import NDArray, Shaped, View
+from stook.core.prepared import is_planning
 from stook.core.resident import Resident
 from stook.core.results import empty_on
 from stook.elementwise.formulas import Operators, Symbol
@@ -22,6 +23,7 @@ from stook.elementwise.joining import assign
 from stook.elementwise.mapping import apply
 from stook.indexing import keys
 from stook.indexing.at import get_at, update_at
+from stook.indexing.scattering import check_castable
 from stook.runtime.gpu.device import Device, lock
 from stook.runtime.gpu.driver import DeviceError
 from stook.runtime.gpu.registry import open_device
@@ -48,8 +50,8 @@ class Array(Resident, Operators):
     stook.Array([[ 0., -1.],
                  [ 1.,  0.]], dtype=float64, device='cpu')
 
-    Operators and keys mean what they do in NumPy. On a device they are queued and move no data;
-    only a read or write from the host does.
+    Operators and keys mean what they do in NumPy, except that one element is a view too. On a
+    device they are queued and move no data; only a read or write from the host does.
     """
 
     __slots__ = ()
@@ -133,12 +135,15 @@ class Array(Resident, Operators):
         return placed("to", np.array(self._read(), order="K"), target, is_private=True)
 
     def __getitem__(self, key: Any) -> Array:
-        if type(key) is slice and self._shape and _is_plain(key):
-            start, stop, _ = key.indices(self._shape[0])  # the mini-batch of a training loop
-            shape, offset = (max(0, stop - start), *self._shape[1:]), start * self._strides[0]
-            return resident.new(
-                self._storage, self._offset + offset, shape, self._strides, self._dtype
-            )  # type: ignore[no-any-return]
+        if type(key) is slice and self._shape and _is_plain(key):  # a training loop's mini-batch
+            start, stop, _ = key.indices(self._shape[0])
+            shape, offset = (
+                (max(0, stop - start), *self._shape[1:]),
+                self._offset + start * self._strides[0],
+            )
+            rows: Array = resident.new(self._storage, offset, shape, self._strides, self._dtype)
+            rows._ndarray = None if self._ndarray is None else self._ndarray[key]
+            return rows
         pattern, arrays = keys.split(_NAME, key, "raise")
         if arrays:
             return get_at(self, key, "raise", 0, None)  # type: ignore[no-any-return]
@@ -149,6 +154,8 @@ class Array(Resident, Operators):
         target = self if arrays else self._view(views.indexed(_NAME, self._layout, pattern))
         if hasattr(values, "dtype") and not isinstance(values, np.generic):
             values = intake.as_placed(_NAME, intake.as_array(_NAME, values))
+            if values.dtype != self._dtype:
+                check_castable(_NAME, values.dtype, self._dtype)
         else:
             values = as_values(_NAME, "the value", values, self._dtype)
         on_device = any(map(intake.is_on_device, (values, *arrays)))
@@ -166,6 +173,9 @@ class Array(Resident, Operators):
         if on_device or self._storage.device is None:
             write(target)
             return
+        if is_planning():
+            write(np.empty(target.shape, target.dtype))
+            return
         with lock:
             replaces_all = not arrays and resident.covers_storage(target)
             write(resident.on_host(target, keeps_content=not replaces_all))
@@ -175,9 +185,16 @@ class Array(Resident, Operators):
 
     def _compute(self, op: str, *operands: Any) -> Any:
         for operand in operands:
-            if operand is None or isinstance(operand, str | Symbol):
+            is_foreign_text = isinstance(operand, str) and self._dtype.kind not in "SU"
+            if operand is None or is_foreign_text or isinstance(operand, Symbol):
                 return NotImplemented
         return apply(spelling_of(op, len(operands)), operands)
+
+    def __divmod__(self, other: Any) -> tuple[Array, Array]:
+        return self // other, self % other
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(np.any(self == value))
 
     __iadd__ = _in_place("add")
     __isub__ = _in_place("subtract")
@@ -241,6 +258,9 @@ class Array(Resident, Operators):
 
     def __complex__(self) -> complex:
         return complex(self.item())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
 
     def __index__(self) -> int:
         if self._shape or self._dtype.kind not in "iu":
@@ -323,11 +343,8 @@ def placed(name: str, values: NDArray, device: Device | None, is_private: bool) 
 
 def _unpacked(arguments: tuple[Any, ...]) -> Any:
     """Both f(2, 3) and f((2, 3))."""
-    return (
-        arguments[0]
-        if len(arguments) == 1 and isinstance(arguments[0], tuple | list)
-        else arguments
-    )
+    is_sequence = len(arguments) == 1 and np.ndim(arguments[0]) == 1
+    return arguments[0] if is_sequence else arguments
 
 
 def _is_plain(key: slice) -> bool:

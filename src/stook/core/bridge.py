@@ -34,8 +34,19 @@ def apply_rules(
             inputs[slot] = tensor.to(device)  # once, for the rules too
         elif may_be_overwritten or (not is_data and tensor.is_inference()):
             inputs[slot] = tensor.clone()
-    value = _apply(call, *inputs)
+    if _is_functionalizing():  # which takes operators, and no `autograd.Function`
+        operator, arguments = custom_ops.as_operator(call, inputs)
+        value = operator(*arguments)
+    else:
+        value = _apply(call, *inputs)
     return value if out is None else tensor_calls.copy_to(name, out, value)
+
+
+def _is_functionalizing() -> bool:
+    transform = torch._C._functorch.peek_interpreter_stack()
+    return (
+        transform is not None and transform.key() == torch._C._functorch.TransformType.Functionalize
+    )
 
 
 class Rules(torch.autograd.Function):
@@ -59,7 +70,8 @@ class Rules(torch.autograd.Function):
             kept[:data] = [None] * data
         context.save_for_backward(*kept)
         context.save_for_forward(*kept)
-        if not (result.is_floating_point() or result.is_complex()):
+        context.is_discrete = not (result.is_floating_point() or result.is_complex())
+        if context.is_discrete:
             context.mark_non_differentiable(result)
 
     @staticmethod
@@ -74,7 +86,7 @@ class Rules(torch.autograd.Function):
     @staticmethod
     def jvp(context: Any, _: None, *tangents: Tensor | None) -> Tensor | None:
         call, wanted = context.call, [tangent is not None for tangent in tangents]
-        if not any(wanted):
+        if context.is_discrete or not any(wanted):
             return None
         # PyTorch turns forward mode off in here, which would hide this rule from an outer `jvp`.
         with forward_ad._set_fwd_grad_enabled(True):

@@ -60,7 +60,11 @@ def run(
     arrays, targets = ([as_resident(name, array) for array in each] for each in (operands, outs))
     device = device_calls.device_of(name, arrays[:data], arrays[data:], targets)
     assert device is not None
-    result = device_calls.run(device, spelling, options, arrays, targets, _allocator)
+    try:
+        result = device_calls.run(device, spelling, options, arrays, targets, _allocator)
+    except MemoryError:  # for working memory, which PyTorch's allocator may be holding idle
+        torch.cuda.empty_cache()
+        result = device_calls.run(device, spelling, options, arrays, targets, _allocator)
     if outs and not is_planning():
         torch.autograd.graph.increment_version(outs)
     return None if outs else result._storage.owner

@@ -20,6 +20,12 @@ from stook.core.operation import Operation, Shaped, Spelling, Tensor
 from stook.core.tensor_dtypes import to_torch
 
 _library = torch.library.Library("stook", "DEF")
+# A result's strides follow the operands', and a CUDA graph would keep our working memory.
+_TAGS = [
+    getattr(torch.Tag, t)
+    for t in ("needs_exact_strides", "cudagraph_unsafe")
+    if hasattr(torch.Tag, t)
+]
 _operators: dict[str, Any] = {}
 _records: dict[str, Any] = {"tuple": lambda *items: items}  # the named tuples met so far
 _lock = threading.Lock()
@@ -81,12 +87,20 @@ def _define(name: str, operation: Operation[Any], arity: int) -> Any:
         given = tuple(tuple(operand.shape) for operand in operands)
         if given != shapes:
             raise ValueError(f"{call.name}: this was traced for shapes {shapes}, not {given}")
-        return call.run(operands).contiguous()  # as `fake` has promised
+        return call.run(operands)
 
     def fake(*arguments: Any) -> Tensor:
         call, operands, _ = unpack(arguments)
         result: Shaped = operation.result(call.parameters, list(map(tensors.shaped, operands)))
-        return tensors.leading(operands).new_empty(result.shape, dtype=to_torch(result.dtype))
+        model, dtype = tensors.leading(operands), to_torch(result.dtype)
+        order = None
+        if not all(operand.is_contiguous() for operand in operands):
+            order = operation.order(
+                call.parameters, [tensors.view_of(name, 0, t) for t in operands]
+            )
+        if order is None:
+            return model.new_empty(result.shape, dtype=dtype)
+        return torch.empty_permuted(result.shape, order, dtype=dtype, device=model.device)
 
     def differentiate(*arguments: Any) -> Tensor:
         call, operands, shapes = unpack(arguments)
@@ -101,7 +115,7 @@ def _define(name: str, operation: Operation[Any], arity: int) -> Any:
         return call.batch(operands, axes[:arity], info.batch_size), 0
 
     operands = ", ".join(f"Tensor operand{i}" for i in range(arity))
-    _library.define(f"{name}({operands}, SymInt[] numbers, str form) -> Tensor")
+    _library.define(f"{name}({operands}, SymInt[] numbers, str form) -> Tensor", tags=_TAGS)
     _library.impl(name, run, "CPU")
     _library.impl(name, run, "CUDA")
     _library.impl(name, differentiate, "Autograd")

@@ -83,7 +83,9 @@ def as_operands(spelling: Spelling, values: Sequence[Any]) -> list[Array]:
 
 
 def as_placed(name: str, array: Array) -> NDArray | Resident:
-    """An array from `as_array` that is not to be seen as a tensor."""
+    """An array from `as_array` that is not to be seen as a tensor. A host scalar is an ndarray."""
+    if isinstance(array, Resident) and not array.shape and array._storage.device is None:
+        return as_host(name, array)
     return cuda_tensors().as_resident(name, array) if is_tensor(array) else array  # type: ignore[no-any-return]
 
 

@@ -166,7 +166,7 @@ class Formation(NamedTuple):
         line_work: int,
         target: Target,
     ) -> Step:
-        """`loops` has at least one loop, and is merged."""
+        """The last of `loops` is at least as long as the one that the formation was chosen for."""
         lines = math.prod(loop.extent for loop in loops)
         work = lines * line_work
         per_task = max(1, task_work(work) // line_work)
@@ -179,11 +179,12 @@ class Formation(NamedTuple):
             )
         if self.is_along:
             crew, groups = (
-                Along(tuple(loops), lines, per_task, Fixed(self.size)),
+                Along(tuple(merge(loops) or loops[:1]), lines, per_task, Fixed(self.size)),
                 ceil_div(lines, per_task),
             )
         else:
             *outer, inner = loops
+            assert inner.extent >= self.size
             tiling = Tiling.in_order(
                 lines // inner.extent, inner.extent, max(per_task, self.size), self.size
             )

@@ -48,7 +48,11 @@ def derivative(
             changes[number] = graph.convert(given, node.dtype)
         args, result = [Symbol(graph, arg) for arg in node.args], Symbol(graph, number)
         terms = [
-            _term(graph, node.op, node.dtype, place, args, result, changes[arg])
+            _guarded(
+                node.op,
+                _term(graph, node.op, node.dtype, place, args, result, changes[arg]),
+                changes[arg],
+            )
             for place, arg in enumerate(node.args)
             if arg in changes and node.op != "floor_divide"
         ]
@@ -63,6 +67,13 @@ def derivative(
         for node in found.nodes
     ]
     return found._replace(nodes=tuple(nodes)), slots[:-1]
+
+
+def _guarded(op: str, term: Symbol, change: Symbol) -> Symbol:
+    """A change that `where` or `maximum` has stopped stays stopped, even at a pole."""
+    if op not in ("divide", "log", "sqrt", "power"):
+        return term
+    return term.graph.call("where", (change == 0) & (term != term), 0, term)
 
 
 def _term(

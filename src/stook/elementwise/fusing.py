@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import itertools
 import weakref
 from collections.abc import Callable
@@ -44,6 +43,8 @@ class _Recording(Graph):
     def number_of(self, value: Any) -> int:
         if isinstance(value, Symbol) and value.graph is self:
             return value.number
+        if type(value) is np.ndarray and value.ndim == 0:  # such as stook.sqrt(2)
+            value = value.item()
         if not isinstance(value, int | float | complex | np.generic):
             raise TypeError(
                 f"fuse: a fused function met a {type(value).__name__}; it may use only its "
@@ -67,28 +68,25 @@ class Fused:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._traces = function, dict[int, _Trace]()
+        self._function, self._traces = function, dict[tuple[int, str], _Trace]()
         self._token = str(next(self._tokens))  # which torch.compile can pass on, unlike `self`
         self._all[self._token] = self
 
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        if kwargs:
-            bound = inspect.signature(self._function).bind(*args, **kwargs)
-            bound.apply_defaults()
-            if bound.kwargs:
-                raise TypeError(f"fuse: {', '.join(bound.kwargs)} cannot be passed by position")
-            args = bound.args
-        if any(type(arg) is Symbol for arg in args):
-            return self._function(*args)
-        return _run(*args, token=self._token, out=out)
+        values = (*args, *kwargs.values())
+        if any(type(value) is Symbol for value in values):
+            return self._function(*args, **kwargs)
+        return _run(*values, token=self._token, keywords=" ".join(kwargs), out=out)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return fuse, (self._function,)
 
-    def trace(self, arguments: int) -> _Trace:
-        if arguments not in self._traces:
-            graph = _Recording(arguments)
-            returned = self._function(*graph.arguments)
+    def trace(self, arguments: int, keywords: str) -> _Trace:
+        """The last of the arguments have the names in `keywords`."""
+        if (arguments, keywords) not in self._traces:
+            graph, names = _Recording(arguments), keywords.split()
+            args, named = graph.arguments[: arguments - len(names)], graph.arguments[::-1]
+            returned = self._function(*args, **dict(zip(names[::-1], named, strict=False)))
             is_tuple = isinstance(returned, tuple | list)
             results = [graph.number_of(value) for value in (returned if is_tuple else [returned])]
             if not 0 < len(results) <= MAX_RESULTS or not arguments:
@@ -99,13 +97,15 @@ class Fused:
                 spelling_for("fuse", graph.formula(each)) for each in (results, *zip(results))
             )
             numbers = tuple(graph.numbers.values())
-            self._traces[arguments] = _Trace(together, tuple(apart) if is_tuple else None, numbers)
-        return self._traces[arguments]
+            self._traces[arguments, keywords] = _Trace(
+                together, tuple(apart) if is_tuple else None, numbers
+            )
+        return self._traces[arguments, keywords]
 
 
 @public
-def _run(*args: Any, token: str, out: Any) -> Any:
-    together, apart, numbers = Fused._all[token].trace(len(args))
+def _run(*args: Any, token: str, keywords: str, out: Any) -> Any:
+    together, apart, numbers = Fused._all[token].trace(len(args), keywords)
     if apart is None:
         return apply(together, (*args, *numbers), out)
     if out is not None and not (isinstance(out, tuple | list) and len(out) == len(apart)):

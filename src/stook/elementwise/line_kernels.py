@@ -56,47 +56,38 @@ class Job(NamedTuple):
 
 def plan_reduction(job: Reducing, scratch: Scratch, target: Target) -> list[Step]:
     """In passes: each reduces one loop, or parts of it, and leaves the rest to the next."""
-    x, out = job.x, job.out
-    reduced = [axis for axis in x.order if x.shape[axis] != out.shape[axis]]
-    *later, line = merge(Loop(x.shape[a], (x.strides[a],)) for a in reduced) or [Loop(1, (0,))]
-    kept = [axis for axis in x.order if axis not in reduced]
-    others = [*later, *(Loop(x.shape[axis], (x.strides[axis],)) for axis in kept)]
-    order = sorted(
-        range(len(others)), key=lambda i: (others[i].extent > 1, -abs(others[i].strides[0]))
-    )
-    formation = Formation.of(
-        line, merge(others[i] for i in order)[-1:], x.dtype.itemsize, job.reduction.type, target
-    )
-    parts = ceil_div(line.extent, formation.share) if line.extent > 2 * formation.share else 1
-    share = formation.share if parts > 1 else line.extent
-
-    rest, strides = None, [0] * (1 + len(later)) + [out.strides[axis] for axis in kept]
-    if parts > 1 or later:
-        shape = (parts, *(loop.extent for loop in others))
-        buffer = scratch.array(shape, dtype := dtype_holding(job.reduction.type)).buffer
-        totals = View.dense(buffer, shape, dtype, (0, *(1 + i for i in order)))
-        final = View(
-            out.buffer, (1,) * (1 + len(later)) + shape[1 + len(later) :], tuple(strides), out.dtype
-        )
-        rest, out, strides = (
-            Reducing(totals, final, job.reduction, divisor=job.divisor),
-            totals,
-            list(totals.strides),
-        )
-    references = [0] * len(later) + [job.reference.strides[a] if job.reference else 0 for a in kept]
-    loops = [
-        Loop(others[i].extent, (others[i].strides[0], strides[1 + i], references[i], 0))
-        for i in order
+    x, out, rest = job.x, job.out, None
+    references = job.reference.strides if job.reference else [0] * len(x.shape)
+    loops = {
+        a: Loop(n, (x.strides[a], 0, 0, 0)) for a, n in enumerate(x.shape) if n != out.shape[a]
+    }
+    *later, line = merge(loops[a] for a in x.order if a in loops) or [Loop(1, (0, 0, 0, 0))]
+    kept = [
+        Loop(size, (x.strides[axis], out.strides[axis], references[axis], 0))
+        for axis, size in enumerate(x.shape)
+        if axis not in loops
     ]
-    loops = [Loop(parts, (0, strides[0], 0, share)), *merge(loops)]
-    loops = loops[parts == 1 and len(loops) > 1 :]
-    if not formation.is_along and len(loops) == 1 and parts > 1:
-        loops.append(Loop(1, (0, 0, 0, 0)))
-    line = Loop(line.extent, (line.strides[0], 0, 0, 0))
-    streams = _streams([x, out, job.reference], line, loops, formation, target)
+    others = sorted([*later, *kept], key=lambda loop: -abs(loop.strides[X]))
+    formation = Formation.of(line, merge(others), x.dtype.itemsize, job.reduction.type, target)
+    parts = ceil_div(line.extent, formation.share) if line.extent > 2 * formation.share else 1
+    share, across_parts = formation.share if parts > 1 else line.extent, []
+    if parts > 1 or later:
+        # These totals are dense, so loops merge at least as far as the formation has counted on.
+        shape = (parts, *(loop.extent for loop in others))
+        totals = scratch.array(shape, dtype_holding(job.reduction.type))
+        strides = (0, *(loop.strides[OUT] for loop in others))
+        sizes = (1, *(1 if any(loop is each for each in later) else loop.extent for loop in others))
+        rest = Reducing(
+            totals, View(out.buffer, sizes, strides, out.dtype), job.reduction, divisor=job.divisor
+        )
+        out, across_parts = totals, [Loop(parts, (0, totals.strides[0], 0, share))]
+        pairs = zip(others, totals.strides[1:], strict=True)
+        others = [Loop(n, (own[X], stride, *own[REFERENCE:])) for (n, own), stride in pairs]
+    lines = [*across_parts, *(merge(others) or [Loop(1, (0, 0, 0, 0))])]
+    streams = _streams([x, out, job.reference], line, lines, formation, target)
     task = Job(*streams, line, share, job.reduction, job.form, None if rest else job.divisor)
     line_work = share * (x.dtype.itemsize + _EXP_WORK * (job.form == "exp")) + _LINE_WORK
-    step = formation.step(reduce_lines, task, loops, line_work, target)
+    step = formation.step(reduce_lines, task, lines, line_work, target)
     return [step, *plan_reduction(rest, scratch, target)] if rest else [step]
 
 

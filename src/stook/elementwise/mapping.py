@@ -12,7 +12,7 @@ import numpy as np
 from numpy import ndarray
 
 from stook.core import intake
-from stook.core.arguments import broadcast
+from stook.core.arguments import broadcast, is_one
 from stook.core.dispatch import invoke
 from stook.core.operation import (
     Array,
@@ -34,6 +34,7 @@ from stook.elementwise.derivatives import derivative
 from stook.elementwise.formulas import Formula, Node
 from stook.elementwise.map_kernels import plan_map
 from stook.elementwise.promotion import (
+    HUGE_INT,
     NUMPY,
     NUMPY_SCALAR,
     Hint,
@@ -100,8 +101,14 @@ class Map(Operation[Formula]):
             zip(saved.shapes, saved.wanted, strict=True)
         ):
             rule = _complex_gradient if is_complex else _change
-            spread = rule(formula, saved, slot, gradient, dtype) if is_wanted else None
-            found.append(None if spread is None else unbroadcast(spread, shape))
+            is_summed = dtype.itemsize < 4 and (
+                len(shape) < gradient.ndim or any(map(is_one, shape))
+            )
+            wide = np.dtype(np.float32) if is_summed else dtype
+            spread = rule(formula, saved, slot, gradient, wide) if is_wanted else None
+            found.append(
+                None if spread is None else intake.astype(unbroadcast(spread, shape), dtype)
+            )
         return found
 
     def batch(
@@ -237,8 +244,9 @@ def _python_scalar(value: Any) -> tuple[Array, Hint]:
     dtype: DType = _SCALAR_DTYPES[type(value)]
     if type(value) is int and not -(2**63) <= value < 2**63:
         if not 0 < value < 2**64:
-            return _python_scalar(
-                float(value) if value.bit_length() < 1024 else math.inf * (1 if value > 0 else -1)
+            as_float = (
+                float(value) if value.bit_length() < 1024 else math.inf if value > 0 else -math.inf
             )
+            return np.array(as_float), HUGE_INT
         dtype = np.dtype(np.uint64)
     return np.array(value, dtype), hint_for(value)

@@ -37,6 +37,7 @@ class Hint(NamedTuple):
 
 
 _FLOAT = Hint(PYTHON_SCALAR)
+HUGE_INT = Hint(PYTHON_SCALAR, 1 << 64)  # it is held as a float
 _EXPONENTS = (0.5, 2, 3)
 
 
@@ -162,7 +163,12 @@ class _Promotion:
             check_numeric(self.name, dtype := dtype_named(node.dtype))
             return self.add(op, args, dtype, max(strength, ZERO_AXES))
         condition = [self.convert(args.pop(0), np.dtype(bool), strength)] if op == "where" else []
+        for huge in (arg for arg in args if arg.hint == HUGE_INT and op != "divide"):
+            if all(arg is huge or category(arg.dtype) <= INTEGER for arg in args):
+                raise UnfitError("does not fit 64 bits", huge.slot)
         dtype = _promote(args, self.rules)
+        if op == "power" and strength == PYTHON_SCALAR and args[1].hint.exponent is None:
+            dtype = np.result_type(dtype, np.float64)  # Python's would not wrap, nor round to 0
         if condition and self.rules != NUMPY and max(a.hint.strength for a in args) <= NUMPY_SCALAR:
             dtype = dtype_named(self.rules) if category(dtype) == FLOATING else dtype
         dtype = self._working_dtype(op, dtype)

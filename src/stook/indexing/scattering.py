@@ -93,7 +93,7 @@ def write(
         if updates.ndim and intake.is_on_device(x):  # a list is on no device of its own
             updates = intake.like(name, intake.as_array(name, x), updates)
     elif (given := intake.dtype_of(name, array := intake.as_array(name, updates))) != dtype:
-        _check_castable(name, given, dtype)
+        check_castable(name, given, dtype)
         if not _kernel_converts(given, dtype, reduce):
             updates = intake.astype(array, dtype)
     return invoke(spelling, options, (x, updates, *indices), out)
@@ -124,7 +124,7 @@ def check_reducible(name: str, reduce: str, dtype: DType) -> None:
         raise TypeError(f"{name}: {reduce} needs floating-point values, not {dtype}")
 
 
-def _check_castable(name: str, given: DType, wanted: DType) -> None:
+def check_castable(name: str, given: DType, wanted: DType) -> None:
     source, target = Element.find(given), Element.find(wanted)
     if source and target:
         narrower = _GENERALITY[source.kind] <= _GENERALITY[target.kind]

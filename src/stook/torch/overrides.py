@@ -21,7 +21,8 @@ from stook.torch.translations import Operator
 
 # Planning takes about as long as PyTorch takes for this many elements. A smaller call is planned
 # only once its shapes have come up a few times, and then costs less than handing it back.
-LARGE_ELEMENTS = 1 << 17
+LARGE_WORK = 1 << 18
+_INDEX_WORK = 7  # it takes as long over an index as over this many elements
 SIGHTINGS = 3
 _MAX_SIGHTED = 4096
 
@@ -75,38 +76,30 @@ def kernel_for(name: str, operator: Operator) -> Callable[..., Tensor] | None:
 
 def _consider(key: Hashable, operator: Operator, options: Any, tensors: Sequence[Tensor]) -> Any:
     """A plan, or `_THEIRS`."""
-    sightings = _sighted.pop(key, 0) + 1
-    # A guess, since translating would cost a small call of a new shape more than its kernel does.
-    if sightings < SIGHTINGS and _likely_elements(tensors) < LARGE_ELEMENTS:
-        return _not_yet(key, sightings)
+    sightings, is_large = _sighted.pop(key, 0) + 1, _likely_work(tensors) >= LARGE_WORK
+    if not is_large and sightings < SIGHTINGS:
+        if len(_sighted) >= _MAX_SIGHTED:
+            _sighted.clear()
+        _sighted[key] = sightings
+        return _THEIRS
     views = [view_of("", slot, tensor) for slot, tensor in enumerate(tensors)]
-    translation = operator.translate(*options, *views) if all(map(_suits_us, views)) else None
+    found = operator.translate(*options, *views) if all(map(_suits_us, views)) else None
     call: Any = _THEIRS
-    if translation is not None and not (operator.in_place and overlaps_itself(views[0])):
-        how = translation.parameters
-        is_large = (
-            math.prod((how if isinstance(how, Access) else how.access).shape) >= LARGE_ELEMENTS
-        )
-        if not is_large and sightings < SIGHTINGS:
-            return _not_yet(key, sightings)
-        if is_large or _has_their_bits(how, translation.operands):
-            call = _plan(how, translation.operands, views, operator.in_place)
+    if found is not None and (is_large or _has_their_bits(*found)):
+        call = _plan(*found, views, operator.in_place)
     remember(key, call)
     return call
 
 
-def _likely_elements(tensors: Sequence[Tensor]) -> int:
-    """Of the selection: the last tensor is an index, which most often selects rows."""
+def _likely_work(tensors: Sequence[Tensor]) -> int:
+    """A guess, since translating would cost a small call more than its kernel does.
+
+    The last tensor is an index, which most often selects rows or elements.
+    """
     x, index = tensors[0], tensors[-1]
-    row = math.prod(x.shape[1:]) if index.ndim < x.ndim or index.shape[1:] != x.shape[1:] else 1
-    return int(max(index.numel() * row, tensors[1].numel()))
-
-
-def _not_yet(key: Hashable, sightings: int) -> Any:
-    if len(_sighted) >= _MAX_SIGHTED:
-        _sighted.clear()
-    _sighted[key] = sightings
-    return _THEIRS
+    row = math.prod(x.shape[1:]) if index.ndim < x.ndim else 1
+    distinct = math.prod(n for n, stride in zip(index.shape, index.stride(), strict=True) if stride)
+    return int(max(index.numel() * row, tensors[1].numel()) + distinct * _INDEX_WORK)
 
 
 def _suits_us(view: View) -> bool:
@@ -127,6 +120,8 @@ def _plan(
 ) -> Any:
     x, spelling = views[0], _GATHER if isinstance(how, Access) else _SCATTER
     outs = [x._replace(buffer=Buffer(len(views)))] * in_place
+    if in_place and overlaps_itself(x):
+        return _THEIRS
     try:
         call = prepare(spelling, (how,), operands, tensor_memory.allocator, outs, in_place)
     except (MemoryError, ValueError):  # for PyTorch to say in its own way

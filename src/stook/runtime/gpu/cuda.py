@@ -16,7 +16,7 @@ import numpy as np
 
 from stook.codegen.c_dialects import CUDA
 from stook.runtime.gpu import nvrtc
-from stook.runtime.gpu.driver import Bytes, DeviceError, Driver, Properties
+from stook.runtime.gpu.driver import STAGED_BYTES, Bytes, DeviceError, Driver, Properties
 
 from cuda.bindings import driver as cu  # isort: skip  (`nvrtc` says what to install)
 
@@ -81,8 +81,13 @@ class CudaDriver(Driver):
         self._call(cu.cuMemFree, memory)
 
     def upload(self, memory: int, source: Bytes) -> None:
-        # From pageable memory, this returns once the driver has taken its copy.
+        # From pageable memory this returns once the driver has taken its copy. A caller's may be
+        # pinned, and would be read later.
+        is_small = source.size <= STAGED_BYTES
+        source = source.copy() if is_small else source
         self._call(cu.cuMemcpyHtoDAsync, memory, source.ctypes.data, source.size, self._stream)
+        if not is_small:
+            self._call(cu.cuStreamSynchronize, self._stream)
 
     def download(self, target: Bytes, memory: int) -> None:
         self._call(cu.cuMemcpyDtoHAsync, target.ctypes.data, memory, target.size, self._stream)

@@ -12,6 +12,7 @@ import numpy as np
 from stook.codegen.c_dialects import Dialect
 
 Bytes: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]  # contiguous
+STAGED_BYTES = 1 << 20  # a larger upload is worth waiting for, to spare a second copy
 
 
 class DeviceError(RuntimeError):

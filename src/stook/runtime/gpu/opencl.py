@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from stook.codegen.c_dialects import OPENCL
-from stook.runtime.gpu.driver import Bytes, DeviceError, Driver, Properties
+from stook.runtime.gpu.driver import STAGED_BYTES, Bytes, DeviceError, Driver, Properties
 
 try:
     import pyopencl as cl
@@ -18,7 +18,6 @@ except ImportError:
 ADVICE = "install your GPU's OpenCL driver, or PoCL for the CPU (Debian: pocl-opencl-icd)"
 # The public method first tries other types, at 14 us for the exceptions.
 _set_bytes = getattr(cl.Kernel, "_set_arg_buf", cl.Kernel.set_arg)
-_STAGED_BYTES = 1 << 20  # a larger upload is worth waiting for, to spare the second copy
 
 
 def find_drivers() -> Iterator[Driver]:
@@ -74,7 +73,7 @@ class OpenCLDriver(Driver):
         # A blocking write would wait for the whole queue. A new buffer takes its copy at once.
         flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
         try:
-            if source.size <= _STAGED_BYTES:
+            if source.size <= STAGED_BYTES:
                 staged = cl.Buffer(self.context, flags, hostbuf=source)
                 cl.enqueue_copy(self._queue, memory, staged, byte_count=source.size)
             else:
