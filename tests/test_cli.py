@@ -4,6 +4,7 @@ import pytest
 
 from stook.bench import harness
 from stook.cli import main
+from tests import devices
 from tests.processes import run_python
 
 
@@ -27,7 +28,7 @@ def test_the_quick_benchmark_reports_every_group(tmp_path, capsys):
     assert "[bold]$x^$: 3 rows" in printed
     assert "Which spelling wins" in printed
     assert files[1].read_bytes().startswith(b"\x89PNG")
-    assert [len(suite["groups"]) for suite in report["suites"].values()] == [3, 5, 3]
+    assert [len(suite["groups"]) for suite in report["suites"].values()] == [3, 5, 3, 3]
     case = report["suites"]["gather"]["groups"][0]["cases"][-1]
     assert case["ratio"] == case["seconds"][case["fastest_peer"]] / case["seconds"]["stook"]
     assert "torch.index_select" in case["with_out"]["seconds"]
@@ -50,6 +51,7 @@ def test_peers_that_are_not_installed_are_named():
         (["nothing"], "there is no suite 'nothing'"),
         (["--only", "nothing"], "no case has 'nothing'"),
         (["--matrix", "missing.mtx"], "cannot read missing.mtx: No such file"),
+        (["--device", "tpu"], "device is 'tpu'"),
         (["--json", "missing/out.json"], "cannot write missing/out.json"),
         (["--plot", "out.doc"], "its suffix must be one of"),
     ],
@@ -57,3 +59,9 @@ def test_peers_that_are_not_installed_are_named():
 def test_mistakes_are_named_before_any_timing(capsys, arguments, message):
     assert main(["bench", *arguments]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_suite_runs_on_a_device(capsys):
+    gpu = devices.require("opencl")
+    assert main(["bench", "gather", "scatter", "--quick", "--device", gpu, "--only", "pad"]) == 0
+    assert f"stook on {gpu}: " in capsys.readouterr().out

@@ -12,6 +12,7 @@ import numpy as np
 
 import stook
 from stook.core.operation import NDArray
+from stook.runtime.gpu import registry
 
 TRUSTED = "promise_in_bounds"  # JAX's fastest mode: it checks nothing
 
@@ -28,7 +29,7 @@ class Peers:
         self.torch, self.jax = self.load("torch"), self.load("jax")
         if self.torch:
             self.torch.set_num_threads(threads)
-        self.device = stook.empty(0, device=device).device
+        self.device = getattr(registry.open_device("bench", device), "name", "cpu")
         self.on_cuda = bool(
             device.startswith("cuda") and self.torch and self.torch.cuda.is_available()
         )
