@@ -1,13 +1,14 @@
 PYTHON ?= python3
+SOAK_MINUTES ?= 30
 VENV := .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/pytest -q -n 2
+PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 # What depends on the instruction set runs again on each narrower one that this processor has.
 KERNEL_TESTS := tests/ir tests/primitives tests/indexing tests/conformance/test_elementwise.py \
 	tests/conformance/test_reductions.py --ignore tests/indexing/test_rules.py
 NARROWER := from stook.runtime.cpu.targets import runnable_isas; print(*runnable_isas()[1:])
 
-.PHONY: demo test lint format bench develop
+.PHONY: demo test soak lint format bench develop
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/stook bench --quick
@@ -17,6 +18,13 @@ test: develop
 	$(PYTEST)
 	@for isa in $$($(BIN)/python -c '$(NARROWER)'); do \
 		echo STOOK_CPU=$$isa; STOOK_CPU=$$isa STOOK_TEST_DEVICES=cpu $(PYTEST) $(KERNEL_TESTS) || exit; \
+	done
+
+# The seeded tests again and again, each time with a new seed, until SOAK_MINUTES have passed.
+soak: develop
+	@end=$$(($$(date +%s) + 60 * $(SOAK_MINUTES))); while [ $$(date +%s) -lt $$end ]; do \
+		seed=$$(date +%s); echo STOOK_TEST_SEED=$$seed; \
+		STOOK_TEST_SEED=$$seed $(PYTEST) -m seeded || exit; \
 	done
 
 lint: develop

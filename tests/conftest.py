@@ -24,6 +24,13 @@ def pytest_configure(config):
         devices.why_missing("cuda")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "rng" in item.fixturenames:
+            item.add_marker("seeded")
+
+
 @pytest.fixture(params=devices.NAMES)
 def device(request):
     """Each back end in turn. No failure may be left behind on it."""

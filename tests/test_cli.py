@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from stook.bench import harness
+from stook.bench import gather, harness
 from stook.cli import main
 from tests import devices
 from tests.processes import run_python
@@ -11,6 +11,7 @@ from tests.processes import run_python
 @pytest.fixture(autouse=True)
 def _short_turns(monkeypatch):
     monkeypatch.setattr(harness, "_TURN_SECONDS", 1e-4)
+    monkeypatch.setattr(harness, "_ROUNDS", (1, 1))
     monkeypatch.setenv("NPROC", "")  # restores what `Peers` sets
 
 
@@ -19,7 +20,9 @@ def test_info(capsys, isa):
     assert isa in capsys.readouterr().out
 
 
-def test_the_quick_benchmark_reports_every_group(tmp_path, capsys):
+def test_the_quick_benchmark_reports_every_group(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(gather, "QUICK_GRID", [(10, 10, 10, 10)])
+    monkeypatch.setattr(gather, "LARGE_OUTPUT_BYTES", 4000)
     graph, files = tmp_path / "[bold]$x^$.txt", [tmp_path / "out.json", tmp_path / "out.png"]
     graph.write_text("0 1\n1 2\n2 0\n")
     arguments = ["bench", "--quick", "--matrix", graph, "--json", files[0], "--plot", files[1]]

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from stook.core import custom_ops, tensor_calls, tensors
 from stook.core.custom_ops import Call
 from stook.core.operation import Array, Saved, Spelling, Tensor
-from stook.core.prepared import check_out, lower
+from stook.core.prepared import check_out, lower_once
 
 
 def apply_rules(
@@ -22,7 +22,8 @@ def apply_rules(
     if torch._C._is_tracing():
         raise RuntimeError(f"{name}: torch.jit.trace is not supported; use torch.compile")
     inputs = [tensors.as_tensor(name, operand) for operand in operands]
-    parameters, (result,) = lower(spelling, options, [tensors.shaped(tensor) for tensor in inputs])
+    shaped = tuple([tensors.shaped(tensor) for tensor in inputs])
+    parameters, (result,) = lower_once(spelling, options, shaped)
     call, device = Call(name, operation, parameters), tensors.leading(inputs).device
     if out is not None:
         check_out(name, tensors.shaped(out), result)

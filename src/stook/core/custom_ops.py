@@ -27,7 +27,7 @@ _TAGS = [
     if hasattr(torch.Tag, t)
 ]
 _operators: dict[str, Any] = {}
-_records: dict[str, Any] = {"tuple": lambda *items: items}  # the named tuples met so far
+_records: dict[str, Any] = {"builtins.tuple": lambda *items: items}  # those met so far
 _lock = threading.Lock()
 _differentiable: list[Callable[..., Tensor]] = []
 
@@ -134,8 +134,9 @@ _parse = functools.lru_cache(1024)(json.loads)
 
 def _encode(node: Any, numbers: list[int]) -> Any:
     if isinstance(node, tuple):
-        _records.setdefault(type(node).__name__, type(node))
-        return [type(node).__name__, *[_encode(item, numbers) for item in node]]
+        name = f"{type(node).__module__}.{type(node).__name__}"
+        _records.setdefault(name, type(node))
+        return [name, *[_encode(item, numbers) for item in node]]
     if node is None or isinstance(node, bool | str):
         return node
     numbers.append(node)

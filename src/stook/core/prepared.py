@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import threading
@@ -85,6 +86,19 @@ def lower(
     return parameters, results
 
 
+def lower_once(
+    spelling: Spelling, options: tuple[Any, ...], shaped: tuple[Shaped, ...]
+) -> tuple[Any, Sequence[Shaped]]:
+    """`lower`, cached. Symbolic sizes cannot be hashed, and are lowered anew."""
+    key = ["lowered", spelling, options, shaped]
+    lowered: tuple[Any, Sequence[Shaped]] | None = look_up(key)
+    if lowered is None:
+        lowered = lower(spelling, options, shaped)
+        with contextlib.suppress(TypeError):
+            remember(tuple(key), lowered)
+    return lowered
+
+
 def prepare(
     spelling: Spelling,
     options: tuple[Any, ...],
@@ -95,9 +109,8 @@ def prepare(
     device: Device | None = None,
 ) -> Prepared:
     name, operation = spelling.name, spelling.operation
-    parameters, (result, *_) = lower(
-        spelling, options, [Shaped(v.shape, v.dtype) for v in operands]
-    )
+    shaped = [Shaped(view.shape, view.dtype) for view in operands]
+    parameters, (result, *_) = lower(spelling, options, shaped)
     order = None if outs else operation.order(parameters, operands)
     results = outs or [View.dense(Buffer(len(operands)), *result, order)]
     if not outs:

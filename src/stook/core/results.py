@@ -7,7 +7,7 @@ from typing import Any
 
 from stook.core import intake, ndarrays, resident
 from stook.core.operation import Array, Shape, Shaped, Spelling, View
-from stook.core.prepared import check_fits, look_up, lower, remember
+from stook.core.prepared import check_fits, look_up, lower_once, remember
 from stook.core.resident import Resident
 from stook.ir import Buffer
 from stook.runtime.gpu.device import Device, lock
@@ -54,11 +54,7 @@ def new_results(
     """Room for all the results of a call, on arrays from `intake.as_array`."""
     name, data = spelling.name, operands[: spelling.operation.data_operands]
     shaped = tuple(Shaped(tuple(array.shape), intake.dtype_of(name, array)) for array in operands)
-    key = ["results", spelling, options, shaped]
-    results: Sequence[Shaped] | None = look_up(key)
-    if results is None:
-        _, results = lower(spelling, options, shaped)
-        remember(tuple(key), results)
+    _, results = lower_once(spelling, options, shaped)
     model = max(
         data, key=lambda a: (intake.is_tensor(a), intake.is_on_device(a), isinstance(a, Resident))
     )

@@ -5,23 +5,19 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
-import os
-import threading
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stook.codegen.llvm import print_llvm
 from stook.ir import Function, Kernel, Target
 from stook.runtime import disk_cache
+from stook.runtime.cpu.llvm_library import llvm, lock
 from stook.runtime.cpu.targets import host_target
 
 # Kernels spell out their own vectors and unrolling; LLVM's would only cost compile time.
 _PASSES = {"loop_vectorization": False, "slp_vectorization": False, "loop_unrolling": False}
 _SPEED_LEVEL = 2
-
-# LLVM is not thread-safe, and a child must not inherit it halfway through a job.
-lock = threading.RLock()
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 _addresses: dict[Kernel, int] = {}
 _library_ids = itertools.count()
@@ -41,11 +37,9 @@ def kernel_address(kernel: Kernel) -> int:
 def load(functions: Sequence[Function], imports: Mapping[str, int] | None = None) -> list[int]:
     """The addresses of `functions`, valid for the life of the process."""
     global compilations
-    import llvmlite
-
     target = host_target()
     source = print_llvm(functions, target)
-    versions = (llvmlite.__version__, _llvm().llvm_version_info)
+    versions = (llvm().llvm_version_info, sys.modules["llvmlite"].__version__)
     name = disk_cache.entry_name(source, repr((target, versions, _PASSES, _SPEED_LEVEL)))
     with lock:
         code = disk_cache.load(name)
@@ -53,7 +47,7 @@ def load(functions: Sequence[Function], imports: Mapping[str, int] | None = None
             code = _machine(target).emit_object(_optimise(source, target))
             compilations += 1
             disk_cache.store(name, code)
-        library = _llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
+        library = llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
         for symbol, address in (imports or {}).items():
             library.import_symbol(symbol, address)
         for function in functions:
@@ -76,30 +70,21 @@ def keep_forever(thing: Any) -> Any:
 
 
 def _optimise(source: str, target: Target) -> Any:
-    llvm, machine = _llvm(), _machine(target)
-    module = llvm.parse_assembly(source)
+    machine = _machine(target)
+    module = llvm().parse_assembly(source)
     module.data_layout = str(machine.target_data)
     module.verify()
-    options = llvm.create_pipeline_tuning_options(speed_level=_SPEED_LEVEL)
+    options = llvm().create_pipeline_tuning_options(speed_level=_SPEED_LEVEL)
     for option, enabled in _PASSES.items():
         setattr(options, option, enabled)
-    passes = llvm.create_pass_builder(machine, options)
+    passes = llvm().create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
     return module
 
 
 @functools.cache
-def _llvm() -> Any:
-    import llvmlite.binding as llvm
-
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    return llvm
-
-
-@functools.cache
 def _machine(target: Target) -> Any:
-    family = _llvm().Target.from_triple(target.triple)
+    family = llvm().Target.from_triple(target.triple)
     return family.create_target_machine(
         target.cpu, target.features, opt=_SPEED_LEVEL, reloc="pic", codemodel="small"
     )
@@ -108,4 +93,4 @@ def _machine(target: Target) -> Any:
 @functools.cache
 def _linker() -> Any:
     # ORC, because it raises on a missing symbol or a cut object, where MCJIT crashes.
-    return keep_forever(_llvm().create_lljit_compiler())
+    return keep_forever(llvm().create_lljit_compiler())

@@ -7,6 +7,7 @@ import functools
 import os
 
 from stook.ir import Target
+from stook.runtime.cpu.llvm_library import llvm
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
@@ -22,12 +23,10 @@ PORTABLE = {
 
 def runnable_isas() -> list[str]:
     """The instruction sets that this processor has, widest first."""
-    import llvmlite.binding as llvm
-
-    triple = llvm.get_process_triple()
+    triple = llvm().get_process_triple()
     if not triple.startswith("x86_64"):
         return ["neon" if triple.startswith(("aarch64", "arm64")) else "baseline"]
-    features = llvm.get_host_cpu_features()
+    features = llvm().get_host_cpu_features()
     levels = (("avx512", _AVX512), ("avx2", _AVX2), ("baseline", ()))
     return [isa for isa, needs in levels if all(features.get(name) for name in needs)]
 
@@ -35,15 +34,13 @@ def runnable_isas() -> list[str]:
 @functools.cache
 def host_target() -> Target:
     """This processor, or the narrower instruction set that `STOOK_CPU` names."""
-    import llvmlite.binding as llvm
-
     runnable = runnable_isas()
     isa = os.environ.get("STOOK_CPU", "").strip().lower() or runnable[0]
     if isa not in runnable:
         raise ValueError(f"STOOK_CPU is {isa!r}, but this processor runs {', '.join(runnable)}")
     cpu, features = PORTABLE[isa].cpu, ""
     if isa == runnable[0]:
-        cpu = llvm.get_host_cpu_name()
+        cpu = llvm().get_host_cpu_name()
         with contextlib.suppress(RuntimeError):  # on some systems LLVM knows only the name
-            features = llvm.get_host_cpu_features().flatten()
-    return Target(isa, PORTABLE[isa].vector_bytes, llvm.get_process_triple(), cpu, features)
+            features = llvm().get_host_cpu_features().flatten()
+    return Target(isa, PORTABLE[isa].vector_bytes, llvm().get_process_triple(), cpu, features)

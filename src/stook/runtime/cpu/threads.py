@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 
 from stook.runtime import environment
-from stook.runtime.cpu import compiler, openmp
+from stook.runtime.cpu import llvm_library, openmp
 from stook.runtime.cpu.native import native, python_function, state
 from stook.runtime.cpu.pool_state import MAX_THREADS, Seat, State
 
@@ -42,7 +42,7 @@ def set_num_threads(n: int) -> None:
         raise TypeError(f"set_num_threads: n must be an integer, not {n!r}") from None
     if not 1 <= count <= MAX_THREADS:
         raise ValueError(f"set_num_threads: n is {count}, but must be from 1 to {MAX_THREADS}")
-    with compiler.lock:
+    with llvm_library.lock:
         _chosen = count
         state[State.THREADS] = min(count, _seated)
         _announce()
@@ -53,7 +53,7 @@ def start() -> None:
     openmp.offer_team()
     if state[State.THREADS] == get_num_threads():
         return
-    with compiler.lock:
+    with llvm_library.lock:
         wanted = get_num_threads()
         while _seated < wanted and _add_seat():
             pass
