@@ -1,15 +1,9 @@
 """Fast array kernels for NumPy and PyTorch. Each job has one operation, which picks its kernel."""
 
-from stook import torch as torch
-from stook.array.array import Array
-from stook.array.creation import arange, asarray, empty, full, zeros
-from stook.array.devices import devices, synchronize
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from stook.core.inspection import empty_cache, plan, stats
-from stook.elementwise.functions import abs, exp, log, maximum, minimum, sqrt, tanh, where
-from stook.elementwise.fusing import fuse
-from stook.elementwise.joining import concatenate
-from stook.elementwise.reducing import argmax, max, mean, min, sum
-from stook.elementwise.softmax import log_softmax, softmax
 from stook.indexing.at import at
 from stook.indexing.gathering import gather, roll, take, take_along_axis
 from stook.indexing.lowering import IndexDims
@@ -17,6 +11,10 @@ from stook.indexing.padding import pad, unpad
 from stook.indexing.scattering import scatter, scatter_along_axis
 from stook.indexing.segments import Segments, segment_reduce, segment_softmax
 from stook.runtime.cpu.threads import get_num_threads, set_num_threads
+
+if TYPE_CHECKING:
+    from stook import torch as torch
+    from stook.deferred import *  # noqa: F403
 
 __version__ = "0.1.0"
 
@@ -65,3 +63,18 @@ __all__ = [
     "where",
     "zeros",
 ]
+
+_SUBPACKAGES = ("random", "shapley", "sparse", "torch")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.deferred"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, *_SUBPACKAGES})

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import sys
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -26,11 +28,6 @@ class Resident:
     _strides: Shape
     _dtype: DType
     _ndarray: NDArray | None  # on the CPU, once it has been asked for
-    _registered: ClassVar[type[Resident]]
-
-    def __init_subclass__(cls) -> None:
-        if Resident in cls.__bases__:
-            Resident._registered = cls
 
     @property
     def shape(self) -> Shape:
@@ -59,8 +56,14 @@ class Resident:
         return "cpu" if device is None else device.name
 
 
+@functools.cache
+def _array_class() -> Any:
+    """By name, since it stands on the families, and is loaded only when it is needed."""
+    return sys.modules["stook"].Array
+
+
 def new(storage: Storage, offset: int, shape: Shape, strides: Shape, dtype: DType) -> Any:
-    array = object.__new__(Resident._registered)
+    array = object.__new__(_array_class())
     array._storage, array._offset, array._ndarray = storage, offset, None
     array._shape, array._strides, array._dtype = shape, strides, dtype
     return array

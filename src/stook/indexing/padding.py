@@ -12,7 +12,6 @@ from stook.core.arguments import as_count, as_ints, as_scalar, holds
 from stook.core.dispatch import invoke
 from stook.core.operation import Array, Shaped, Spelling
 from stook.core.public import public
-from stook.elementwise.functions import minimum
 from stook.indexing import masks
 from stook.indexing.access import ABSENT, Access, absent_index, check_integers
 from stook.indexing.masks import Cut
@@ -56,7 +55,10 @@ def unpad(x: Array, mask: Array, size: int | None = None) -> Unpadded:
     values, offsets = invoke(_ROWS, (), (x, indices, *fill)), tally[:-1]
     if convert is not None:  # JAX may narrow the indices to int32
         largest = absent_index(8 * convert(indices[:0]).dtype.itemsize)
-        indices = indices if largest == ABSENT else minimum(indices, largest)
+        if largest != ABSENT:
+            from stook.elementwise.functions import minimum
+
+            indices = minimum(indices, largest)
         values, indices, offsets = map(convert, (values, indices, offsets))
     return Unpadded(values, indices, offsets, intake.read_count(tally, batch + 1, mask.shape[1]))
 
