@@ -225,8 +225,29 @@ def test_autograd_vmap_and_overlap_are_pytorch_s_still():
         y = x.detach()
         with pytest.raises(RuntimeError, match="single memory location"):
             y.index_add_(0, ids[0], y[:2])
+        mask = y > 0.5
+        with pytest.raises(RuntimeError, match="single memory location"):
+            mask[mask] = torch.zeros(int(mask.sum()), dtype=torch.bool)
         with torch.inference_mode():
             assert y[ids].is_inference()
+
+
+@pytest.mark.usefixtures("_every_size")
+def test_the_compiler_does_not_trace_our_kernels_after_a_graph_break():
+    def step(x, mask):
+        (x + 1)[mask].sum().backward()
+        stook.exp(x).sum().backward()
+
+    def frames():
+        torch._dynamo.reset()
+        counts = torch._dynamo.utils.counters["frames"]
+        before, x = counts["total"], torch.rand(9, 2, requires_grad=True)
+        torch.compile(step, backend="eager")(x, x[:, 0] > -1)
+        return counts["total"] - before
+
+    plain = frames()
+    with stook.torch.enable():
+        assert frames() == plain < 10
 
 
 def test_it_is_silent_and_works_in_loader_workers():

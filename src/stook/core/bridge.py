@@ -76,6 +76,7 @@ class Rules(torch.autograd.Function):
             context.mark_non_differentiable(result)
 
     @staticmethod
+    @tensors.hide_from_compiler
     def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         call, found = context.call, []
         if gradient is not None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -16,6 +16,8 @@ from stook.core.resident import Resident
 from stook.core.tensor_dtypes import to_numpy, to_torch
 from stook.ir import Buffer
 from stook.runtime.cpu.native import native
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _functorch_is_active = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -32,6 +34,17 @@ def is_watched() -> bool:
         or _dispatch_modes()
         or _jit_is_tracing()
     )
+
+
+def hide_from_compiler(function: F) -> F:
+    """For callbacks, in which `torch.compile` would trace our planners after a graph break."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if not hasattr(frames, "set_code_exec_strategy"):
+        # This loads the compiler, and slows each call.
+        return cast(F, torch.compiler.disable(function))
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def needs_rules(arrays: Sequence[Array]) -> bool:

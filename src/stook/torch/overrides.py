@@ -11,7 +11,7 @@ import torch
 from stook.core import tensor_memory
 from stook.core.operation import Spelling, Tensor, View
 from stook.core.prepared import cache, prepare, recorders, remember
-from stook.core.tensors import view_of
+from stook.core.tensors import hide_from_compiler, view_of
 from stook.core.writing import overlaps_itself
 from stook.indexing.access import Access
 from stook.indexing.operations import GATHER, SCATTER, Scattering
@@ -48,6 +48,7 @@ def kernel_for(name: str, operator: Operator) -> Callable[..., Tensor] | None:
     cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
     _, arguments, _, in_place, finish = operator
 
+    @hide_from_compiler
     def kernel(*args: Any, **kwargs: Any) -> Tensor:
         given = None if recorders else arguments(*args, **kwargs)
         if given is None:

@@ -75,7 +75,7 @@ def _element_by_element(x: Shape, dim: int, index: View) -> tuple[Access, View] 
 
 
 def _by_key(x: Shape, pattern: Sequence[Entry], indices: Sequence[View]) -> Access | None:
-    if not indices or not all(map(_is_index, indices)):
+    if not all(map(_is_index, indices)):
         return None
     try:
         return keys.lower("", x, [Shaped(i.shape, i.dtype) for i in indices], pattern, "raise")
@@ -135,7 +135,8 @@ def scatter(
         return None
     if any(own < wanted for own, wanted in zip(source.shape, index.shape, strict=True)):
         return None
-    if reduce == "mean" and x.dtype.kind != "f":  # PyTorch's sum and count wrap
+    # PyTorch's integer means wrap, and a product in another order could be 0 times infinity.
+    if reduce == ("prod" if x.dtype.kind == "f" else "mean"):
         return None
     how = Scattering(found[0], reduce, include_self)
     return Translation(how, (x, source._replace(shape=index.shape), found[1]))
@@ -161,7 +162,9 @@ def _clear_padding(result: Tensor, words: int, padding: int) -> None:
 _ALL, _ARRAY = Entry("slice", (None, None, None)), Entry("array")
 
 
-def _key(indices: Sequence[Tensor | None]) -> tuple[tuple[Entry, ...], list[Tensor]] | None:
+def _key(
+    x: Tensor, indices: Sequence[Tensor | None]
+) -> tuple[tuple[Entry, ...], list[Tensor]] | None:
     pattern, arrays = [], []
     for array in indices:
         if array is None:
@@ -169,23 +172,23 @@ def _key(indices: Sequence[Tensor | None]) -> tuple[tuple[Entry, ...], list[Tens
         elif array.dtype is not torch.bool:
             pattern.append(_ARRAY)
             arrays.append(array)
-        elif array.numel() >= LONG_MASK:
+        elif array.numel() >= LONG_MASK and array.untyped_storage() is not x.untyped_storage():
             pattern.append(Entry("mask", tuple(array.shape)))
             arrays.append(masks.positions_of(array))
         else:
             return None
-    return tuple(pattern), arrays
+    return (tuple(pattern), arrays) if arrays else None
 
 
 def _index_arguments(x: Tensor, indices: Sequence[Tensor | None]) -> Arguments | None:
-    key = _key(indices)
+    key = _key(x, indices)
     return key and ((key[0],), (x, *key[1]))
 
 
 def _index_put_arguments(
     x: Tensor, indices: Any, values: Tensor, accumulate: bool = False, unsafe: bool = False
 ) -> Arguments | None:
-    key = _key(indices)
+    key = _key(x, indices)
     return key and ((key[0], accumulate), (x, values, *key[1]))
 
 
