@@ -64,6 +64,11 @@ def test_nothing_to_reduce(device):
     nothing = stook.zeros((0, 2), device=device)
     assert read(stook.sum(nothing, 0), device).tobytes() == bytes(8)
     assert np.isnan(stook.mean(nothing).item())
+    assert (
+        stook.sum(nothing[:, :0]).item()
+        == stook.sum(stook.zeros((0, 5, 0), device=device)).item()
+        == 0
+    )
     assert stook.max(nothing, 1).shape == stook.softmax(nothing).shape[:1] == (0,)
     with pytest.raises(ValueError, match=r"max: x has shape \(0, 2\), so there is nothing"):
         stook.max(nothing)

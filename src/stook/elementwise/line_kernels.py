@@ -57,6 +57,9 @@ class Job(NamedTuple):
 def plan_reduction(job: Reducing, scratch: Scratch, target: Target) -> list[Step]:
     """In passes: each reduces one loop, or parts of it, and leaves the rest to the next."""
     x, out, rest = job.x, job.out, None
+    if x.size == 0:  # one empty axis is enough, and leaves no pass with nothing to write
+        empty = x.shape.index(0)
+        x = x._replace(shape=(*out.shape[:empty], 0, *out.shape[empty + 1 :]))
     references = job.reference.strides if job.reference else [0] * len(x.shape)
     loops = {
         a: Loop(n, (x.strides[a], 0, 0, 0)) for a, n in enumerate(x.shape) if n != out.shape[a]
