@@ -214,6 +214,8 @@ class _Printer:
                 return " | ".join(
                     f"((ulong){value} >> {low} & 255) << {type.bits - 8 - low}" for low in places
                 )
+            case "popcount", value:
+                return f"popcount((ulong){value})"
             case "select", condition, a, b:
                 return f"{condition} ? {a} : {b}"
             case (("group" | "item"),):

@@ -45,6 +45,7 @@ typedef unsigned long ulong;
 #define ITEM threadIdx.x
 #define BARRIER __syncthreads()
 #define CLAIM(flag) (atomicCAS((int *)(flag), 0, 1) == 0)
+#define popcount __popcll
 #define as_uint __float_as_uint
 #define as_float __uint_as_float""",
     doubles="#define as_ulong __double_as_longlong\n#define as_double __longlong_as_double",

@@ -141,6 +141,10 @@ class _Printer:
                 return module.call(f"llvm.pow.{suffix(type)}", type, *args)
             case "byteswap", value:
                 return module.call(f"llvm.bswap.{suffix(type)}", type, value)
+            case "popcount", value:
+                return module.call(f"llvm.ctpop.{suffix(type)}", type, value)
+            case "deposit", *_:
+                return module.call("llvm.x86.bmi.pdep.64", type, *args)
             case "splat", value:
                 return module.shuffle(module.pack(type, [value]), [0] * type.lanes)
             case "pack", *_:

@@ -102,6 +102,22 @@ class Builder:
     def byteswap(self, value: Value) -> Value:
         return self.emit("byteswap", value.type, value)
 
+    def popcount(self, value: Value) -> Value:
+        """How many bits are set in each lane of an unsigned integer."""
+        return self.emit("popcount", value.type, value)
+
+    def deposit(self, bits: Value, mask: Value) -> Value:
+        """The low `bits` of a uint64, spread in order over the set bits of `mask`."""
+        if self.target.isa in ("avx512", "avx2"):
+            return self.emit("deposit", mask.type, bits, mask)
+        result, source, places = self.var(mask & 0), self.var(bits), self.var(mask)
+        with self.loop():
+            self.break_if(places == 0)
+            result.set(result | (places & -places & -(source & 1)))
+            source.set(source >> 1)
+            places.set(places & (places - 1))
+        return result.get()
+
     # Vectors
 
     def iota(self, lanes: int, type: Type = I64) -> Value:
