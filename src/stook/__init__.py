@@ -13,6 +13,7 @@ from stook.indexing.segments import Segments, segment_reduce, segment_softmax
 from stook.runtime.cpu.threads import get_num_threads, set_num_threads
 
 if TYPE_CHECKING:
+    from stook import random as random
     from stook import torch as torch
     from stook.deferred import *  # noqa: F403
 

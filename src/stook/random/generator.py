@@ -1,0 +1,285 @@
+"""`Generator`: the public methods, the kind of array that they give, and pickling."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from sys import modules
+from typing import Any
+
+import numpy as np
+
+from stook.core import intake
+from stook.core.arguments import as_count
+from stook.core.operation import Array, Shaped
+from stook.core.prepared import is_planning, recorders
+from stook.core.public import public
+from stook.core.resident import Resident
+from stook.core.results import empty_like, empty_on
+from stook.random import calls, streams
+from stook.random.streams import Seed, Stream
+from stook.runtime.gpu.driver import DeviceError
+from stook.runtime.gpu.registry import open_device
+
+PICKLE_FORMAT = 1
+MAX_CHILDREN = 1 << 20  # in one call of `spawn`
+
+_NAME = "Generator"
+_MODEL = Shaped(calls.HOST_MODEL.shape, calls.HOST_MODEL.dtype)
+
+
+class Generator:
+    """Draws a whole batch of rows at once, each on its own.
+
+    >>> g = stook.random.Generator(seed=0)
+    >>> g.permutations(3, 5).shape
+    (3, 5)
+    >>> masks = g.shapley_masks(4, 6, paired=True)
+    >>> (masks[0] + masks[1]).tolist()
+    [1.0, 1.0, 1.0, 1.0, 1.0, 1.0]
+
+    `seed` is an int or a tuple of ints, such as `(seed, epoch, index)`. Without one, the generator
+    takes a new one from the system, and another in each process that it is copied to. Results are
+    the kind of array that `like` is, on its device. Without `like` they are the kind that `x`,
+    `sizes` or `p` is, and otherwise NumPy's.
+
+    A row depends only on the seed, the number of the call and the number of the row. With
+    `first_row=r`, a method gives the rows from r on of what it would have given without.
+    """
+
+    __slots__ = ("_convert", "_model", "_stream")
+    _convert: Callable[[Array], Array] | None  # to the library of a foreign `like`
+    _model: Array
+    _stream: Stream
+
+    @public
+    def __init__(self, seed: int | Sequence[int] | None = None, *, like: Array = None) -> None:
+        chosen = streams.entropy() if seed is None else streams.as_seed(seed)
+        self._stream = Stream(chosen, is_seeded=seed is not None)
+        self._follow(like)
+
+    @property
+    def seed(self) -> Seed:
+        """The seed in use. A generator made with it repeats this one's draws."""
+        return self._stream.seed
+
+    def permutations(
+        self, rows: int, n: int, dtype: Any = np.int64, *, first_row: int = 0
+    ) -> Array:
+        """(rows, n): in each row, the numbers 0 to n - 1 in an order of its own."""
+        return self._call(calls.permutations, rows, n, dtype, first_row)
+
+    def permuted(self, x: Array, axis: int = -1, *, first_row: int = 0) -> Array:
+        """A copy of `x` with every slice along `axis` shuffled on its own. It is differentiable.
+
+        `first_row` counts along the first of the other axes.
+        """
+        return self._call(calls.permuted, x, axis, first_row)
+
+    def sample(
+        self,
+        rows: int,
+        n: int,
+        k: int,
+        *,
+        p: Array | None = None,
+        replace: bool = False,
+        dtype: Any = np.int64,
+        first_row: int = 0,
+    ) -> Array:
+        """(rows, k): in each row, k of the numbers 0 to n - 1, in the order of drawing.
+
+        >>> drawn = stook.random.Generator(0).sample(1, 4, 2, p=[0, 5, 2, 0])
+        >>> sorted(drawn[0].tolist())
+        [1, 2]
+
+        `p` holds weights, (n,) or (rows, n), which need not sum to 1. Without it n may be up to
+        2**63, and time and memory follow k.
+        """
+        replace = replace if type(replace) is bool else _as_flag("sample", "replace", replace)
+        return self._call(calls.sample, rows, n, k, p, replace, dtype, first_row)
+
+    def subsets(self, sizes: Array, n: int, dtype: Any = bool, *, first_row: int = 0) -> Array:
+        """(*sizes.shape, n): row i has exactly sizes[i] ones, all such rows being equally likely.
+
+        >>> stook.random.Generator(0).subsets([0, 2, 5], 5).sum(1).tolist()
+        [0, 2, 5]
+        """
+        return self._call(calls.subsets, sizes, n, dtype, first_row)
+
+    def uniform_masks(
+        self, rows: int, players: int, dtype: Any = np.float32, *, first_row: int = 0
+    ) -> Array:
+        """(rows, players): subsets whose size is uniform on 0 to `players`."""
+        return self._call(calls.masks, rows, players, None, dtype, first_row)
+
+    def shapley_masks(
+        self,
+        rows: int,
+        players: int,
+        *,
+        paired: bool = False,
+        dtype: Any = np.float32,
+        first_row: int = 0,
+    ) -> Array:
+        """(rows, players): subsets of size s in 1 to players - 1, with P(s) ~ 1 / (s (players - s)).
+
+        With `paired`, row 2i + 1 is the complement of row 2i, counting from the unsharded start.
+        """
+        paired = paired if type(paired) is bool else _as_flag("shapley_masks", "paired", paired)
+        return self._call(calls.masks, rows, players, paired, dtype, first_row)
+
+    def random(
+        self, shape: int | Sequence[int], dtype: Any = np.float32, *, first_row: int = 0
+    ) -> Array:
+        """Uniform numbers from 0 up to, but never, 1."""
+        return self._call(calls.reals, shape, False, dtype, first_row)
+
+    def normal(
+        self, shape: int | Sequence[int], dtype: Any = np.float32, *, first_row: int = 0
+    ) -> Array:
+        """Normal numbers with mean 0 and variance 1."""
+        return self._call(calls.reals, shape, True, dtype, first_row)
+
+    def integers(
+        self,
+        low: int,
+        high: int,
+        shape: int | Sequence[int],
+        dtype: Any = np.int64,
+        *,
+        first_row: int = 0,
+    ) -> Array:
+        """Integers from `low` up to, but never, `high`, with no bias at any range."""
+        return self._call(calls.integers, low, high, shape, dtype, first_row)
+
+    @public
+    def spawn(self, n: int) -> list[Generator]:
+        """`n` generators, independent of this one and of each other. Its own draws do not change."""
+        if as_count("spawn", "n", n) > MAX_CHILDREN:
+            raise ValueError(f"spawn: n is {n}, but must be at most {MAX_CHILDREN:,}")
+        children = []
+        for stream in self._stream.spawn(int(n)):
+            child = object.__new__(type(self))
+            child._stream, child._model, child._convert = stream, self._model, self._convert
+            children.append(child)
+        return children
+
+    def __repr__(self) -> str:
+        kind, device = self._place()
+        where = "" if kind is None else f", {kind} on {device}"
+        return f"<stook.random.Generator: seed {self.seed}, {self._stream.calls} calls made{where}>"
+
+    def _call(self, function: Callable[..., Array], *args: Any) -> Array:
+        stream = self._stream
+        if "torch.compiler" in modules and modules["torch.compiler"].is_dynamo_compiling():
+            return self._trace(function, *args)
+        key = stream.take_key()
+        try:
+            result = function(self._model, key, stream.origin, *args)
+            if self._convert is not None:
+                result = _converted(self._convert, result)
+        except Exception:
+            stream.give_back(key)
+            raise
+        if recorders and is_planning():
+            stream.give_back(key)
+        return result
+
+    _call_outside_graph = public(_call)
+
+    def _trace(self, function: Callable[..., Array], *args: Any) -> Array:
+        from stook.random import tracing
+
+        if tracing.can_record(self._stream, self._model, function, *args):
+            return tracing.record(self._stream, self._model, function, *args)
+        return self._call_outside_graph(function, *args)
+
+    def _follow(self, like: Array) -> None:
+        """Keep a model of one element, so that `like` itself may be freed."""
+        self._convert, self._model = intake.way_back(like), None
+        if like is None:
+            return
+        if not (hasattr(like, "shape") or isinstance(like, list | tuple)):
+            raise TypeError(
+                f"{_NAME}: like must be an array, such as `stook.empty(0, device=...)`, not {like!r}"
+            )
+        array = intake.as_array(_NAME, like)
+        if intake.is_tensor(array):
+            intake.tensor_support().check_supported(_NAME, array)
+            self._model = _tensor_model(array.device)
+        elif isinstance(array, Resident):
+            self._model = empty_like(_NAME, array, _MODEL)
+        else:
+            self._model = calls.HOST_MODEL
+
+    def _place(self) -> tuple[str | None, str]:
+        model = self._model
+        if model is None:
+            return None, "cpu"
+        kind = "torch" if intake.is_tensor(model) else type(model).__module__.partition(".")[0]
+        return "dlpack" if self._convert else kind, str(model.device)
+
+    def __getstate__(self) -> tuple[int, dict[str, Any]]:
+        stream, (kind, device) = self._stream, self._place()
+        return PICKLE_FORMAT, {
+            "seed": stream.seed,
+            "calls": stream.calls,
+            "children": stream.children,
+            "process": None if stream.is_seeded else streams.process_token,
+            "kind": kind,
+            "device": device,
+            "like": self._convert and self._convert(self._model),
+        }
+
+    def __setstate__(self, state: tuple[int, dict[str, Any]]) -> None:
+        if state[0] != PICKLE_FORMAT:
+            raise ValueError(f"{_NAME}: this was pickled in format {state[0]}; upgrade stook")
+        saved = state[1]
+        self._follow(
+            saved["like"] if saved["kind"] == "dlpack" else _like(saved["kind"], saved["device"])
+        )
+        if saved["process"] in (None, streams.process_token):
+            is_seeded = saved["process"] is None
+            self._stream = Stream(saved["seed"], is_seeded, saved["calls"], saved["children"])
+        else:
+            self._stream = Stream(streams.entropy(), is_seeded=False)
+
+
+def _like(kind: str | None, device: str) -> Array:
+    """A device that is not here gives way to the CPU, which draws the same numbers."""
+    if kind not in ("torch", "stook"):
+        return kind and calls.HOST_MODEL
+    try:
+        if kind == "torch":
+            return _tensor_model(device)
+        return empty_on(_NAME, open_device(_NAME, device), _MODEL)
+    except (DeviceError, ValueError, RuntimeError, AssertionError) as error:
+        if device == "cpu":
+            raise
+        warnings.warn(f"a generator for {device} is loaded on the cpu: {error}", stacklevel=2)
+        return _like(kind, "cpu")
+
+
+def _tensor_model(device: Any) -> Array:
+    return intake.tensor_support().true(device)[None]
+
+
+def _as_flag(name: str, what: str, value: Any) -> bool:
+    if not (isinstance(value, int | np.bool_ | np.integer) and value in (0, 1)):
+        raise TypeError(f"{name}: {what} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def _converted(convert: Callable[[Array], Array], result: Array) -> Array:
+    """JAX narrows 64-bit integers without a word, unless it is told to keep them."""
+    if intake.is_tensor(result):
+        return result
+    foreign = convert(result)
+    is_narrowed = result.dtype.kind in "iu" and foreign.dtype != result.dtype
+    if is_narrowed and not recorders and not np.array_equal(foreign, result):
+        raise ValueError(
+            f"{_NAME}: the numbers drawn need {result.dtype}, but the library of `like` "
+            f"makes them {foreign.dtype}; turn on its 64-bit types"
+        )
+    return foreign

@@ -1,0 +1,161 @@
+"""Masks: each row's size and subset are drawn as bits, which are then written as numbers."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from stook.core.operation import CACHE_LINE, Site, View
+from stook.ir import I64, U64, Address, Builder, Pointer, Size, Step, Type, Value
+from stook.primitives.copying import CACHE_BYTES
+from stook.primitives.groups import divide, item_each, own_position
+from stook.primitives.loops import ceil_div
+from stook.random.halving import PLANES, WORD_BITS, Planes, Width, choose, chosen_words, low_bits
+from stook.random.mask_sizes import Sizes
+from stook.random.philox import Philox, Source, block_lanes
+from stook.random.rows import NANOSECOND, Crew
+
+_ITEM_WORK = NANOSECOND // 5
+_ROW_WORK = 8 * NANOSECOND
+_ALIGNED_ROWS = CACHE_LINE  # so many rows of any width fill whole cache lines
+
+
+class Job(NamedTuple):
+    """A unit is a row, or if `is_paired` an even row and its complement after it."""
+
+    source: Source
+    sizes: Sizes
+    width: Width
+    is_paired: bool
+
+    def unit_start(self, row: Value) -> Value:
+        """The first row of its unit: -1 if the result begins in the middle of a pair."""
+        return row - ((self.source.first_row() + row) & 1) if self.is_paired else row
+
+    def choose(self, philox: Philox, first: Value, planes: Planes) -> Value:
+        """In each lane one of the units from row `first` on."""
+        lanes = philox.k.iota(block_lanes(philox.k.target))
+        rows = self.source.first_row() + first + lanes * (1 + self.is_paired)
+        sizes = self.sizes.draw(philox, rows, first, self.width.items)
+        return choose(philox, rows, sizes, self.width, planes)
+
+
+class Output(NamedTuple):
+    address: Address
+    type: Type
+    one: Size  # the bits of the number 1
+
+    @staticmethod
+    def of(result: View) -> Output:
+        size = result.dtype.itemsize
+        one = int(np.ones((), result.dtype).view(f"u{size}"))
+        return Output(result.buffer, Type.raw(size), one)
+
+
+def plan_masks(site: Site, source: Source, sizes: Sizes, is_paired: bool = False) -> list[Step]:
+    result, target = site.result, site.target
+    items = result.shape[-1]
+    rows, job = _row_count(result), Job(source, sizes, Width.of(items), is_paired)
+    row_work, words = items * _ITEM_WORK + _ROW_WORK, job.width.words or 0
+    if target.is_gpu:
+        units = rows // 2 + 1 if is_paired else rows
+        bits = site.scratch.array((max(words * PLANES, 1), units), np.dtype(np.uint64)).buffer
+        writing = job, bits, units, Output.of(result), result.size, result.size < 1 << 32
+        return [
+            item_each(
+                choose_bits, job, bits, units, count=units, target=target, work=rows * row_work
+            ),
+            item_each(write_bits, *writing, count=result.size, target=target),
+        ]
+    lanes, streams = block_lanes(target), result.nbytes > CACHE_BYTES
+    multiple = _ALIGNED_ROWS if streams and rows >= _ALIGNED_ROWS**2 // 4 else lanes << is_paired
+    crew = Crew.of(site, rows, row_work, words * PLANES * lanes * U64.bytes, multiple)
+    return [crew.step(target, draw_masks, job, Output.of(result), int(streams))]
+
+
+def _row_count(result: View) -> int:
+    return result._replace(shape=result.shape[:-1]).size
+
+
+def draw_masks(k: Builder, crew: Crew, job: Job, out: Output, streams: Size) -> None:
+    """The rows' bits are joined end to end, so that whatever the width, stores are whole vectors."""
+    philox, lanes, items = Philox(k, job.source), block_lanes(k.target), job.width.items
+    unit_rows, packed = 1 + job.is_paired, k.local(lanes, U64)
+    for share in crew.own_share(k):
+        writer = _BitWriter(k, out, share.first * items, streams != 0)
+        for first in k.range(job.unit_start(share.first), share.last, lanes * unit_rows):
+            packed.store(job.choose(philox, first, Planes(share.workspace, lanes)))
+            stop = k.min(first + lanes * unit_rows, share.last)
+            for row in k.range(k.max(first, share.first), stop):
+                lane = (row - first) >> job.is_paired
+                flip = -((row - first) & job.is_paired).view(U64)
+                planes = Planes(share.workspace + lane * U64.bytes, lanes)
+                for item, word in chosen_words(k, packed[lane], job.width, planes):
+                    count = k.min(items - item, WORD_BITS)
+                    writer.append(word ^ (flip & low_bits(k, count)), count)
+        writer.finish()
+
+
+class _BitWriter:
+    """Collects bits, and writes each 64 of them as zeros and ones."""
+
+    def __init__(self, k: Builder, out: Output, position: Value, streams: Value) -> None:
+        self._k, self._type, self._one = k, out.type, out.one.to(out.type)
+        self._out: Pointer = out.address.of(out.type).at(position)
+        self._streams = streams & ((self._out.to_integer() & (k.target.vector_bytes - 1)) == 0)
+        self._written, self._held, self._bits = k.var(0), k.var(0), k.var(k.constant(0, U64))
+
+    def append(self, word: Value, count: Value) -> None:
+        held = self._held.view(U64)
+        self._bits.set(self._bits | (word << held))
+        self._held += count
+        with self._k.when(self._held >= WORD_BITS):
+            self._write(self._bits.get())
+            self._bits.set(word >> 1 >> (held ^ (WORD_BITS - 1)))  # a shift by 64 is undefined
+            self._held -= WORD_BITS
+            self._written += WORD_BITS
+
+    def finish(self) -> None:
+        for bit in self._k.range(0, self._held):
+            is_set = ((self._bits >> bit.view(U64)) & 1) != 0
+            self._out[self._written + bit] = self._k.select(is_set, self._one, 0)
+
+    def _write(self, bits: Value) -> None:
+        k, type, lanes = self._k, self._type, self._k.target.lanes(self._type)
+        parts, vectors = bits.view(type), {}
+        for first in range(0, WORD_BITS, lanes):
+            items = range(first, first + lanes)
+            spread = k.blend(parts, parts, [item // type.bits for item in items])
+            own = k.constant([1 << item % type.bits for item in items], type)
+            vectors[first] = k.select((spread & own) == own, self._one, 0)
+        target = self._out.at(self._written)
+        with k.when(self._streams):
+            for first, vector in vectors.items():
+                target.at(first).stream(vector)
+        with k.otherwise():
+            for first, vector in vectors.items():
+                target.at(first).store(vector)
+
+
+def choose_bits(k: Builder, job: Job, bits: Address, units: Size) -> None:
+    """On a device, a work-item for each unit. It leaves its words in the first plane."""
+    for unit in own_position(k, units):
+        planes = Planes(bits + unit * U64.bytes, units)
+        first = job.unit_start(unit << job.is_paired)
+        packed = job.choose(Philox(k, job.source), first, planes)
+        for item, word in chosen_words(k, packed, job.width, planes):
+            planes.at(item >> 6)[0].store(word)
+
+
+def write_bits(
+    k: Builder, job: Job, bits: Address, units: Size, out: Output, size: Size, is_narrow: bool
+) -> None:
+    """A work-item for each number, so that neighbours write neighbouring addresses."""
+    for position in own_position(k, size):
+        row = divide(position, job.width.items, is_narrow)
+        item, first = position - row * job.width.items, job.unit_start(row)
+        unit = (first + job.is_paired) >> job.is_paired
+        word = Planes(bits + unit * U64.bytes, units).at(item >> 6)[0].load().view(I64)
+        is_set = ((word >> (item & (WORD_BITS - 1))) & 1) != row - first
+        out.address.of(out.type)[position] = k.select(is_set, out.one, 0).to(out.type)

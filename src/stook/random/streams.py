@@ -1,0 +1,114 @@
+"""A generator's state: its seed, and the key of its next call."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import struct
+import sys
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+
+from stook.core.arguments import as_int, as_ints
+from stook.core.operation import NDArray
+
+Seed = int | tuple[int, ...]
+
+_ENTROPY_BYTES = 16
+
+_lock = threading.Lock()
+_unseeded: weakref.WeakSet[Stream] = weakref.WeakSet()
+process_token = os.urandom(_ENTROPY_BYTES)  # tells a pickle whether it has left its process
+
+
+def as_seed(seed: Any) -> Seed:
+    is_many = isinstance(seed, tuple | list) or getattr(seed, "ndim", 0) > 0
+    return (as_ints if is_many else as_int)("Generator", "seed", seed)
+
+
+def entropy() -> int:
+    return int.from_bytes(os.urandom(_ENTROPY_BYTES), "little")
+
+
+def _digest(seed: Seed, purpose: bytes, *more: int) -> bytes:
+    numbers = (*(seed if isinstance(seed, tuple) else (seed,)), *more)
+    text = ",".join(map(hex, numbers)).encode()
+    return hashlib.blake2b(text, digest_size=_ENTROPY_BYTES, person=purpose).digest()
+
+
+class Stream:
+    """The seed's hash gives the key of call 0 and the counter of row 0. Both count up from there.
+
+    `key` and `origin` are 0-d arrays, as kernels take them. `tensors` shares their memory, so that
+    a compiled graph can count its own calls.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "_counter",
+        "_first_key",
+        "children",
+        "is_seeded",
+        "key",
+        "origin",
+        "seed",
+        "tensors",
+    )
+
+    def __init__(self, seed: Seed, is_seeded: bool, calls: int = 0, children: int = 0) -> None:
+        self.key, self.origin = np.empty((), np.int64), np.empty((), np.int64)
+        self._counter = memoryview(self.key.reshape(1))  # type: ignore[arg-type]
+        self.is_seeded, self.tensors = is_seeded, _as_tensors(self.key, self.origin)
+        self.restart(seed, calls, children)
+        if not is_seeded:
+            _unseeded.add(self)
+
+    def restart(self, seed: Seed, calls: int = 0, children: int = 0) -> None:
+        key, origin = struct.unpack("<qq", _digest(seed, b"stook stream"))
+        # Both leave room to count up in int64. Pairs of rows, and blocks, begin at the origin.
+        self._first_key, self.origin[()] = key >> 1, (origin | -(2**63)) & -4
+        self.seed, self.children, self._counter[0] = seed, children, self._first_key + calls
+
+    @property
+    def calls(self) -> int:
+        calls: int = self._counter[0] - self._first_key
+        return calls
+
+    def take_key(self) -> NDArray:
+        with _lock:
+            key = self.key.copy()
+            self._counter[0] += 1
+        return key
+
+    def give_back(self, key: NDArray) -> None:
+        """Leave no trace of a call that drew nothing, unless another has been made since."""
+        with _lock:
+            if self._counter[0] == int(key) + 1:
+                self._counter[0] -= 1
+
+    def spawn(self, count: int) -> list[Stream]:
+        with _lock:
+            first, self.children = self.children, self.children + count
+        digests = (_digest(self.seed, b"stook child", first + i) for i in range(count))
+        return [Stream(int.from_bytes(digest, "little"), self.is_seeded) for digest in digests]
+
+
+def _as_tensors(*arrays: NDArray) -> tuple[Any, ...] | None:
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return None
+    with torch.inference_mode(False):  # or they could be changed only in that mode
+        return tuple(map(torch.from_numpy, arrays))
+
+
+def _after_fork() -> None:
+    global _lock, process_token
+    _lock, process_token = threading.Lock(), os.urandom(_ENTROPY_BYTES)
+    for stream in _unseeded:
+        stream.restart(entropy())
+
+
+os.register_at_fork(after_in_child=_after_fork)
