@@ -12,16 +12,15 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from stook.core import intake, ndarrays
+from stook.core import intake
 from stook.core.arguments import as_count, as_int, as_shape, check_axis, holds
 from stook.core.dispatch import invoke
 from stook.core.operation import Array, Shape, Spelling
-from stook.core.prepared import Prepared, cache, prepare, recorders, remember
 from stook.indexing.gathering import take_along_axis
 from stook.random import lowering
 from stook.random.philox import NARROW_BOUND
+from stook.random.repeating import draw
 
-HOST_MODEL = np.empty(1, np.uint8)
 _MOVED_ITEMSIZES = (1, 2, 4, 8, 16)  # which the shuffle moves itself
 
 
@@ -37,11 +36,8 @@ def masks(
 ) -> Array:
     """Shapley masks, or if `paired` is None, uniform ones."""
     spelling = lowering.UNIFORM_MASKS if paired is None else lowering.SHAPLEY_MASKS
-    if type(rows) is not int or type(players) is not int:
-        rows, players = _integers(spelling, rows=rows, players=players)
-    if type(first_row) is not int or first_row:
-        origin = _moved(spelling, origin, first_row)
-    return _draw(spelling, (rows, players, dtype, paired), model, key, origin)
+    options = *_integers(spelling, rows=rows, players=players), dtype, paired
+    return draw(spelling, options, model, key, _moved(spelling, origin, first_row))
 
 
 def subsets(
@@ -61,22 +57,21 @@ def permutations(
     model: Array, key: Array, origin: Array, rows: int, n: int, dtype: Any, first_row: int
 ) -> Array:
     spelling = lowering.PERMUTATIONS
-    if type(rows) is not int or type(n) is not int:
-        rows, n = _integers(spelling, rows=rows, n=n)
-    if type(first_row) is not int or first_row:
-        origin = _moved(spelling, origin, first_row)
-    return _draw(spelling, (rows, n, dtype), model, key, origin)
+    options = *_integers(spelling, rows=rows, n=n), dtype
+    return draw(spelling, options, model, key, _moved(spelling, origin, first_row))
 
 
 def permuted(model: Array, key: Array, origin: Array, x: Array, axis: int, first_row: int) -> Array:
     name = "permuted"
+    is_plain = type(axis) is type(first_row) is int and not first_row and model is None
+    if is_plain and type(x) is ndarray and x.itemsize in _MOVED_ITEMSIZES:
+        return invoke(lowering.SHUFFLE, (axis,), (x, key, origin))
     array, axis = intake.as_array(name, x), as_int(name, "axis", axis)
     if model is not None and type(array) is ndarray and not intake.way_back(x):
         x = array = intake.like(name, model, array)
-    if type(first_row) is not int or first_row:
-        others = list(array.shape)
-        del others[check_axis(name, axis, len(others))]
-        origin = _moved(lowering.SHUFFLE, origin, first_row, tuple(others[1:]))
+    others = list(array.shape)
+    del others[check_axis(name, axis, len(others))]
+    origin = _moved(lowering.SHUFFLE, origin, first_row, tuple(others[1:]))
     if intake.dtype_of(name, array).itemsize in _MOVED_ITEMSIZES and not intake.needs_rules(array):
         return invoke(lowering.SHUFFLE, (axis,), (x, key, origin))
     # With the order as an array, every transformation of the result sees the same one.
@@ -97,18 +92,16 @@ def sample(
     first_row: int,
 ) -> Array:
     spelling = lowering.DISTINCT
-    if type(rows) is not int or type(n) is not int or type(k) is not int:
-        rows, n, k = _integers(spelling, rows=rows, n=n, k=k)
-    if type(first_row) is not int or first_row:  # draws that replace are numbered one by one
-        origin = _moved(spelling, origin, first_row, (k,) if replace else ())
+    rows, n, k = _integers(spelling, rows=rows, n=n, k=k)
+    origin = _moved(spelling, origin, first_row, (k,) if replace else ())  # then a draw is a row
     if p is not None:
-        array = intake.detached(intake.as_array(spelling.name, p))
+        array = p if type(p) is ndarray else intake.detached(intake.as_array(spelling.name, p))
         operands = _model_for(model, p, array), key, origin, array
         return invoke(lowering.WEIGHTED, (rows, n, k, dtype, replace), operands)
     if not replace:
-        return _draw(spelling, (rows, n, k, dtype), model, key, origin)
+        return draw(spelling, (rows, n, k, dtype), model, key, origin)
     options = rows, n, k, dtype, bool(n > NARROW_BOUND)
-    return _draw(lowering.REPEATING, options, model, key, origin, _word(0), _word(n))
+    return draw(lowering.REPEATING, options, model, key, origin, _word(0), _word(n))
 
 
 def reals(
@@ -117,7 +110,7 @@ def reals(
     spelling = lowering.NORMAL if is_normal else lowering.RANDOM
     shape = as_shape(spelling.name, shape)
     origin = _moved(spelling, origin, first_row, shape[1:])
-    return _draw(spelling, (shape, dtype), model, key, origin)
+    return draw(spelling, (shape, dtype), model, key, origin)
 
 
 def integers(
@@ -137,12 +130,12 @@ def integers(
     dtype = lowering.index_dtype(spelling.name, dtype, low, high - 1)
     origin = _moved(spelling, origin, first_row, shape[1:])
     options = shape, dtype, bool(high - low > NARROW_BOUND)
-    return _draw(spelling, options, model, key, origin, _word(low), _word(high - low))
+    return draw(spelling, options, model, key, origin, _word(low), _word(high - low))
 
 
 def _integers(spelling: Spelling, **values: Any) -> list[int]:
     """Before the look-up, where True and 1.0 would find the plan for 1."""
-    return [as_int(spelling.name, what, value) for what, value in values.items()]
+    return [v if type(v) is int else as_int(spelling.name, what, v) for what, v in values.items()]
 
 
 def _word(number: int) -> Array:
@@ -154,6 +147,8 @@ def _word(number: int) -> Array:
 
 def _moved(spelling: Spelling, origin: Array, first_row: Any, row_shape: Shape = ()) -> Array:
     """The origin for a result whose rows each take as many counters as `row_shape` has elements."""
+    if type(first_row) is int and not first_row:
+        return origin
     first_row, counters = as_count(spelling.name, "first_row", first_row), math.prod(row_shape)
     if type(skipped := first_row * counters) is int and not 0 < skipped < 2**63:
         if skipped <= 0:  # a negative size is lowering's to name
@@ -168,27 +163,6 @@ def _moved(spelling: Spelling, origin: Array, first_row: Any, row_shape: Shape =
 
 def _model_for(model: Array, given: Any, array: Array) -> Array:
     """Without a `like`, an array that the caller has given decides."""
-    return model if model is not None else given if intake.way_back(given) else array
-
-
-def _draw(spelling: Spelling, options: tuple[Any, ...], model: Array, *words: Array) -> Array:
-    """`invoke` on 0-d operands. On the host no layout can differ, so the look-up is shorter."""
-    if model is None or model is HOST_MODEL:
-        model, allocator = HOST_MODEL, ndarrays.allocator
-    elif intake.is_tensor(model) and model.is_cpu and not intake.tensor_support().is_watched():
-        allocator = intake.tensor_calls().tensor_memory.allocator
-    else:
-        return invoke(spelling, options, (model, *words))
-    if recorders:
-        return invoke(spelling, options, (model, *words))
-    try:
-        call: Prepared = cache[spelling, options, allocator]
-    except TypeError:  # an unhashable option: lowering will say which
-        return invoke(spelling, options, (model, *words))
-    except KeyError:
-        views = [ndarrays.view(spelling.name, *each) for each in enumerate((HOST_MODEL, *words))]
-        call = prepare(spelling, options, views, allocator)
-        remember((spelling, options, allocator), call)
-    result = call.allocate()
-    call.run(0, *words, result if model is HOST_MODEL else result.data_ptr())
-    return result
+    if model is not None:
+        return model
+    return given if given is array or intake.way_back(given) else array

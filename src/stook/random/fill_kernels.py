@@ -12,7 +12,7 @@ from stook.core.operation import Site, View
 from stook.ir import I64, U32, U64, Address, Builder, Step, Value
 from stook.primitives.elements import Element
 from stook.random import variates
-from stook.random.philox import Philox, Source, block_lanes, in_order
+from stook.random.philox import Philox, Source, block_lanes, halves, in_order
 from stook.random.rows import NANOSECOND, Crew
 
 _BLOCK_WORK = 3 * NANOSECOND
@@ -27,15 +27,13 @@ class Reals(NamedTuple):
     def is_wide(self) -> bool:
         return self.element.bytes == 8
 
-    def draw(self, philox: Philox, blocks: Value) -> list[Value]:
+    def draw(self, philox: Philox, blocks: Value) -> Value:
         k, element = philox.k, self.element
-        words = [w.to(U64 if self.is_wide else U32) for w in philox.words(blocks, 0, self.is_wide)]
+        words = halves(k, philox.words(blocks, 0, self.is_wide))
         if self.is_normal:
-            pairs = zip(words[::2], words[1::2], strict=True)
-            numbers = [number for pair in pairs for number in variates.normal_pair(k, *pair)]
-        else:  # with no more digits than the dtype has, so that none rounds up to 1
-            numbers = [variates.uniform(w, _DIGITS[element.kind, element.bytes]) for w in words]
-        return [element.encode(k, number) for number in numbers]
+            return element.encode(k, in_order(k, *variates.normal_pair(k, *words)))
+        digits = _DIGITS[element.kind, element.bytes]  # no more, so that none rounds up to 1
+        return element.encode(k, variates.uniform(in_order(k, *words), digits))
 
 
 class Integers(NamedTuple):
@@ -46,18 +44,20 @@ class Integers(NamedTuple):
     span: Address
     is_wide: bool
 
-    def draw(self, philox: Philox, blocks: Value) -> list[Value]:
-        low, spans = self.low.of(U64).load(), [self.span.of(U64).load()] * _per_block(self)
-        offsets = philox.integers(blocks, 0, spans, self.is_wide)
-        return [(low + offset).to(self.element.raw) for offset in offsets]
+    def draw(self, philox: Philox, blocks: Value) -> Value:
+        k, raw, spans = philox.k, self.element.raw, [self.span.of(U64).load()] * _per_block(self)
+        offsets = in_order(
+            k, *halves(k, philox.integers(blocks, 0, spans, U64 if self.is_wide else U32))
+        )
+        return offsets.to(raw) + self.low.of(U64).load().to(raw)
 
 
 class Words(NamedTuple):
     element: Element = Element("uint", 8)
     is_wide: bool = True
 
-    def draw(self, philox: Philox, blocks: Value) -> list[Value]:
-        return philox.words(blocks, 0, is_wide=True)
+    def draw(self, philox: Philox, blocks: Value) -> Value:
+        return in_order(philox.k, *philox.words(blocks, 0, is_wide=True))
 
 
 Numbers = Reals | Integers | Words
@@ -81,7 +81,7 @@ def fill_blocks(
     first_block, skipped = (origin // per_block).view(I64), (origin % per_block).view(I64)
     for share in crew.own_share(k):
         for block in k.range(share.first, share.last, lanes):
-            values = in_order(k, numbers.draw(philox, first_block + block + k.iota(lanes)))
+            values = numbers.draw(philox, first_block + block + k.iota(lanes))
             start, count = block * per_block - skipped, values.type.lanes
             with k.when((start >= 0) & (start + count <= size), likely=True):
                 out.at(start).store(values)

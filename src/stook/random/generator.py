@@ -17,6 +17,8 @@ from stook.core.public import public
 from stook.core.resident import Resident
 from stook.core.results import empty_like, empty_on
 from stook.random import calls, streams
+from stook.random.lowering import DISTINCT, PERMUTATIONS, SHAPLEY_MASKS, UNIFORM_MASKS
+from stook.random.repeating import HOST_MODEL, repeat
 from stook.random.streams import Seed, Stream
 from stook.runtime.gpu.driver import DeviceError
 from stook.runtime.gpu.registry import open_device
@@ -25,7 +27,7 @@ PICKLE_FORMAT = 1
 MAX_CHILDREN = 1 << 20  # in one call of `spawn`
 
 _NAME = "Generator"
-_MODEL = Shaped(calls.HOST_MODEL.shape, calls.HOST_MODEL.dtype)
+_MODEL = Shaped(HOST_MODEL.shape, HOST_MODEL.dtype)
 
 
 class Generator:
@@ -67,6 +69,10 @@ class Generator:
         self, rows: int, n: int, dtype: Any = np.int64, *, first_row: int = 0
     ) -> Array:
         """(rows, n): in each row, the numbers 0 to n - 1 in an order of its own."""
+        if type(rows) is type(n) is type(first_row) is int and not first_row:
+            result = repeat(PERMUTATIONS, (rows, n, dtype), self._model, self._stream)
+            if result is not None:
+                return result
         return self._call(calls.permutations, rows, n, dtype, first_row)
 
     def permuted(self, x: Array, axis: int = -1, *, first_row: int = 0) -> Array:
@@ -97,6 +103,15 @@ class Generator:
         2**63, and time and memory follow k.
         """
         replace = replace if type(replace) is bool else _as_flag("sample", "replace", replace)
+        if (
+            type(rows) is type(n) is type(k) is type(first_row) is int
+            and not first_row
+            and p is None
+            and not replace
+        ):
+            result = repeat(DISTINCT, (rows, n, k, dtype), self._model, self._stream)
+            if result is not None:
+                return result
         return self._call(calls.sample, rows, n, k, p, replace, dtype, first_row)
 
     def subsets(self, sizes: Array, n: int, dtype: Any = bool, *, first_row: int = 0) -> Array:
@@ -111,6 +126,10 @@ class Generator:
         self, rows: int, players: int, dtype: Any = np.float32, *, first_row: int = 0
     ) -> Array:
         """(rows, players): subsets whose size is uniform on 0 to `players`."""
+        if type(rows) is type(players) is type(first_row) is int and not first_row:
+            result = repeat(UNIFORM_MASKS, (rows, players, dtype, None), self._model, self._stream)
+            if result is not None:
+                return result
         return self._call(calls.masks, rows, players, None, dtype, first_row)
 
     def shapley_masks(
@@ -127,6 +146,12 @@ class Generator:
         With `paired`, row 2i + 1 is the complement of row 2i, counting from the unsharded start.
         """
         paired = paired if type(paired) is bool else _as_flag("shapley_masks", "paired", paired)
+        if type(rows) is type(players) is type(first_row) is int and not first_row:
+            result = repeat(
+                SHAPLEY_MASKS, (rows, players, dtype, paired), self._model, self._stream
+            )
+            if result is not None:
+                return result
         return self._call(calls.masks, rows, players, paired, dtype, first_row)
 
     def random(
@@ -172,8 +197,11 @@ class Generator:
 
     def _call(self, function: Callable[..., Array], *args: Any) -> Array:
         stream = self._stream
-        if "torch.compiler" in modules and modules["torch.compiler"].is_dynamo_compiling():
-            return self._trace(function, *args)
+        if "torch.compiler" in modules:
+            if modules["torch.compiler"].is_dynamo_compiling():
+                return self._trace(function, *args)
+            if getattr(modules["torch.compiler"], "_is_exporting_flag", False):
+                raise RuntimeError(f"{_NAME}: torch.export would keep one draw for all its runs")
         key = stream.take_key()
         try:
             result = function(self._model, key, stream.origin, *args)
@@ -210,8 +238,8 @@ class Generator:
             self._model = _tensor_model(array.device)
         elif isinstance(array, Resident):
             self._model = empty_like(_NAME, array, _MODEL)
-        else:
-            self._model = calls.HOST_MODEL
+        else:  # `repeat` knows HOST_MODEL, and would not convert
+            self._model = HOST_MODEL.copy() if self._convert else HOST_MODEL
 
     def _place(self) -> tuple[str | None, str]:
         model = self._model
@@ -249,7 +277,7 @@ class Generator:
 def _like(kind: str | None, device: str) -> Array:
     """A device that is not here gives way to the CPU, which draws the same numbers."""
     if kind not in ("torch", "stook"):
-        return kind and calls.HOST_MODEL
+        return kind and HOST_MODEL
     try:
         if kind == "torch":
             return _tensor_model(device)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from stook.core.operation import Site, View
-from stook.ir import I64, U64, Address, Builder, Size, Step, Type, Value
+from stook.ir import I64, U64, Address, Builder, Pointer, Size, Step, Type, Value
 from stook.random.fill_kernels import Words, plan_fill
-from stook.random.philox import Source, wide_product
-from stook.random.rows import NANOSECOND, Crew
+from stook.random.philox import Source, block_lanes, wide_product
+from stook.random.rows import NANOSECOND, Crew, overlapping_strips
 from stook.random.variates import FRACTION_BITS
 from stook.random.weights import TOO_FEW, Weight, Weights
 
@@ -26,8 +26,9 @@ def plan_lookups(site: Site, source: Source, p: View) -> list[Step]:
         site.scratch.array((tables, items), uint64),
         site.scratch.array(result.shape, uint64),
     )
+    search_work = items.bit_length() * _PROBE_WORK
     summing = Crew.of(site, tables, items * _ITEM_WORK)
-    searching = Crew.of(site, result.size, items.bit_length() * _PROBE_WORK)
+    searching = Crew.of(site, result.size, search_work, multiple=block_lanes(target))
     table_draws, type = count if tables > 1 else result.size, Type.raw(result.dtype.itemsize)
     return [
         summing.step(target, sum_weights, weights, sums.buffer, items.bit_length()),
@@ -40,17 +41,17 @@ def plan_lookups(site: Site, source: Source, p: View) -> list[Step]:
 
 def sum_weights(k: Builder, crew: Crew, weights: Weights, sums: Address, headroom: Size) -> None:
     """In fixed point, scaled so that a row of its largest weight would just fit in 63 bits."""
-    items, width = weights.items, k.target.lanes(I64)
+    items, width = weights.items, block_lanes(k.target)
     for share in crew.own_share(k):
         for row in k.range(share.first, share.last):
             line = sums.of(U64).at(row * items)
             exponents = k.var(k.constant(_NO_EXPONENT, I64.vector(width)))
-            for item, lanes in k.strips(0, items, width):
+            for item, lanes in overlapping_strips(k, 0, items):
                 _, exponent, is_zero = weights.read(k, row, item, lanes)
                 exponents.set(k.max(exponents, k.select(is_zero, _NO_EXPONENT, exponent)))
             largest = k.fold(k.max, exponents.get())
             k.fail_if(largest == _NO_EXPONENT, row, TOO_FEW, 0)
-            for item, lanes in k.strips(0, items, width):
+            for item, lanes in overlapping_strips(k, 0, items):
                 weight = weights.read(k, row, item, lanes)
                 line.at(item).store(_fixed_point(k, weight, largest + headroom))
             total = k.var(k.constant(0, U64))
@@ -78,16 +79,25 @@ def search_sums(
     out: Address,
     type: Type,
 ) -> None:
-    """The first sum above word * total / 2**64. Every search takes as long, so they overlap."""
+    """The first sum above word * total / 2**64. A vector of searches goes in step, unbranching."""
+    lanes, sums = block_lanes(k.target), sums.of(I64)
+
+    def gather(table: Pointer, positions: Value) -> Value:
+        offsets = positions * table.element.bytes
+        return table.gather([k.blend(offsets, offsets, [lane]) for lane in range(lanes)])
+
     for share in crew.own_share(k):
-        for draw in k.range(share.first, share.last):
-            line = sums.of(U64).at(draw // table_draws * items)
-            point, _ = wide_product(words.of(U64)[draw], line[items - 1])
-            low, length = k.var(0), k.var(items)
+        for first in k.range(share.first, share.last, lanes):
+            draws = k.min(first + k.iota(lanes), share.last - 1)
+            starts = draws // table_draws * items
+            totals = gather(sums, starts + (items - 1)).view(U64)
+            points = wide_product(gather(words.of(U64), draws), totals)[0].view(I64)
+            lows, length = k.var(starts), k.var(items)
             with k.loop():
                 half = length >> 1
                 k.break_if(half == 0)
-                # Sums are below 2**63, so the sign compares them, and cannot become a branch.
-                low += half & ~((point - line[low + half - 1]).view(I64) >> 63)
+                lows += k.select(gather(sums.at(half - 1), lows.get()) > points, 0, half)
                 length -= half
-            out.of(type)[draw] = low.to(type)
+            found = (lows - starts).to(type)
+            for lane in range(lanes):
+                out.of(type)[k.blend(draws, draws, [lane])] = k.blend(found, found, [lane])

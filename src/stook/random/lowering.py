@@ -101,7 +101,7 @@ def _sample(name: str, rows: int, n: int, k: int, dtype: Any, replace: bool) -> 
 
 
 def _distinct(name: str, _: Sequence[Shaped], rows: int, n: int, k: int, dtype: Any) -> Drawing:
-    return _sample(name, rows, n, k, dtype, False)._replace(number=n)
+    return _sample(name, rows, n, k, dtype, False)._replace(number=n - 1)
 
 
 def _repeating(

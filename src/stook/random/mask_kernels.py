@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from stook.core.operation import CACHE_LINE, Site, View
-from stook.ir import I64, U64, Address, Builder, Pointer, Size, Step, Type, Value
+from stook.ir import I64, U64, Address, Builder, Pointer, Size, Step, Target, Type, Value
 from stook.primitives.copying import CACHE_BYTES
 from stook.primitives.groups import divide, item_each, own_position
-from stook.primitives.loops import ceil_div
 from stook.random.halving import PLANES, WORD_BITS, Planes, Width, choose, chosen_words, low_bits
 from stook.random.mask_sizes import Sizes
 from stook.random.philox import Philox, Source, block_lanes
@@ -19,6 +18,7 @@ from stook.random.rows import NANOSECOND, Crew
 _ITEM_WORK = NANOSECOND // 5
 _ROW_WORK = 8 * NANOSECOND
 _ALIGNED_ROWS = CACHE_LINE  # so many rows of any width fill whole cache lines
+_ALIGNED_FROM = 1024  # rows; with fewer, such shares would leave threads idle
 
 
 class Job(NamedTuple):
@@ -29,13 +29,17 @@ class Job(NamedTuple):
     width: Width
     is_paired: bool
 
+    def lanes(self, target: Target) -> int:
+        """Units drawn at once: more, if their packed words would not fill a vector."""
+        return max(block_lanes(target), target.lanes(self.width.packed))
+
     def unit_start(self, row: Value) -> Value:
         """The first row of its unit: -1 if the result begins in the middle of a pair."""
         return row - ((self.source.first_row() + row) & 1) if self.is_paired else row
 
     def choose(self, philox: Philox, first: Value, planes: Planes) -> Value:
         """In each lane one of the units from row `first` on."""
-        lanes = philox.k.iota(block_lanes(philox.k.target))
+        lanes = philox.k.iota(self.lanes(philox.k.target))
         rows = self.source.first_row() + first + lanes * (1 + self.is_paired)
         sizes = self.sizes.draw(philox, rows, first, self.width.items)
         return choose(philox, rows, sizes, self.width, planes)
@@ -68,8 +72,9 @@ def plan_masks(site: Site, source: Source, sizes: Sizes, is_paired: bool = False
             ),
             item_each(write_bits, *writing, count=result.size, target=target),
         ]
-    lanes, streams = block_lanes(target), result.nbytes > CACHE_BYTES
-    multiple = _ALIGNED_ROWS if streams and rows >= _ALIGNED_ROWS**2 // 4 else lanes << is_paired
+    lanes, streams = job.lanes(target), result.nbytes > CACHE_BYTES
+    is_aligned = streams and rows >= _ALIGNED_FROM
+    multiple = _ALIGNED_ROWS if is_aligned else lanes << is_paired
     crew = Crew.of(site, rows, row_work, words * PLANES * lanes * U64.bytes, multiple)
     return [crew.step(target, draw_masks, job, Output.of(result), int(streams))]
 
@@ -80,7 +85,7 @@ def _row_count(result: View) -> int:
 
 def draw_masks(k: Builder, crew: Crew, job: Job, out: Output, streams: Size) -> None:
     """The rows' bits are joined end to end, so that whatever the width, stores are whole vectors."""
-    philox, lanes, items = Philox(k, job.source), block_lanes(k.target), job.width.items
+    philox, lanes, items = Philox(k, job.source), job.lanes(k.target), job.width.items
     unit_rows, packed = 1 + job.is_paired, k.local(lanes, U64)
     for share in crew.own_share(k):
         writer = _BitWriter(k, out, share.first * items, streams != 0)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from stook.core.operation import View
-from stook.ir import I64, U64, Address, Size, Value
+from stook.ir import I64, U32, U64, Address, Size, Value
 from stook.primitives.elements import Element
 from stook.primitives.groups import Space
 from stook.primitives.loops import Loop
 from stook.random.philox import TURN, Philox, narrow_product
 
-MAX_ITEMS = 2**31 - 1  # so that a size times a random word fits in int64
+MAX_ITEMS = 2**31 - 1  # so that one random word holds a size and a coin
+_DIGIT_BITS = 16
 
 
 class GivenSizes(NamedTuple):
@@ -37,7 +38,7 @@ class GivenSizes(NamedTuple):
 
 class UniformSizes(NamedTuple):
     def draw(self, philox: Philox, rows: Value, first: Value, items: Value) -> Value:
-        return philox.integers(rows, 0, [items + 1], is_wide=False)[0].view(I64)
+        return philox.integers(rows, 0, [items + 1], U32)[0].view(I64)
 
 
 class ShapleySizes(NamedTuple):
@@ -45,35 +46,36 @@ class ShapleySizes(NamedTuple):
 
     To draw j, take an octave 2**e to 2**(e + 1) - 1 and then a j in it, both uniformly, and keep
     it with probability 2**e / j. That is whether a uniform real number times j is below 2**e, and
-    the number's digits are drawn 32 at a time until they tell.
+    the number's digits are drawn 16 bits at a time until they tell.
     """
 
-    octaves: Size
-    spare_words: Size  # 2**32 mod octaves
+    choices: Size  # of an octave and a digit together
+    spare_words: Size  # 2**32 mod choices
 
     @staticmethod
     def of(items: int) -> ShapleySizes:
-        octaves = (items - 1).bit_length()
-        return ShapleySizes(octaves, 2**32 % octaves)
+        choices = (items - 1).bit_length() << _DIGIT_BITS
+        return ShapleySizes(choices, 2**32 % choices)
 
     def draw(self, philox: Philox, rows: Value, first: Value, items: Value) -> Value:
         k, place = philox.k, philox.k.var(0)
         # j is kept with probability margin / j: so it is refused at 0, and certain from j on.
-        j, margin, size = (k.var(k.constant(start, rows.type)) for start in (1, 0, 0))
+        j, margin, flips = (k.var(k.constant(start, rows.type)) for start in (1, 0, 0))
         with k.loop():
-            for_octave, for_j, for_keeping, coin = philox.words(rows, place)
-            octave, low = narrow_product(for_octave, self.octaves.view(U64))
-            least = (k.constant(1, U64) << octave).view(I64)
-            proposal = least | (for_j.view(I64) & (least - 1))
-            is_fair = (proposal < items) & (low.view(I64) >= self.spare_words)
-            is_new = margin <= 0
-            j.set(k.select(is_new, proposal, j))
-            size.set(k.select(is_new, k.select((coin & 1) == 0, proposal, items - proposal), size))
-            margin.set(k.select(is_new, k.select(is_fair, least, 0), k.min(margin, j)))
-            margin.set((margin << 32) - for_keeping.view(I64) * (j & MAX_ITEMS))
+            words = philox.words(rows, place)
+            for word, bits in zip(words[::2], words[1::2], strict=True):
+                choice, low = narrow_product(word, self.choices.view(U64))
+                least = (k.constant(1, U64) << (choice >> _DIGIT_BITS)).view(I64)
+                proposal, is_new = least | (bits.view(I64) & (least - 1)), margin <= 0
+                j.set(k.select(is_new, proposal, j))
+                flips.set(k.select(is_new, (bits >> 31).view(I64), flips))
+                before = k.select(is_new, k.select(proposal < items, least, 0), k.min(margin, j))
+                digit = choice.view(I64) & ((1 << _DIGIT_BITS) - 1)
+                after = (before << _DIGIT_BITS) - digit * (j & MAX_ITEMS)
+                margin.set(k.select(low.view(I64) < self.spare_words, margin, after))
             k.break_if(~k.any(margin < j))
             place += TURN
-        return size.get()
+        return k.select(flips == 0, j, items - j)
 
 
 Sizes = GivenSizes | UniformSizes | ShapleySizes

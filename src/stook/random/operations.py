@@ -107,12 +107,12 @@ class Shuffle(Draw):
 
 
 class Distinct(Draw):
-    """Rows of different items, out of `number`."""
+    """Rows of different numbers from 0 to `number`."""
 
     name = "distinct_sample"
 
     def steps(self, how: Drawing, site: Site, source: Source, own: Sequence[View]) -> Program:
-        return [plan_distinct(site, source, how.number)]
+        return [plan_distinct(site, source, how.number + 1)]
 
 
 class Weighted(Draw):

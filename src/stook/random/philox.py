@@ -9,10 +9,12 @@ Each 32-bit word sits in a 64-bit lane, where one instruction gives both halves 
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stook.ir import I64, U32, U64, Address, Builder, Operand, Target, Value
+from stook.ir import I64, U16, U32, U64, Address, Builder, Operand, Target, Type, Value
 
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
@@ -22,8 +24,8 @@ _LOW = 0xFFFF_FFFF
 BLOCK_BYTES = 16
 # A place is block + turn * TURN + stage * STAGE. A draw that must be repeated takes the next turn.
 TURN, STAGE = 1 << 40, 1 << 60
-# Up to this bound an integer takes 32 bits. Past it they would be refused too often, and it takes
-# 64. Unlike a tuning threshold, this decides which numbers a seed gives.
+# Up to this bound an integer takes 32 bits, and up to its root 16. Past it too many words would
+# be refused. Unlike a tuning threshold, this decides which numbers a seed gives.
 NARROW_BOUND = 1 << 24
 
 
@@ -64,29 +66,43 @@ class Philox:
         return [word & _LOW for word in (a, b, c, d)]
 
     def integers(
-        self, row: Value, place: Operand, bounds: Sequence[Value], is_wide: bool
+        self, row: Value, place: Operand, bounds: Sequence[Value], type: Type
     ) -> list[Value]:
-        """For each of the block's words, an integer below its bound; a wide 0 stands for 2**64.
+        """An integer below each bound, taking as many of the block's bits as `type` has.
 
-        The integer is the high half of word * bound. A low half below 2**bits mod bound is where
-        the bias would come from (Lemire, 2019), so then the whole block is drawn again.
+        It is the high half of word * bound, and for uint16 the low half then serves as the word
+        for a second. The bias would come from a last low half below 2**bits mod the bounds' product
+        (Lemire, 2019), so then the whole block is drawn again. A wide bound of 0 stands for 2**64.
         """
-        k, bounds = self.k, [bound.view(U64) for bound in bounds]
-        place = k.var(k.coerce(place, row.type))
-        results = [k.var(row.view(U64)) for _ in bounds]
-        with k.loop():
-            lows = []
-            words = self.words(row, place, is_wide)
-            for word, bound, result in zip(words, bounds, results, strict=False):
-                high, low = wide_product(word, bound) if is_wide else narrow_product(word, bound)
-                result.set(k.select(bound == 0, word, high) if is_wide else high)
+        k, is_wide, each = self.k, type == U64, 2 if type == U16 else 1
+        groups = [[b.view(U64) for b in bounds[i : i + each]] for i in range(0, len(bounds), each)]
+        spans = [
+            (group[0] & _LOW) * (group[1] & _LOW) if each == 2 else group[0] for group in groups
+        ]
+
+        def attempt(place: Operand) -> list[Value]:
+            """The integers, then each word's last low half."""
+            highs, lows = [], []
+            for word, group in zip(self.words(row, place, is_wide), groups, strict=False):
+                for bound in group:
+                    high, low = (wide_product if is_wide else narrow_product)(word, bound)
+                    highs.append(k.select(bound == 0, word, high) if is_wide else high)
+                    word = low
                 lows.append(low)
-            # The remainder is below the bound, so nearly always no division is needed.
-            k.break_if(~k.any(_any_below(lows, bounds, is_wide)))
-            spares = [_spare_words(k, bound, is_wide) for bound in bounds]
-            is_biased = _any_below(lows, spares, is_wide)
-            k.break_if(~k.any(is_biased))
-            place += k.select(is_biased, TURN, 0)
+            return highs + lows
+
+        drawn = [k.var(value) for value in attempt(place)]
+        results, lows = drawn[: len(bounds)], drawn[len(bounds) :]
+        # The remainder is below the span, so nearly always no division is needed.
+        with k.when(k.any(_any_below(lows, spans, is_wide)), likely=False):
+            spares = [_spare_words(k, span, is_wide) for span in spans]
+            later = k.var(k.coerce(place, row.type))
+            with k.loop():
+                is_biased = _any_below(lows, spares, is_wide)
+                k.break_if(~k.any(is_biased))
+                later += k.select(is_biased, TURN, 0)
+                for variable, value in zip(drawn, attempt(later), strict=True):
+                    variable.set(value)
         return [result.get() for result in results]
 
 
@@ -112,17 +128,27 @@ def _spare_words(k: Builder, bound: Value, is_wide: bool) -> Value:
 
 
 def _any_below(values: Sequence[Value], limits: Sequence[Value], is_wide: bool) -> Value:
-    type = U64 if is_wide else I64  # AVX2 compares only signed lanes
-    found, *others = (a.view(type) < b.view(type) for a, b in zip(values, limits, strict=True))
-    for other in others:
-        found = found | other
-    return found
+    pairs = zip(values, limits, strict=True)
+    if is_wide:
+        return functools.reduce(operator.or_, [value < limit for value, limit in pairs])
+    return functools.reduce(operator.or_, [value - limit for value, limit in pairs]).view(I64) < 0
 
 
-def in_order(k: Builder, parts: Sequence[Value]) -> Value:
-    """One vector of all the blocks' numbers, block after block."""
-    if len(parts) == 1:
-        return parts[0]
-    even, odd = in_order(k, parts[::2]), in_order(k, parts[1::2])
-    lanes = even.type.lanes
-    return k.blend(even, odd, [i // 2 + i % 2 * lanes for i in range(2 * lanes)])
+def halves(k: Builder, numbers: Sequence[Value]) -> list[Value]:
+    """The first and the second half of each lane's block, given its 2, 4 or 8 numbers as uint64.
+
+    Narrow numbers are joined where they lie, which spares a shuffle for each.
+    """
+    each = len(numbers) // 2
+    type, parts = Type.raw(8 // each), (numbers[:each], numbers[each:])
+    if k.target.is_gpu:
+        return [k.pack([number.to(type) for number in part]) for part in parts]
+    shifted = ([number << i * type.bits for i, number in enumerate(part)] for part in parts)
+    return [functools.reduce(operator.or_, part).view(type) for part in shifted]
+
+
+def in_order(k: Builder, first: Value, second: Value) -> Value:
+    """The halves of the blocks as one vector, block after block."""
+    lanes, each = first.type.lanes, 8 // first.type.scalar.bytes
+    starts = [start + half * lanes for start in range(0, lanes, each) for half in range(2)]
+    return k.blend(first, second, [start + i for start in starts for i in range(each)])

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from stook.core.operation import Site, View
 from stook.ir import F32, I32, I64, U32, Address, Builder, Pointer, Size, Step, Target, Type, Value
 from stook.random import variates
-from stook.random.philox import Philox, Source, block_lanes
-from stook.random.rows import NANOSECOND, Crew, Draws
+from stook.random.philox import Philox, Source, block_lanes, halves, in_order
+from stook.random.rows import NANOSECOND, Crew, Draws, overlapping_strips
 from stook.random.weights import TOO_FEW, Weight, Weights
 
 _ITEM_WORK = 3 * NANOSECOND
@@ -27,7 +27,7 @@ _GOLDEN = 0x9E3779B1
 
 def _ranked_run(target: Target) -> int:
     """Up to this many arrivals, comparing all pairs is quicker than another split."""
-    return 4 * block_lanes(target) + 4
+    return 3 * block_lanes(target) + 4
 
 
 class _Track(NamedTuple):
@@ -59,15 +59,16 @@ def run_races(
 ) -> None:
     philox, origin, items = Philox(k, source), source.first_row(), weights.items
 
-    def exponentials(rows: Value, blocks: Value) -> list[Value]:
-        return [variates.exponential(k, w.to(U32)) for w in philox.words(origin + rows, blocks)]
+    def exponentials(rows: Value, blocks: Value) -> Value:
+        words = halves(k, philox.words(origin + rows, blocks))
+        return variates.exponential(k, in_order(k, *words))
 
     for share in crew.own_share(k):
         clocks, memory = Draws(k, share, items, F32, exponentials), share.workspace.of(I64)
         track = _Track(memory, memory.at(items), memory.at(2 * items + block_lanes(k.target)))
         for row in k.range(share.first, share.last):
             for start, stop, numbers in clocks.pieces(row):
-                for item, lanes in k.strips(start, stop, k.target.lanes(I64)):
+                for item, lanes in overlapping_strips(k, start, stop):
                     clock, weight = (
                         numbers.at(item - start).load(lanes),
                         weights.read(k, row, item, lanes),

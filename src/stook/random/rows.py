@@ -5,16 +5,17 @@ A worker is a task on the CPU and a work-item on a device, so one kernel serves 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stook.core.operation import CACHE_LINE, Site
-from stook.ir import U8, Address, Builder, Pointer, Size, Step, Target, Type, Value
+from stook.ir import U8, Address, Builder, Operand, Pointer, Size, Step, Target, Type, Value
 from stook.primitives.groups import item_each, own_position
 from stook.primitives.loops import ceil_div, task_work
-from stook.random.philox import BLOCK_BYTES, block_lanes, in_order
+from stook.random.philox import BLOCK_BYTES, block_lanes
 from stook.runtime.cpu.threads import get_num_threads
 
 NANOSECOND = 64  # in the units of `Step.work`
@@ -82,7 +83,7 @@ class Piece(NamedTuple):
 class Draws:
     """`count` numbers for each row of a share, which must be read in order.
 
-    `make(rows, blocks)` gives each lane's block as numbers of `type`. The lanes take consecutive
+    `make(rows, blocks)` gives the lanes' blocks as numbers of `type`. The lanes take consecutive
     blocks, and run on from the end of one row into the next, so that they are all busy whether
     the rows are short or few.
     """
@@ -93,7 +94,7 @@ class Draws:
         share: Share,
         count: Value,
         type: Type,
-        make: Callable[[Value, Value], Sequence[Value]],
+        make: Callable[[Value, Value], Value],
     ) -> None:
         self._k, self._last_row, self._count, self._make = k, share.last, count, make
         self._lanes, self._per_block = block_lanes(k.target), BLOCK_BYTES // type.bytes
@@ -124,16 +125,27 @@ class Draws:
         self._used.set(0)
         if k.target.is_gpu:
             self._filled.set(1)
-            self._buffer.store(in_order(k, self._make(row, block)))
+            self._buffer.store(self._make(row, block))
             return
         whole_rows = k.min(self._capacity // row_blocks, self._last_row - row)
         self._filled.set(k.max(whole_rows * row_blocks, wanted))
         ahead = k.iota(lanes) // row_blocks
         rows, blocks = k.var(row + ahead), k.var(block + k.iota(lanes) - ahead * row_blocks)
         for done in k.range(0, self._filled, lanes):
-            numbers = in_order(k, self._make(rows.get(), blocks.get()))
-            (self._buffer + done * BLOCK_BYTES).store(numbers)
+            (self._buffer + done * BLOCK_BYTES).store(self._make(rows.get(), blocks.get()))
             blocks += k.constant(lanes) % row_blocks
             wraps = blocks >= row_blocks
             rows += lanes // row_blocks + k.select(wraps, 1, 0)
             blocks -= k.select(wraps, row_blocks, 0)
+
+
+def overlapping_strips(k: Builder, start: Operand, stop: Value) -> Iterator[tuple[Value, int]]:
+    """As `k.strips`, for work that may be done twice: the last vector moves back to fit."""
+    lanes = block_lanes(k.target)
+    if lanes > 1:
+        with k.when(stop - start >= lanes):
+            for first in k.range(start, stop, lanes):
+                yield k.min(first, stop - lanes), lanes
+    with k.otherwise() if lanes > 1 else nullcontext():
+        for position in k.range(start, stop):
+            yield position, 1

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from stook.core.operation import Site, View
-from stook.ir import I64, U32, U64, Address, Builder, Pointer, Size, Step, Type, Value
+from stook.ir import I64, U16, U32, U64, Address, Builder, Pointer, Size, Step, Type, Value
 from stook.primitives.groups import Space
 from stook.primitives.loops import Loop
-from stook.random.philox import BLOCK_BYTES, NARROW_BOUND, Philox, Source
+from stook.random.philox import BLOCK_BYTES, NARROW_BOUND, Philox, Source, halves, in_order
 from stook.random.rows import NANOSECOND, Crew, Draws, Share
 
 # Up to this many items for each one drawn, listing them all is quicker than hashing, and no larger.
@@ -46,7 +46,7 @@ def plan_shuffle(site: Site, source: Source, axis: int, x: View | None = None) -
     space = Space.of(loops, len(views))
     crew = Crew.of(site, space.size, count * _SWAP_WORK + _ROW_WORK)
     lines = Lines.of(out, axis), x and Lines.of(x, axis)
-    return crew.step(site.target, shuffle_rows, source, space, *lines, count, count > NARROW_BOUND)
+    return crew.step(site.target, shuffle_rows, source, space, *lines, count, _pick_type(count))
 
 
 def shuffle_rows(
@@ -57,11 +57,11 @@ def shuffle_rows(
     out: Lines,
     x: Lines | None,
     count: Size,
-    is_wide: bool,
+    pick_type: Type,
 ) -> None:
     """Inside out, so that it copies as it goes: out[i], out[j] = out[j], x[i], for j up to i."""
     for share in crew.own_share(k):
-        picks = _picks(k, source, share, count, lambda position: position + 1, is_wide)
+        picks = _picks(k, source, share, count, lambda position: position + 1, pick_type)
         for row in k.range(share.first, share.last):
             out_offset, x_offset = space.offsets(k, row)
             for position, pick in picks.each(row):
@@ -77,7 +77,7 @@ class Urn(NamedTuple):
     The first are listed. Of the rest, those that have moved are in a hash table.
     """
 
-    items: Size
+    last: Size  # n - 1, since n may be 2**63
     listed: Size
     slots: Size | None  # a power of two
     type: Type
@@ -111,24 +111,24 @@ class Urn(NamedTuple):
 
 
 def plan_distinct(site: Site, source: Source, items: int) -> Step:
-    (rows, count), is_wide = site.result.shape, items > NARROW_BOUND
-    type = U64 if is_wide else U32
+    (rows, count), pick_type = site.result.shape, _pick_type(items)
+    type = U64 if pick_type == U64 else U32
     if items <= _LISTED_A_DRAW * count:
-        urn = Urn(items, items, None, type)
+        urn = Urn(items - 1, items, None, type)
     else:
-        urn = Urn(items, count, 1 << (_SLOTS_A_DRAW * count - 1).bit_length(), type)
+        urn = Urn(items - 1, count, 1 << (_SLOTS_A_DRAW * count - 1).bit_length(), type)
     memory = (urn.listed + 2 * (urn.slots or 0) + site.target.lanes(type)) * type.bytes
     crew = Crew.of(site, rows, count * _SWAP_WORK + memory + _ROW_WORK, memory)
     out = Lines.of(site.result, 1)._replace(step=None)
-    return crew.step(site.target, draw_distinct, source, urn, out, count, is_wide)
+    return crew.step(site.target, draw_distinct, source, urn, out, count, pick_type)
 
 
 def draw_distinct(
-    k: Builder, crew: Crew, source: Source, urn: Urn, out: Lines, count: Size, is_wide: bool
+    k: Builder, crew: Crew, source: Source, urn: Urn, out: Lines, count: Size, pick_type: Type
 ) -> None:
     """out[i], urn[j] = urn[j], urn[i], for j from i on. How the urn is kept changes no result."""
     for share in crew.own_share(k):
-        picks = _picks(k, source, share, count, lambda i: k.max(urn.items - i, 1), is_wide)
+        picks = _picks(k, source, share, count, lambda i: k.max(urn.last - i, 0) + 1, pick_type)
         for row in k.range(share.first, share.last):
             urn.reset(k, share.workspace)
             for position, pick in picks.each(row):
@@ -137,20 +137,23 @@ def draw_distinct(
                 entry.store(share.workspace.of(urn.type)[position])
 
 
+def _pick_type(items: int) -> Type:
+    return U16 if items**2 <= NARROW_BOUND else U32 if items <= NARROW_BOUND else U64
+
+
 def _picks(
     k: Builder,
     source: Source,
     share: Share,
     count: Value,
     bound: Callable[[Value], Value],
-    is_wide: bool,
+    type: Type,
 ) -> Draws:
     """For each position, an integer below `bound(position)`."""
-    philox, origin, type = Philox(k, source), source.first_row(), U64 if is_wide else U32
-    per_block = BLOCK_BYTES // type.bytes
+    philox, origin, per_block = Philox(k, source), source.first_row(), BLOCK_BYTES // type.bytes
 
-    def make(rows: Value, blocks: Value) -> list[Value]:
-        bounds = [bound(blocks * per_block + word) for word in range(per_block)]
-        return [pick.to(type) for pick in philox.integers(origin + rows, blocks, bounds, is_wide)]
+    def make(rows: Value, blocks: Value) -> Value:
+        bounds = [bound(blocks * per_block + number) for number in range(per_block)]
+        return in_order(k, *halves(k, philox.integers(origin + rows, blocks, bounds, type)))
 
     return Draws(k, share, count, type, make)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stook.core.operation import NDArray, View
-from stook.ir import F32, F64, Address, Builder, I64, Size, Value
+from stook.ir import F32, F64, I64, Address, Builder, Size, Value
 from stook.primitives.elements import Element
 from stook.random.variates import FRACTION_BITS
 
