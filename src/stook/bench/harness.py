@@ -110,6 +110,8 @@ def on_host(array: Any) -> Any:
 
 
 def _agrees(result: Any, expected: Any, tolerance: float) -> bool:
+    if callable(expected):
+        return bool(expected(on_host(result)))
     if isinstance(expected, tuple):
         return all(_agrees(*pair, tolerance) for pair in zip(result, expected, strict=True))
     result, expected = on_host(result), on_host(expected)

@@ -25,7 +25,7 @@ class Settings(NamedTuple):
 class Contest(NamedTuple):
     """One job, done by stook and by each peer in its best form."""
 
-    expected: Any
+    expected: Any  # or, where results are random, a function that tells if one is right
     ours: Run
     peers: Mapping[str, Run]
     tolerance: float = 0  # relative to the largest expected value; 0 asks for equality
