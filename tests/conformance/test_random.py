@@ -85,23 +85,26 @@ def test_a_training_loop_moves_no_data(gpu):
     ]
 
 
-def test_bad_data_is_named(device):
-    def weights(dtype, *changes):
-        p = np.ones((300, 40), dtype)
-        for place, value in changes:
-            p[place] = value
-        return p
+@pytest.mark.parametrize(
+    ("replace", "place", "value", "message"),
+    [
+        (False, (7, 39), -0.1, "sample: p[7, 39] is -0.1,"),
+        (False, (299, slice(2, None)), 0, "p[299] has 2 positive weights, but k is 3"),
+        (True, (0, 5), np.nan, "p[0, 5] is nan"),
+        (True, 8, 0, "p[8] has 0 positive weights"),
+    ],
+)
+def test_bad_weights_are_named(device, replace, place, value, message):
+    p = np.ones((300, 40), "f8" if replace else "f4")
+    p[place] = value
+    with pytest.raises(ValueError, match=re.escape(message)):
+        read(on(device).sample(300, 40, 3, p=p, replace=replace), device)
 
+
+def test_a_bad_size_is_named(device):
     sizes = np.where(np.arange(300) == 271, 65, 3).astype("i4")
-    for call, message in [
-        (lambda g: g.subsets(sizes, 64, "i8"), "subsets: sizes[271] is 65, but must be from 0 to n = 64"),
-        (lambda g: g.sample(300, 40, 3, p=weights("f4", ((7, 39), -0.1))), "sample: p[7, 39] is -0.1,"),
-        (lambda g: g.sample(300, 40, 3, p=weights("f4", ((299, slice(2, None)), 0))), "p[299] has 2 positive weights, but k is 3"),
-        (lambda g: g.sample(9, 40, 3, p=weights("f8", ((0, 5), np.nan))[0], replace=True), "p[5] is nan"),
-        (lambda g: g.sample(300, 40, 3, p=weights("f8", (8, 0)), replace=True), "p[8] has 0 positive"),
-    ]:  # fmt: skip
-        with pytest.raises(ValueError, match=re.escape(message)):
-            read(call(on(device)), device)
+    with pytest.raises(ValueError, match=r"sizes\[271\] is 65, but must be from 0 to n = 64"):
+        read(on(device).subsets(sizes, 64, "i8"), device)
 
 
 def test_data_on_another_device_than_like_is_refused(gpu):

@@ -21,7 +21,7 @@ SAVED = Path(__file__).parents[1] / "saved"
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        ("sample(1, 4, 3, p=[0, 5, 2, 0])", ValueError, "sample: p has 2 positive weights, but k is 3"),
+        ("sample(1, 4, 3, p=[0, 5, 2, 0])", ValueError, "p has 2 positive weights, but k is 3"),
         ("sample(2, 2, 1, p=[[1, 1], [0, 0]], replace=True)", ValueError, "p[1] has 0 positive"),
         ("sample(1, 3, 1, p=[1, -0.5, 1])", ValueError, "p[1] is -0.5, but weights must be"),
         ("sample(2, 9, 1, p=[[1] * 9, [1] * 8 + [np.nan]])", ValueError, "p[1, 8] is nan"),
@@ -51,7 +51,8 @@ SAVED = Path(__file__).parents[1] / "saved"
         ("uniform_masks(3, 4, complex)", TypeError, "dtype is complex128"),
         ("uniform_masks(3, 4, [1])", TypeError, "[1] is not a dtype"),
         ("uniform_masks(10**14, 4)", MemoryError, "uniform_masks: a result of shape"),
-        ("permutations(2, 129, 'i1')", ValueError, "dtype int8 holds -128 to 127, but values from 0 to 128 can be drawn with n = 129"),
+        ("permutations(2, 129, 'i1')", ValueError, "dtype int8 holds -128 to 127, but values"),
+        ("permutations(2, 257, 'u1')", ValueError, "from 0 to 256 can be drawn with n = 257"),
         ("permutations(2, 4, float)", TypeError, "dtype is float64, but must be an integer dtype"),
         ("permutations(True, 4)", TypeError, "rows must be an integer, not True"),
         ("permutations(1, 4.0)", TypeError, "n must be an integer, not 4.0"),
@@ -175,8 +176,9 @@ def test_empty_results_and_default_dtypes():
         g.random(()), g.normal((2, 0)), g.integers(0, 2, 0), g.permutations(np.int8(1), 256, "u1"),
     ]  # fmt: skip
     assert [(result.shape, result.dtype.str[1:]) for result in results] == [
-        ((0, 5), "i8"), ((3, 0), "i8"), ((3, 0), "i8"), ((0, 1), "i8"), ((0, 4), "b1"), ((2, 0), "b1"),
-        ((2, 0), "f4"), ((0, 2), "f4"), ((), "f4"), ((2, 0), "f4"), ((0,), "i8"), ((1, 256), "u1"),
+        ((0, 5), "i8"), ((3, 0), "i8"), ((3, 0), "i8"), ((0, 1), "i8"), ((0, 4), "b1"),
+        ((2, 0), "b1"), ((2, 0), "f4"), ((0, 2), "f4"), ((), "f4"), ((2, 0), "f4"), ((0,), "i8"),
+        ((1, 256), "u1"),
     ]  # fmt: skip
 
 

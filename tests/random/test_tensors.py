@@ -50,10 +50,10 @@ def test_derivatives_follow_the_same_shuffle():
 def test_each_member_of_a_vmapped_batch_has_draws_of_its_own():
     x, sizes = torch.arange(240.0).reshape(4, 6, 10), torch.arange(8).reshape(4, 2)
     assert torch.equal(torch.vmap(Generator(1).permuted)(x), Generator(1).permuted(x))
-    for make in (Generator, for_tensors):
+    for g in (Generator(1), for_tensors(1)):
         assert torch.equal(
-            torch.vmap(lambda s: make(1).subsets(s, 9))(sizes), make(1).subsets(sizes, 9)
-        )  # noqa: B023
+            torch.vmap(g.subsets, (0, None))(sizes, 9), Generator(1).subsets(sizes, 9)
+        )
     g, flat = Generator(1), Generator(1)
     drawn = torch.vmap(lambda p: g.sample(6, 10, 3, p=p))(x)
     assert torch.equal(drawn.reshape(24, 3), flat.sample(24, 10, 3, p=x.reshape(24, 10)))

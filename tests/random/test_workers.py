@@ -10,8 +10,8 @@ import json, torch, stook
 
 class Masks(torch.utils.data.Dataset):
     def __init__(self):
-        self.unseeded, self.seeded, self.own = stook.random.Generator(), stook.random.Generator(0), None
-        self.child = self.unseeded.spawn(1)[0]
+        self.unseeded, self.seeded = stook.random.Generator(), stook.random.Generator(0)
+        self.child, self.own = self.unseeded.spawn(1)[0], None
         self.unseeded.shapley_masks(4, 196)
 
     def __len__(self):

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 import stook
-from stook.bench import device, gather, scatter, training
+from stook.bench import device, gather, sampling, scatter, training
 from stook.bench.harness import Result, measure
 from stook.bench.peers import Peers
 from stook.bench.suite import Contest, Figure, Settings, Suite
@@ -17,6 +17,7 @@ from stook.bench.suite import Contest, Figure, Settings, Suite
 SUITES: dict[str, Callable[[Settings], Suite]] = {
     "gather": gather.suite,
     "scatter": scatter.suite,
+    "sampling": sampling.suite,
     "device": device.suite,
     "torch": training.suite,
 }

@@ -153,9 +153,8 @@ def _moved(spelling: Spelling, origin: Array, first_row: Any, row_shape: Shape =
     if type(skipped := first_row * counters) is int and not 0 < skipped < 2**63:
         if skipped <= 0:  # a negative size is lowering's to name
             return origin
-        raise ValueError(
-            f"{spelling.name}: first_row is {first_row}, but must be at most {(2**63 - 1) // counters}"
-        )
+        most = (2**63 - 1) // counters
+        raise ValueError(f"{spelling.name}: first_row is {first_row}, but must be at most {most}")
     return (
         np.array(int(origin) + skipped, np.int64) if type(origin) is ndarray else origin + skipped
     )

@@ -49,7 +49,8 @@ class Integers(NamedTuple):
         offsets = in_order(
             k, *halves(k, philox.integers(blocks, 0, spans, U64 if self.is_wide else U32))
         )
-        return offsets.to(raw) + self.low.of(U64).load().to(raw)
+        low: Value = self.low.of(U64).load()
+        return offsets.to(raw) + low.to(raw)
 
 
 class Words(NamedTuple):

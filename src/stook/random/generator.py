@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from sys import modules
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -13,7 +14,6 @@ from stook.core import intake
 from stook.core.arguments import as_count
 from stook.core.operation import Array, Shaped
 from stook.core.prepared import is_planning, recorders
-from stook.core.public import public
 from stook.core.resident import Resident
 from stook.core.results import empty_like, empty_on
 from stook.random import calls, streams
@@ -23,11 +23,35 @@ from stook.random.streams import Seed, Stream
 from stook.runtime.gpu.driver import DeviceError
 from stook.runtime.gpu.registry import open_device
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 PICKLE_FORMAT = 1
 MAX_CHILDREN = 1 << 20  # in one call of `spawn`
 
 _NAME = "Generator"
 _MODEL = Shaped(HOST_MODEL.shape, HOST_MODEL.dtype)
+
+
+def _is_compiling() -> bool:
+    """Whether `torch.compile` is reading this code, or has skipped it but reads what it calls."""
+    torch = modules["torch"]
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    if getattr(torch.compiler, "_is_exporting_flag", False):
+        raise RuntimeError(f"{_NAME}: torch.export would keep one draw for all its runs")
+    return bool(getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", bool)())
+
+
+def _never_compiled(method: F) -> F:
+    @functools.wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if "torch._dynamo" in modules and _is_compiling():
+            from stook.random import tracing
+
+            return tracing.outside_graph(method, *args, **kwargs)
+        return method(*args, **kwargs)
+
+    return cast(F, call)
 
 
 class Generator:
@@ -54,7 +78,7 @@ class Generator:
     _model: Array
     _stream: Stream
 
-    @public
+    @_never_compiled
     def __init__(self, seed: int | Sequence[int] | None = None, *, like: Array = None) -> None:
         chosen = streams.entropy() if seed is None else streams.as_seed(seed)
         self._stream = Stream(chosen, is_seeded=seed is not None)
@@ -141,7 +165,7 @@ class Generator:
         dtype: Any = np.float32,
         first_row: int = 0,
     ) -> Array:
-        """(rows, players): subsets of size s in 1 to players - 1, with P(s) ~ 1 / (s (players - s)).
+        """(rows, players): subsets of size s from 1 to players - 1, where P(s) ~ 1/(s(players-s)).
 
         With `paired`, row 2i + 1 is the complement of row 2i, counting from the unsharded start.
         """
@@ -178,9 +202,9 @@ class Generator:
         """Integers from `low` up to, but never, `high`, with no bias at any range."""
         return self._call(calls.integers, low, high, shape, dtype, first_row)
 
-    @public
+    @_never_compiled
     def spawn(self, n: int) -> list[Generator]:
-        """`n` generators, independent of this one and of each other. Its own draws do not change."""
+        """`n` generators, independent of each other and of this one, whose draws stay the same."""
         if as_count("spawn", "n", n) > MAX_CHILDREN:
             raise ValueError(f"spawn: n is {n}, but must be at most {MAX_CHILDREN:,}")
         children = []
@@ -197,11 +221,12 @@ class Generator:
 
     def _call(self, function: Callable[..., Array], *args: Any) -> Array:
         stream = self._stream
-        if "torch.compiler" in modules:
-            if modules["torch.compiler"].is_dynamo_compiling():
-                return self._trace(function, *args)
-            if getattr(modules["torch.compiler"], "_is_exporting_flag", False):
-                raise RuntimeError(f"{_NAME}: torch.export would keep one draw for all its runs")
+        if "torch._dynamo" in modules and _is_compiling():
+            from stook.random import tracing
+
+            if tracing.can_record(stream, self._model, function, *args):
+                return tracing.record(stream, self._model, function, *args)
+            return tracing.outside_graph(self._call, function, *args)
         key = stream.take_key()
         try:
             result = function(self._model, key, stream.origin, *args)
@@ -214,15 +239,6 @@ class Generator:
             stream.give_back(key)
         return result
 
-    _call_outside_graph = public(_call)
-
-    def _trace(self, function: Callable[..., Array], *args: Any) -> Array:
-        from stook.random import tracing
-
-        if tracing.can_record(self._stream, self._model, function, *args):
-            return tracing.record(self._stream, self._model, function, *args)
-        return self._call_outside_graph(function, *args)
-
     def _follow(self, like: Array) -> None:
         """Keep a model of one element, so that `like` itself may be freed."""
         self._convert, self._model = intake.way_back(like), None
@@ -230,7 +246,7 @@ class Generator:
             return
         if not (hasattr(like, "shape") or isinstance(like, list | tuple)):
             raise TypeError(
-                f"{_NAME}: like must be an array, such as `stook.empty(0, device=...)`, not {like!r}"
+                f"{_NAME}: like must be an array, as `stook.empty(0, device=...)` is, not {like!r}"
             )
         array = intake.as_array(_NAME, like)
         if intake.is_tensor(array):

@@ -84,7 +84,7 @@ def _row_count(result: View) -> int:
 
 
 def draw_masks(k: Builder, crew: Crew, job: Job, out: Output, streams: Size) -> None:
-    """The rows' bits are joined end to end, so that whatever the width, stores are whole vectors."""
+    """The rows' bits are joined end to end, so that stores are whole vectors at any width."""
     philox, lanes, items = Philox(k, job.source), job.lanes(k.target), job.width.items
     unit_rows, packed = 1 + job.is_paired, k.local(lanes, U64)
     for share in crew.own_share(k):

@@ -6,6 +6,7 @@ On the host no layout can differ between such calls, so their look-up is shorter
 from __future__ import annotations
 
 from collections.abc import Callable
+from sys import modules
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,8 @@ def draw(spelling: Spelling, options: tuple[Any, ...], model: Array, *words: Arr
 
 def repeat(spelling: Spelling, options: tuple[Any, ...], model: Array, stream: Stream) -> Array:
     """The stream's next draw from row 0, if `draw` has prepared it; else None."""
+    if recorders or ("torch._dynamo" in modules and modules["torch"].compiler.is_compiling()):
+        return None
     is_numpy = model is None or model is HOST_MODEL
     try:
         call = cache[
@@ -47,16 +50,10 @@ def repeat(spelling: Spelling, options: tuple[Any, ...], model: Array, stream: S
         ]
     except (KeyError, TypeError):
         return None
-    if recorders:
-        return None
     allocate, run = call.allocate, call.run  # not method calls, which Python would look up slowly
     result = allocate()
     run(HOST_MODEL, stream.take_key(), stream.origin, result if is_numpy else result.data_ptr())
     return result
-
-
-# What torch.compile traces in its place.
-repeat._torchdynamo_inline = lambda *arguments: None  # type: ignore[attr-defined]
 
 
 def _tensor_allocator(model: Array) -> Callable[..., Any] | None:
