@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import stook
-from stook.random import Generator
+from stook.random import Generator, shuffle_kernels
 from tests.arrays import assert_same_bytes, random_bytes, random_shape, relaid
 from tests.processes import run_python
 
@@ -131,8 +131,10 @@ def test_a_permutation_too_long_for_narrow_picks():
 
 
 @pytest.mark.parametrize("dtype", ["u1", ">i2", "f4", "c16", "U3"])
-def test_permuted_is_a_gather_by_permutations(rng, small_tasks, dtype):
-    for _ in range(6):
+def test_permuted_is_a_gather_by_permutations(rng, small_tasks, tune, dtype):
+    for turn in range(8):
+        if turn == 4:
+            tune(shuffle_kernels, _SCATTERED_BYTES=0)
         x = random_bytes(rng, random_shape(rng, sizes=(0, 1, 2, 5, 17, 40)), dtype)
         axis, given = int(rng.integers(-x.ndim, x.ndim)), relaid(rng, x)
         lines = np.moveaxis(x, axis, -1)
@@ -140,6 +142,13 @@ def test_permuted_is_a_gather_by_permutations(rng, small_tasks, dtype):
         expected = np.moveaxis(np.take_along_axis(lines, order.reshape(lines.shape), -1), -1, axis)
         assert_same_bytes(Generator(1).permuted(given, axis), expected.astype(dtype))
         assert given.tobytes() == x.tobytes()
+
+
+def test_scattered_slices_are_transposed_and_give_the_same(rng):
+    x = rng.random((300, 2, 200), "f4")
+    assert len(stook.plan(Generator(1).permuted, x, 0)._program) == 3
+    expected = Generator(1).permuted(np.moveaxis(x, 0, -1))
+    assert_same_bytes(Generator(1).permuted(x, 0), np.moveaxis(expected, -1, 0))
 
 
 def test_shards_count_along_the_first_axis_of_the_rows():
@@ -180,6 +189,12 @@ def test_empty_results_and_default_dtypes():
         ((2, 0), "b1"), ((2, 0), "f4"), ((0, 2), "f4"), ((), "f4"), ((2, 0), "f4"), ((0,), "i8"),
         ((1, 256), "u1"),
     ]  # fmt: skip
+
+
+def test_countless_empty_rows_take_no_time():
+    g = Generator(0)
+    for empty in (g.uniform_masks(10**15, 0), g.permutations(10**15, 0), g.sample(10**15, 5, 0)):
+        assert empty.shape == (10**15, 0)
 
 
 def test_a_call_depends_on_how_many_came_before_and_not_on_what_they_were():

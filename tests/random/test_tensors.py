@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from stook.random import Generator
+import stook
+from stook.random import Generator, repeating
+from tests.core.test_cuda_arrays import shim, to_gpu  # noqa: F401  (fixtures)
 from tests.random.draws import DRAWS
 
 
@@ -21,6 +23,14 @@ def test_tensors_get_the_same_numbers(name):
         drawn = DRAWS[name](g, 9, 0)
         assert type(drawn) is torch.Tensor
         assert drawn.numpy().tobytes() == DRAWS[name](plain, 9, 0).tobytes()
+
+
+def test_masks_are_made_on_a_tensors_gpu_and_stream(to_gpu, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(repeating, "_tensor_allocator", lambda model: None)  # as for a real GPU
+    like, before = to_gpu(torch.empty(1)), stook.stats()
+    masks = Generator(0, like=like).shapley_masks(9, 12)
+    assert (masks.device, stook.stats().uploads) == (like.device, before.uploads)
+    assert masks.tolist() == Generator(0).shapley_masks(9, 12).tolist()
 
 
 def test_without_like_an_argument_decides_and_with_it_only_x():

@@ -19,7 +19,7 @@ from stook.core.operation import Array, Shape, Spelling
 from stook.indexing.gathering import take_along_axis
 from stook.random import lowering
 from stook.random.philox import NARROW_BOUND
-from stook.random.repeating import draw
+from stook.random.repeating import HOST_MODEL, draw
 
 _MOVED_ITEMSIZES = (1, 2, 4, 8, 16)  # which the shuffle moves itself
 
@@ -63,8 +63,9 @@ def permutations(
 
 def permuted(model: Array, key: Array, origin: Array, x: Array, axis: int, first_row: int) -> Array:
     name = "permuted"
-    is_plain = type(axis) is type(first_row) is int and not first_row and model is None
-    if is_plain and type(x) is ndarray and x.itemsize in _MOVED_ITEMSIZES:
+    is_numpy = type(x) is ndarray and (model is None or model is HOST_MODEL)
+    is_plain = type(axis) is type(first_row) is int and not first_row
+    if is_numpy and is_plain and x.itemsize in _MOVED_ITEMSIZES:
         return invoke(lowering.SHUFFLE, (axis,), (x, key, origin))
     array, axis = intake.as_array(name, x), as_int(name, "axis", axis)
     if model is not None and type(array) is ndarray and not intake.way_back(x):

@@ -91,7 +91,7 @@ class Orders(Draw):
     name = "random_orders"
 
     def steps(self, how: Drawing, site: Site, source: Source, own: Sequence[View]) -> Program:
-        return [plan_shuffle(site, source, how.number)]
+        return plan_shuffle(site, source, how.number)
 
 
 class Shuffle(Draw):
@@ -103,7 +103,7 @@ class Shuffle(Draw):
         return operands[0]
 
     def steps(self, how: Drawing, site: Site, source: Source, own: Sequence[View]) -> Program:
-        return [plan_shuffle(site, source, how.number, site.operands[0])]
+        return plan_shuffle(site, source, how.number, site.operands[0])
 
 
 class Distinct(Draw):
@@ -154,7 +154,8 @@ class Masks(Draw):
     name = "random_masks"
 
     def is_empty(self, how: Drawing) -> bool:
-        return 0 in how.shape[:-1]  # a row of no items still has a size to check
+        # A row of no items may still have a size to check.
+        return 0 in (how.shape[:-1] if how.form == "given" else how.shape)
 
     def steps(self, how: Drawing, site: Site, source: Source, own: Sequence[View]) -> Program:
         if how.form == "given":

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from stook.core.operation import Site, View
+from stook.elementwise.map_kernels import plan_conversion
 from stook.ir import I64, U16, U32, U64, Address, Builder, Pointer, Size, Step, Type, Value
 from stook.primitives.groups import Space
 from stook.primitives.loops import Loop
@@ -14,7 +15,9 @@ from stook.random.rows import NANOSECOND, Crew, Draws, Share
 
 # Up to this many items for each one drawn, listing them all is quicker than hashing, and no larger.
 _LISTED_A_DRAW = 32
-_SLOTS_A_DRAW = 4  # fuller tables are smaller, but their probes go on, unpredictably
+_SLOTS_A_DRAW = 3  # fuller tables are smaller, but their probes go on, unpredictably
+# A slice that is spread over more is slower to shuffle where it lies than to transpose twice.
+_SCATTERED_BYTES = 256 << 10
 _SWAP_WORK = 3 * NANOSECOND // 2
 _ROW_WORK = 4 * NANOSECOND
 _FREE = -1
@@ -38,9 +41,25 @@ class Lines(NamedTuple):
         return item
 
 
-def plan_shuffle(site: Site, source: Source, axis: int, x: View | None = None) -> Step:
-    """Shuffle the slices of `x`, or without it the numbers from 0."""
-    out, views = site.result, (site.result, x or site.result)
+def plan_shuffle(site: Site, source: Source, axis: int, x: View | None = None) -> list[Step]:
+    """Shuffle the slices of `x`, or without it the numbers from 0. `axis` counts from the end."""
+    out, target = site.result, site.target
+    stride = out.strides[axis]
+    if target.is_gpu or stride == out.dtype.itemsize or stride * out.shape[axis] < _SCATTERED_BYTES:
+        return [_shuffle(site, source, axis, x, out)]
+    axes = list(range(len(out.shape)))
+    axes.append(axes.pop(axis))
+    room = site.scratch.array(out.shape, out.dtype).buffer
+    turned = View.dense(room, out.shape, out.dtype, tuple(axes))
+    return [
+        *(plan_conversion(x, turned, target) if x else []),
+        _shuffle(site, source, axis, x and turned, turned),
+        *plan_conversion(turned, out, target),
+    ]
+
+
+def _shuffle(site: Site, source: Source, axis: int, x: View | None, out: View) -> Step:
+    views = out, x or out
     loops = [Loop(size, tuple(v.strides[a] for v in views)) for a, size in enumerate(out.shape)]
     count = loops.pop(axis).extent
     space = Space.of(loops, len(views))
@@ -74,7 +93,8 @@ def shuffle_rows(
 class Urn(NamedTuple):
     """The items 0 to n - 1, as swaps have left them.
 
-    The first are listed. Of the rest, those that have moved are in a hash table.
+    The first are listed. Of the rest, those that have moved are in a hash table, where
+    a slot holds a place and then the item that is there.
     """
 
     last: Size  # n - 1, since n may be 2**63
@@ -90,7 +110,7 @@ class Urn(NamedTuple):
             entries.at(first).store(numbers.get())
             numbers += lanes
         if self.slots is not None:
-            for first in k.range(0, self.slots, lanes):
+            for first in k.range(0, 2 * self.slots, lanes):
                 entries.at(self.listed + first).store(k.constant(_FREE, self.type.vector(lanes)))
 
     def find(self, k: Builder, memory: Pointer, place: Value) -> Pointer:
@@ -100,13 +120,13 @@ class Urn(NamedTuple):
             return entries.at(place)
         index, name = k.var(place), place.to(self.type)
         with k.when(place >= self.listed):
-            names, slot = entries.at(self.listed), k.var(place & (self.slots - 1))
+            slot = k.var(place)
             with k.loop():
-                with k.when(names[slot] == _FREE):
-                    names[slot] = names[self.slots + slot] = name
-                k.break_if(names[slot] == name)
-                slot.set((slot + 1) & (self.slots - 1))
-            index.set(self.listed + self.slots + slot)
+                index.set(self.listed + 2 * (slot & (self.slots - 1)) + 1)
+                with k.when(entries[index - 1] == _FREE):
+                    entries[index - 1] = entries[index] = name
+                k.break_if(entries[index - 1] == name)
+                slot += 1
         return entries.at(index)
 
 
