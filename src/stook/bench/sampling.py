@@ -15,8 +15,8 @@ from stook.bench.suite import Case, Contest, Figure, Group, Run, Settings, Suite
 from stook.core.operation import NDArray
 
 ROWS, ITEMS = (128, 4096, 65536), (196, 12, 1024)
-# Peers that are several times behind the fastest at every size take many seconds past this many
-# elements. There they run only with --large.
+# Some peers trail a like one at every size, and take many seconds past this many elements.
+# There they run only with --large.
 SLOW_PEER_ELEMENTS = 1 << 23
 _CHECKED_ROWS = 4096
 _DEVIATIONS = 6  # by which a mean may miss its expectation
@@ -118,7 +118,7 @@ def _shapley(c: _Contenders, paired: bool) -> Contest:
         "NumPy triangle + permuted": partial(shuffled, np.tri(n, k=-1)),
         "NumPy argsort": lambda: finish(c.keys(drawn, n).argsort(1) < sizes()[:, None]),
     }
-    if torch and c.has_slow_peers:
+    if torch:
         chances, ones = c.peers.tensors(probabilities, np.ones((drawn, n), np.float32))
 
         def from_order(order: Any) -> Any:
@@ -126,7 +126,8 @@ def _shapley(c: _Contenders, paired: bool) -> Contest:
             return torch.stack([masks, 1 - masks], 1).reshape(rows, n) if paired else masks
 
         peers["torch.argsort"] = lambda: from_order(c.torch_keys(drawn, n).argsort(1))
-        peers["torch.multinomial"] = lambda: from_order(torch.multinomial(ones, n))
+        if c.has_slow_peers:
+            peers["torch.multinomial"] = lambda: from_order(torch.multinomial(ones, n))
 
     def is_right(masks: NDArray) -> bool:
         complements = not paired or bool((masks[::2] + masks[1::2] == 1).all())
@@ -191,7 +192,7 @@ def _permutations(c: _Contenders) -> Contest:
         "NumPy permuted": with_permuted,
         "NumPy argsort": lambda: c.keys(rows, n).argsort(1),
     }
-    if c.torch and c.has_slow_peers:
+    if c.torch:
         peers["torch.argsort"] = lambda: c.torch_keys(rows, n).argsort(1)
     if c.peers.jax and c.has_slow_peers:
         permutation = c.peers.jax.random.permutation
@@ -212,7 +213,7 @@ def _permuted(c: _Contenders) -> Contest:
     if c.has_slow_peers:
         peers["NumPy permuted"] = partial(c.rng.permuted, x, axis=1)
         peers["NumPy argsort"] = lambda: np.take_along_axis(x, c.keys(rows, n).argsort(1), 1)
-    if c.torch and c.has_slow_peers:
+    if c.torch:
         (tensor,) = c.peers.tensors(x)
         peers["torch.argsort"] = lambda: tensor.gather(1, c.torch_keys(rows, n).argsort(1))
     if c.peers.jax and c.has_slow_peers:
@@ -244,8 +245,7 @@ def _sample(c: _Contenders, k: int, is_weighted: bool) -> Contest:
             return (keys.log_().div_(tensor) if is_weighted else keys).topk(k).indices
 
         peers["torch.topk"] = with_topk
-        if c.has_slow_peers:
-            peers["torch.multinomial"] = partial(torch.multinomial, tensor, k)
+        peers["torch.multinomial"] = partial(torch.multinomial, tensor, k)
     ours = partial(c.ours.sample, rows, n, k, p=c.peers.ours(p)[0] if is_weighted else None)
     return Contest(partial(_are_samples, shape=(rows, k), weights=trend), ours, peers)
 

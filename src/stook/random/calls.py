@@ -93,8 +93,9 @@ def sample(
     first_row: int,
 ) -> Array:
     spelling = lowering.DISTINCT
-    rows, n, k = _integers(spelling, rows=rows, n=n, k=k)
-    origin = _moved(spelling, origin, first_row, (k,) if replace else ())  # then a draw is a row
+    if not type(rows) is type(n) is type(k) is int:
+        rows, n, k = _integers(spelling, rows=rows, n=n, k=k)
+    origin = _moved(spelling, origin, first_row, (k,) if replace else ())
     if p is not None:
         array = p if type(p) is ndarray else intake.detached(intake.as_array(spelling.name, p))
         operands = _model_for(model, p, array), key, origin, array
@@ -156,9 +157,7 @@ def _moved(spelling: Spelling, origin: Array, first_row: Any, row_shape: Shape =
             return origin
         most = (2**63 - 1) // counters
         raise ValueError(f"{spelling.name}: first_row is {first_row}, but must be at most {most}")
-    return (
-        np.array(int(origin) + skipped, np.int64) if type(origin) is ndarray else origin + skipped
-    )
+    return _word(int(origin) + skipped) if type(origin) is ndarray else origin + skipped
 
 
 def _model_for(model: Array, given: Any, array: Array) -> Array:

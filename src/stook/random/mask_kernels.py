@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -60,7 +61,7 @@ class Output(NamedTuple):
 def plan_masks(site: Site, source: Source, sizes: Sizes, is_paired: bool = False) -> list[Step]:
     result, target = site.result, site.target
     items = result.shape[-1]
-    rows, job = _row_count(result), Job(source, sizes, Width.of(items), is_paired)
+    rows, job = math.prod(result.shape[:-1]), Job(source, sizes, Width.of(items), is_paired)
     row_work, words = items * _ITEM_WORK + _ROW_WORK, job.width.words or 0
     if target.is_gpu:
         units = rows // 2 + 1 if is_paired else rows
@@ -77,10 +78,6 @@ def plan_masks(site: Site, source: Source, sizes: Sizes, is_paired: bool = False
     multiple = _ALIGNED_ROWS if is_aligned else lanes << is_paired
     crew = Crew.of(site, rows, row_work, words * PLANES * lanes * U64.bytes, multiple)
     return [crew.step(target, draw_masks, job, Output.of(result), int(streams))]
-
-
-def _row_count(result: View) -> int:
-    return result._replace(shape=result.shape[:-1]).size
 
 
 def draw_masks(k: Builder, crew: Crew, job: Job, out: Output, streams: Size) -> None:

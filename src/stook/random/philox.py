@@ -76,9 +76,7 @@ class Philox:
         """
         k, is_wide, each = self.k, type == U64, 2 if type == U16 else 1
         groups = [[b.view(U64) for b in bounds[i : i + each]] for i in range(0, len(bounds), each)]
-        spans = [
-            (group[0] & _LOW) * (group[1] & _LOW) if each == 2 else group[0] for group in groups
-        ]
+        spans = [(g[0] & _LOW) * (g[1] & _LOW) if each == 2 else g[0] for g in groups]
 
         def attempt(place: Operand) -> list[Value]:
             """The integers, then each word's last low half."""
