@@ -11,6 +11,10 @@ import stook
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 TEXTS = PAGES | {name: getattr(stook, name).__doc__ for name in stook.__all__}
+TEXTS |= {
+    f"Generator.{name}": member.__doc__ or ""
+    for name, member in [("", stook.random.Generator), *vars(stook.random.Generator).items()]
+}
 
 
 @pytest.mark.parametrize("name", sorted(name for name, text in TEXTS.items() if ">>>" in text))
