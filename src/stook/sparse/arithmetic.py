@@ -1,0 +1,202 @@
+"""Element-wise arithmetic, sums and softmax. An absent entry stays absent, even beside NaN."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from stook.core import intake
+from stook.core.arguments import as_int, as_ints, broadcast, check_axis, is_one
+from stook.core.operation import Array, Shape
+from stook.elementwise import reducing
+from stook.elementwise.promotion import NUMPY, floating
+from stook.indexing.at import get_at
+from stook.indexing.gathering import take
+from stook.indexing.segments import Segments, segment_reduce, segment_softmax
+from stook.sparse import kinds
+from stook.sparse.assembling import assemble, from_cells, reformatted
+from stook.sparse.matrices import Matrices, traced, unravelled, untraced
+from stook.sparse.pattern import Pattern
+from stook.sparse.selecting import broadcast_to
+
+_SIGNS = {"add": "a + b", "subtract": "a - b", "multiply": "a * b", "divide": "a / b"}
+
+
+def with_one_batch(name: str, a: Matrices, b: Matrices) -> tuple[Matrices, Matrices]:
+    """Packed stacks pair member with member; other batches broadcast."""
+    is_packed = a.is_packed or b.is_packed
+    pairs_up = a.is_packed == b.is_packed and a.batch == b.batch
+    batch = (a.batch if pairs_up else None) if is_packed else broadcast(a.batch, b.batch)
+    if batch is None:
+        raise ValueError(f"{name}: the batches of shapes {a.shape} and {b.shape} do not match")
+    return broadcast_to(a, batch), broadcast_to(b, batch)
+
+
+def combine(op: str, a: Matrices, b: Matrices) -> Matrices:
+    """In a's format: a sum has the entries of either, and a product those of both."""
+    if a.pattern is b.pattern and (a.batch, a.by_columns) == (b.batch, b.by_columns):
+        return a.holding(_combine_values(a, op, b.values))
+    return _combine_patterns(op, a, b)
+
+
+@traced
+def _combine_values(a: Matrices, op: str, values: Array) -> Array:
+    kinds.need_cpu(_SIGNS[op], a.values)
+    _check_dense_axes(op, a, a.holding(values))
+    return kinds.compute(op, a.values, values)
+
+
+def _check_dense_axes(op: str, a: Matrices, b: Matrices) -> None:
+    if a.dense_shape != b.dense_shape:
+        raise ValueError(f"{_SIGNS[op]}: the dense axes {a.dense_shape} and {b.dense_shape} differ")
+
+
+@untraced
+def _combine_patterns(op: str, a: Matrices, b: Matrices) -> Matrices:
+    name = _SIGNS[op]
+    kinds.need_cpu(name, a.values, b.values)
+    _check_dense_axes(op, a, b)
+    a, b = with_one_batch(name, a, b)
+    _check_same_sizes(name, a, b)
+    b, dtype = reformatted(name, b, a.format), kinds.promoted(name, a.values, b.values)
+    pattern, rows = a.pattern, a.pattern.rows_of_entries()
+    if op == "multiply":
+        found = b.pattern.find(rows, pattern.indices)
+        kept = np.flatnonzero(found >= 0)
+        values = kinds.compute(op, take(a.values, kept, 0), take(b.values, found[kept], 0))
+        parts = (np.searchsorted(kept, pattern.offsets), pattern.indices[kept])
+        index = pattern.layout.index_dtype(len(kept))
+        pattern = Pattern(pattern.frame, *(kinds.converted(part, index) for part in parts))
+        return Matrices(pattern, values, a.batch, a.by_columns)
+    if op == "subtract" and dtype.kind == "b":
+        raise TypeError(f"{name}: booleans cannot be subtracted")
+    first, second = (kinds.converted(each.values, dtype) for each in (a, b))
+    second = kinds.compute("negative", second) if op == "subtract" else second
+    rows = np.concatenate([rows, b.pattern.rows_of_entries()])
+    indices = np.concatenate([pattern.indices, b.pattern.indices])
+    pattern, values = assemble(
+        name, pattern.frame, rows, indices, kinds.joined(name, [first, second])
+    )
+    return Matrices(pattern, values, a.batch, a.by_columns)
+
+
+def _check_same_sizes(name: str, a: Matrices, b: Matrices) -> None:
+    if not a.is_packed:
+        if a.largest != b.largest:
+            raise ValueError(f"{name}: matrices of shapes {a.largest} and {b.largest} differ")
+    elif (unfit := np.flatnonzero(np.not_equal(a.sizes, b.sizes).any(1))).size:
+        one, other = (tuple(np.asarray(each.sizes)[unfit[0]].tolist()) for each in (a, b))
+        raise ValueError(f"{name}: in member {unfit[0]}, the shapes {one} and {other} differ")
+
+
+def scale(op: str, a: Matrices, x: Any) -> Matrices:
+    """Each stored element times, or over, the one of `x` that broadcasts to it."""
+    if isinstance(x, int | float | complex | np.generic):
+        return a.holding(map_values(a, op, x))
+    x = x if intake.is_tensor(x) else kinds.beside(_SIGNS[op], a.values, x)
+    own = (*a.batch, *(a.totals if a.is_packed else a.largest), *a.dense_shape)
+    shape, core = broadcast(own, tuple(x.shape)), len(own) - len(a.batch)
+    if shape is None or shape[-core:] != own[-core:] or (a.is_packed and shape != own):
+        raise ValueError(f"{_SIGNS[op]}: b of shape {tuple(x.shape)} does not broadcast to {own}")
+    a = a if shape == own else broadcast_to(a, shape[:-core])
+    return a.holding(map_values(a, op, x) if x.ndim <= len(a.dense_shape) else _scale(a, op, x))
+
+
+@traced
+def map_values(a: Matrices, op: str, *operands: Any) -> Array:
+    return kinds.compute(op, a.values, *operands)
+
+
+@traced
+def _scale(a: Matrices, op: str, x: Array) -> Array:
+    rank = len(a.batch) + 2
+    shape = (1,) * (len(a.shape) - x.ndim) + tuple(x.shape)
+    moving = [axis for axis in range(rank) if not is_one(shape[axis])]
+    factors = x.reshape((*(shape[axis] for axis in moving), *shape[rank:]))
+    if moving:
+        members, rows, columns = a.coordinates(is_local=not a.is_packed)
+        coordinates = [*unravelled(members, a.batch), rows, columns]
+        factors = get_at(factors, tuple(coordinates[axis] for axis in moving), "raise", 0, None)
+    return a.holding_cells(kinds.compute(op, a.cells, factors)).values
+
+
+@traced
+def total(a: Matrices, axis: Any) -> Array:
+    """A dense array. A packed stack gives its members' rows, or columns, end to end."""
+    kinds.need_cpu("sum", a.values)
+    rank, axes = len(a.batch) + 2, _as_axes(axis, len(a.shape))
+    dtype = kinds.promoted("sum", a.values)
+    if dtype.kind in "biu":
+        is_unsigned = dtype.kind == "u" and kinds.rules_for(a.values) == NUMPY
+        dtype = np.dtype(np.uint64 if is_unsigned else np.int64)
+    cells = kinds.converted(a.cells, dtype)
+    dense, kept = (
+        [n - rank + 1 for n in axes if n >= rank],
+        [n for n in range(rank) if n not in axes],
+    )
+    if not kept:
+        return reducing.sum(cells, (0, *dense))
+    members, rows, columns = a.coordinates(is_local=not a.is_packed)
+    coordinates = [*unravelled(members, a.batch), rows, columns]
+    sizes = (*a.batch, *(a.totals if a.is_packed else a.largest))
+    if a.is_packed:
+        if kept[0] != 0 or len(kept) == 3:
+            raise ValueError(
+                f"sum: axis is {axis}, but a packed stack is summed over its members' rows (1), "
+                "their columns (2), both, or everything"
+            )
+        kept = kept[-1:]
+    ids, shape = coordinates[kept[0]], tuple(sizes[n] for n in kept)
+    for n in kept[1:]:
+        ids = ids * sizes[n] + coordinates[n]
+    sums = segment_reduce(reducing.sum(cells, dense) if dense else cells, ids, math.prod(shape))
+    return sums.reshape((*shape, *sums.shape[1:]))
+
+
+def _as_axes(axis: Any, rank: int) -> Shape:
+    if axis is None:
+        return tuple(range(rank))
+    is_many = isinstance(axis, tuple | list)
+    given = as_ints("sum", "axis", axis) if is_many else (as_int("sum", "axis", axis),)
+    axes = tuple(check_axis("sum", each, rank) for each in given)
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"sum: axis {axis} names an axis twice")
+    return axes
+
+
+@traced
+def normalised(a: Matrices) -> Array:
+    """The values of the softmax over each row's stored elements."""
+    dtype = kinds.promoted("softmax", a.values)
+    if dtype.kind == "c":
+        raise TypeError(f"softmax: a must be real, not {dtype}")
+    cells = kinds.converted(a.cells, floating(dtype, kinds.rules_for(a.values)))
+    rows = a.pattern.kept(
+        ("rows", a.by_columns), lambda: Segments(a.coordinates(is_local=False)[1], a.totals[0])
+    )
+    return a.holding_cells(segment_softmax(cells, rows)).values
+
+
+@untraced
+def with_diagonal(a: Matrices, diagonal: Any) -> Matrices:
+    name = "add_diagonal"
+    kinds.need_cpu(name, a.values)
+    lengths = np.broadcast_to(np.min(a.sizes, axis=-1), a.layout.members)
+    count = int(lengths.sum())
+    shape = (*((count,) if a.is_packed else (*a.batch, min(a.largest))), *a.dense_shape)
+    if not isinstance(diagonal, int | float | complex | np.generic):
+        diagonal = kinds.beside(name, a.values, diagonal)
+        kinds.need_cpu(name, diagonal)
+        if broadcast(tuple(diagonal.shape), shape) != shape:
+            raise ValueError(
+                f"{name}: v of shape {tuple(diagonal.shape)} does not broadcast to {shape}"
+            )
+    cells = kinds.compute("add", kinds.zeros(name, a.values, shape), diagonal)
+    members = np.repeat(np.arange(len(lengths)), lengths)
+    places = np.arange(count) - (np.cumsum(lengths) - lengths)[members]
+    cells = cells.reshape((count, *a.dense_shape))
+    return _combine_patterns(
+        "add", a, from_cells(name, a, a.format, (members, places, places), cells)
+    )

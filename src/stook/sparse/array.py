@@ -1,0 +1,401 @@
+"""The class `SparseArray`: what a user sees of a pattern and its values."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from stook.core import intake, ndarrays, resident
+from stook.core.arguments import as_dtype
+from stook.core.operation import Array, DType, NDArray, Shape, Tensor
+from stook.core.resident import Resident
+from stook.indexing.segments import Segments
+from stook.runtime.gpu.driver import DeviceError
+from stook.sparse import arithmetic, files, interchange, kinds, products, selecting, stacking
+from stook.sparse.assembling import reformatted
+from stook.sparse.dense import densified
+from stook.sparse.matrices import Format, Matrices, unravelled, untraced, upright
+from stook.sparse.padding import padded
+from stook.sparse.pair_products import multiply_sparse
+
+WayBack = Callable[[Array], Array] | None
+
+
+class SparseArray:
+    """A batch of sparse matrices, stored end to end. `stook.sparse`'s functions make them.
+
+    >>> a = stook.sparse.from_dense([[[0, 1], [2, 9]], [[3, 0], [0, 4]]])
+    >>> a
+    SparseArray(shape=(2, 2, 2), format='csr', nnz=5, dtype=int64)
+    >>> a.counts.tolist(), (a @ np.ones(2, int)).tolist()
+    ([3, 2], [[1, 11], [3, 4]])
+
+    Its shape is the batch axes, the two sparse axes, then any dense axes. Its structure never
+    changes; its values may, in place. Results are the kind of array that `values` is, unless a
+    dense operand is a tensor.
+    """
+
+    __slots__ = ("_is_direct", "_matrices", "_way_back")
+    __module__ = "stook.sparse"  # what pickles record
+    __array_ufunc__ = None  # so NumPy's arrays leave their operators to us
+
+    def __init__(self, matrices: Matrices, way_back: WayBack = None) -> None:
+        if not isinstance(matrices, Matrices):
+            raise TypeError(
+                "a SparseArray is made by stook.sparse.from_dense, from_coo and their kin"
+            )
+        self._matrices, self._way_back = matrices, way_back
+        self._is_direct = way_back is None and products.is_direct(matrices)
+
+    def _sparse(self, matrices: Matrices) -> SparseArray:
+        return SparseArray(matrices, self._way_back)
+
+    def _dense(self, array: Array) -> Array:
+        """In the library that the values came from, if that is not NumPy, PyTorch or stook."""
+        return array if self._way_back is None or intake.is_tensor(array) else self._way_back(array)
+
+    def _beside_values(self, array: Array) -> Array:
+        """A new ndarray or device array, as the kind of array that the values are."""
+        values = self._matrices.values
+        return self._dense(
+            intake.like("sparse", values, array)
+            if intake.is_on_device(values)
+            else kinds.as_kind_of(values, array)
+        )
+
+    # What it is
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """A packed stack has None for its members' rows and columns."""
+        return self._matrices.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return self._matrices.values.dtype
+
+    @property
+    def device(self) -> str:
+        return str(self._matrices.values.device)
+
+    @property
+    def format(self) -> str:
+        """One of "csr", "csc", "bsr" and "bsc"."""
+        return self._matrices.format.name
+
+    @property
+    def blocksize(self) -> Shape | None:
+        return self._matrices.format.block or None
+
+    @property
+    def nnz(self) -> int:
+        """The stored elements of all members. A block counts as one."""
+        return self._matrices.pattern.count
+
+    @property
+    def counts(self) -> Array:
+        """The stored elements of each member, in the shape of the batch."""
+        a = self._matrices
+        return self._beside_values(np.diff(a.pattern.table[2]).reshape(a.batch))
+
+    @property
+    def shapes(self) -> Array:
+        """Each member's rows and columns: (*batch, 2)."""
+        a = self._matrices
+        return self._beside_values(stacking.member_shapes(a).reshape(*a.batch, 2))
+
+    @property
+    def nbytes(self) -> int:
+        """Of the values, indices and offsets, and a packed stack's offsets of its members."""
+        return sum(each.nbytes for each in (self._matrices.values, *self._matrices.pattern.arrays))
+
+    @property
+    def offsets(self) -> Array:
+        """Where each row (CSR, BSR) or column starts among the values, through all the members."""
+        return self._unchangeable(self._matrices.pattern.offsets)
+
+    @property
+    def indices(self) -> Array:
+        """Each stored element's column (CSR, BSR) or row, in its member, counted in blocks."""
+        return self._unchangeable(self._matrices.pattern.indices)
+
+    def _unchangeable(self, array: Array) -> Array:
+        """A read-only view, or a copy where there is no such thing."""
+        if type(self._matrices.values) is not ndarray:
+            return self._beside_values(array.copy())
+        if array.size == 0:
+            return self._dense(np.frombuffer(b"", array.dtype))
+        layout = ndarrays.view("sparse", 0, array)
+        return self._dense(ndarrays.at_address(array, array.ctypes.data, layout, read_only=True))
+
+    @property
+    def values(self) -> Array:
+        """(nnz, *blocksize, *dense axes), shared with this array."""
+        return self._dense(self._matrices.upright_values)
+
+    def coords(self) -> Array:
+        """A row for each sparse axis, and a column for each stored element, or cell of a block."""
+        a = self._matrices
+        kinds.need_cpu("coords", a.values)
+        members, rows, columns = a.coordinates()
+        found = np.stack([*unravelled(members, a.batch), rows, columns])
+        if a.by_columns and a.format.block:  # in the order of `values`
+            blocks = found.reshape(len(found), self.nnz, *a.pattern.layout.block)
+            found = blocks.swapaxes(2, 3).reshape(found.shape)
+        return self._beside_values(found)
+
+    def __repr__(self) -> str:
+        block = f", blocksize={self.blocksize}" if self.blocksize else ""
+        device = "" if self.device == "cpu" else f", device={self.device!r}"
+        return (
+            f"SparseArray(shape={self.shape}, format={self.format!r}{block}, nnz={self.nnz}, "
+            f"dtype={self.dtype}{device})"
+        )
+
+    # Members
+
+    def __len__(self) -> int:
+        if not self._matrices.batch:
+            raise TypeError("one sparse matrix has no length; use a.shape or a.nnz")
+        return self._matrices.batch[0]
+
+    def __bool__(self) -> bool:
+        raise ValueError("a SparseArray is neither true nor false; use a.nnz")
+
+    def __iter__(self) -> Iterator[SparseArray]:
+        return (self[position] for position in range(len(self)))
+
+    def __getitem__(self, key: Any) -> SparseArray:
+        """A copy of some members, by any NumPy key on the batch axes."""
+        return self._sparse(selecting.selected(self._matrices, key))
+
+    def packed_rows(self, ids: Any) -> Array:
+        """Which of the members' rows, laid end to end, belong to `a[ids]`, in its order."""
+        return self._dense(selecting.packed_rows(self._matrices, ids))
+
+    @property
+    def row_segments(self) -> Segments:
+        """The member of each row, for pooling with `stook.segment_reduce`."""
+        return _row_segments(self._matrices)
+
+    def block_diagonal(self) -> SparseArray:
+        """One matrix with the members along its diagonal. The values are shared."""
+        return self._sparse(stacking.as_block_diagonal("block_diagonal", self._matrices))
+
+    # Conversions
+
+    def with_values(self, values: Array) -> SparseArray:
+        """The same structure with other values, of any dtype, kind and dense axes; not copied."""
+        a = self._matrices
+        array = values if intake.is_tensor(values) else _as_values(a, values)
+        wanted = (self.nnz, *a.format.block)
+        if tuple(array.shape[: len(wanted)]) != wanted:
+            raise ValueError(
+                f"with_values: values has shape {tuple(array.shape)}, but must begin with {wanted}"
+            )
+        is_on_device = not array.is_cpu if intake.is_tensor(array) else intake.is_on_device(array)
+        if is_on_device != isinstance(a.pattern.offsets, Resident):
+            raise ValueError(
+                f"with_values: values is on {array.device}, but the structure on {self.device}"
+            )
+        way_back = None if array is values else intake.way_back(values)
+        return SparseArray(a.holding(upright(array, a.format)), way_back)
+
+    def astype(self, dtype: Any) -> SparseArray:
+        """With a converted copy of the values."""
+        wanted: DType = as_dtype("astype", dtype)
+        return self._sparse(self._matrices.holding(intake.astype(self._matrices.values, wanted)))
+
+    @property
+    def mT(self) -> SparseArray:
+        """Each matrix transposed, at no cost: CSR becomes CSC, with the same arrays."""
+        return self._sparse(self._matrices.mT)
+
+    def asformat(self, format: str, *, blocksize: Any = None) -> SparseArray:
+        """The same matrices in another format. Between block formats the block size stays."""
+        kinds.need_cpu("asformat", self._matrices.values)
+        if blocksize is None and format in ("bsr", "bsc"):
+            blocksize = self.blocksize
+        wanted = Format.of("asformat", format, blocksize)
+        return self._sparse(reformatted("asformat", self._matrices, wanted))
+
+    def to(self, device: Any) -> SparseArray:
+        """On `device`. Tensors stay tensors where PyTorch has the device."""
+        a = self._matrices
+        moved = _moved(a, str(device))
+        return self if moved is a else SparseArray(moved)
+
+    def to_dense(self) -> Array:
+        """A packed stack's members are padded with zeros to the largest."""
+        return self._dense(densified(self._matrices))
+
+    def to_padded(self, style: str = "tail") -> tuple[Array, Array, Array]:
+        """(compressed, plain, values), with each member as long as the longest.
+
+        "tail" leaves each last offset at the true count, and zeroes what follows. "zeros" stores
+        zeros at the first free positions, until all counts are equal.
+        """
+        compressed, plain, values = padded("to_padded", self._matrices, style)
+        return self._beside_values(compressed), self._beside_values(plain), self._dense(values)
+
+    def to_scipy(self) -> Any:
+        """A copy as a SciPy array, or lists of them where there are batches. BSC becomes BSR."""
+        return interchange.as_scipy(self._matrices)
+
+    def to_torch(self) -> Tensor:
+        """A copy as one of PyTorch's compressed tensors, padded in the style "zeros"."""
+        return interchange.as_torch(self._matrices)
+
+    def as_linear_operator(self) -> Any:
+        """For SciPy's solvers. A stack stands for its block-diagonal matrix."""
+        return interchange.as_linear_operator(self._matrices)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NDArray:
+        raise TypeError("a SparseArray does not become dense by itself; use a.to_dense()")
+
+    # Arithmetic
+
+    def __matmul__(self, other: Any) -> Any:
+        if type(other) is ndarray and self._is_direct:
+            return products.multiply_directly(self._matrices, other)
+        if (b := as_matrices("matmul", other)) is not None:
+            return self._sparse(multiply_sparse(self._matrices, b))
+        return self._dense(products.multiply(self._matrices, other))
+
+    def __rmatmul__(self, other: Any) -> Any:
+        if (a := as_matrices("matmul", other)) is not None:
+            return self._sparse(multiply_sparse(a, self._matrices))
+        return self._dense(products.multiply_left(other, self._matrices))
+
+    def __add__(self, other: Any) -> SparseArray:
+        return self._sparse(arithmetic.combine("add", self._matrices, _summand("+", other)))
+
+    def __radd__(self, other: Any) -> SparseArray:
+        if type(other) is int and other == 0:  # where Python's `sum` starts
+            return self
+        return self._sparse(arithmetic.combine("add", _summand("+", other), self._matrices))
+
+    def __sub__(self, other: Any) -> SparseArray:
+        return self._sparse(arithmetic.combine("subtract", self._matrices, _summand("-", other)))
+
+    def __rsub__(self, other: Any) -> SparseArray:
+        return self._sparse(arithmetic.combine("subtract", _summand("-", other), self._matrices))
+
+    def __mul__(self, other: Any) -> SparseArray:
+        if (b := as_matrices("a * b", other)) is not None:
+            return self._sparse(arithmetic.combine("multiply", self._matrices, b))
+        return self._sparse(arithmetic.scale("multiply", self._matrices, other))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: Any) -> SparseArray:
+        if as_matrices("a / b", other) is not None:
+            raise TypeError("a / b: b is sparse, so most quotients would be NaN; use b.to_dense()")
+        return self._sparse(arithmetic.scale("divide", self._matrices, other))
+
+    def __neg__(self) -> SparseArray:
+        a = self._matrices
+        return self._sparse(a.holding(arithmetic.map_values(a, "negative")))
+
+    def sum(self, axis: Any = None) -> Array:
+        """A dense sum along an axis, several, or all. Integers are summed in 64 bits."""
+        return self._dense(arithmetic.total(self._matrices, axis))
+
+    def add_diagonal(self, v: Any) -> SparseArray:
+        """With `v` added to each main diagonal. It broadcasts to (*batch, length, *dense axes).
+
+        For a packed stack, to its members' diagonals end to end.
+        """
+        return self._sparse(arithmetic.with_diagonal(self._matrices, v))
+
+    # Other processes
+
+    def __getstate__(self) -> dict[str, Any]:
+        a = self._matrices
+        state: dict[str, Any] = files.as_arrays("pickle", a)
+        is_leaf = intake.is_tensor(a.values) and a.values.requires_grad
+        kind = "tensor" if intake.is_tensor(a.values) else type(a.values).__name__
+        return state | {"kind": kind, "device": self.device, "requires_grad": is_leaf}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        a = files.from_arrays("unpickle", state)
+        if state["kind"] == "tensor":
+            a = a.holding(intake.tensor_support().as_tensor("unpickle", a.values))
+        elif state["kind"] != "ndarray":
+            a = a.holding(resident.on_cpu(a.values))
+        try:
+            a = _moved(a, state["device"])
+        except (DeviceError, AssertionError, RuntimeError, ValueError) as error:
+            warnings.warn(
+                f"an array from {state['device']} is loaded on the cpu: {error}", stacklevel=2
+            )
+        if state["requires_grad"]:
+            a.values.requires_grad_()
+        SparseArray.__init__(self, a)
+
+    def __copy__(self) -> SparseArray:
+        return self._sparse(self._matrices.holding(intake.copy(self._matrices.values)))
+
+
+def as_matrices(name: str, array: Any) -> Matrices | None:
+    """Of a sparse array from stook, SciPy or PyTorch; None for anything else."""
+    if isinstance(array, SparseArray):
+        return array._matrices
+    if intake.is_tensor(array):
+        is_dense = array.layout == sys.modules["torch"].strided
+        return None if is_dense else interchange.read_torch(name, array)
+    return interchange.read_scipy(name, array) if interchange.is_scipy(array) else None
+
+
+def _summand(sign: str, other: Any) -> Matrices:
+    if (b := as_matrices(f"a {sign} b", other)) is None:
+        raise TypeError(
+            f"a {sign} b: with a {type(other).__name__} the result would be dense; "
+            "use to_dense() or add_diagonal()"
+        )
+    return b
+
+
+@untraced
+def _as_values(a: Matrices, values: Any) -> Array:
+    array = kinds.as_data("with_values", values)
+    is_list = not hasattr(values, "dtype")
+    return intake.like("with_values", a.values, array) if is_list else array
+
+
+@untraced
+def _row_segments(a: Matrices) -> Segments:
+    def find() -> Segments:
+        tops = a.pattern.table[int(a.by_columns)] * a.layout.height
+        return Segments.from_offsets(intake.like("row_segments", a.pattern.offsets, tops))
+
+    return a.pattern.kept(("row segments", a.by_columns), find)
+
+
+@untraced
+def _moved(a: Matrices, device: str) -> Matrices:
+    def move(array: Array) -> Array:
+        return (resident.on_cpu(array) if type(array) is ndarray else array).to(device)
+
+    if not intake.is_tensor(a.values):
+        values = a.values if type(a.values) is ndarray and device == "cpu" else move(a.values)
+    elif not device.startswith("opencl"):
+        values = a.values.to(device)
+    elif a.values.requires_grad:
+        raise ValueError(f"to: PyTorch has no {device}, so the values' gradient would be lost")
+    else:
+        values = move(kinds.plain("to", a.values))
+    if values is a.values:
+        return a
+    device = str(values.device)
+    pattern = a.pattern.moved(lambda array: kinds.plain("to", move(array)))
+    return Matrices(pattern, values, a.batch, a.by_columns)

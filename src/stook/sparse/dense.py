@@ -1,0 +1,187 @@
+"""Conversion from and to dense arrays, on the CPU and on devices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stook.core import intake
+from stook.core.arguments import as_count, broadcast
+from stook.core.dispatch import invoke
+from stook.core.operation import Array, Operation, Shape, Shaped, Site, Spelling, View
+from stook.core.results import empty_like, new_results
+from stook.elementwise.functions import where
+from stook.elementwise.joining import assign
+from stook.indexing.at import get_at, update_at
+from stook.ir import Step, Target, Type
+from stook.primitives.elements import Element
+from stook.runtime.program import Program
+from stook.sparse import kinds
+from stook.sparse.assembling import reformatted
+from stook.sparse.kernels import compressing
+from stook.sparse.kernels.compressing import Compressed, Marks
+from stook.sparse.kernels.walking import index_type, plan_span
+from stook.sparse.layout import Layout
+from stook.sparse.matrices import Format, Matrices, traced, untraced
+from stook.sparse.pattern import Frame, Pattern
+
+_NAME = "from_dense"
+_BOOL = np.dtype(bool)
+
+
+def _word_bytes(dtype: Any) -> int:
+    return math.gcd(dtype.itemsize // (2 if dtype.kind == "c" else 1), 8)
+
+
+def _marks(x: View, rows: int, target: Target) -> Marks:
+    """A contiguous `x` as `rows` rows of words."""
+    size, element = _word_bytes(x.dtype), Element.find(x.dtype)
+    is_signed = element is not None and element.kind in ("float", "bfloat")
+    significant = (1 << 8 * size - 1) - 1 if is_signed else -1
+    columns = x.nbytes // size // max(rows, 1)
+    pieces = compressing.pieces_of(columns, target.is_gpu)
+    return Marks(x.buffer, Type.raw(size), significant, rows, columns, *pieces)
+
+
+class Counting(NamedTuple):
+    layout: Layout
+    is_gpu: bool
+    count: int = 0  # of the nonzero words, once it is known
+    keeps_words: bool = False
+
+
+class Tally(Operation[Counting]):
+    """Where each piece of a row starts among the nonzero words, then how many those are."""
+
+    name = "sparse_tally"
+    measures = True
+
+    def result(self, how: Counting, operands: Sequence[Shaped]) -> Shaped:
+        pieces, _ = compressing.pieces_of(how.layout.columns, how.is_gpu)
+        return Shaped((how.layout.all_rows * pieces + 1,), kinds.INT64)
+
+    def program(self, how: Counting, site: Site) -> Program:
+        marks = _marks(site.operands[0], how.layout.all_rows, site.target)
+        return compressing.plan_tallies(marks, site.result.buffer, site.scratch, site.target)
+
+
+class Compression(Operation[Counting]):
+    """The offsets and indices of the nonzero words, and perhaps the words, given their tallies."""
+
+    name = "sparse_compression"
+
+    def result(self, how: Counting, operands: Sequence[Shaped]) -> Shaped:
+        return Shaped((how.layout.all_rows + 1,), how.layout.index_dtype(how.count))
+
+    def results(self, how: Counting, operands: Sequence[Shaped]) -> Sequence[Shaped]:
+        offsets, words = self.result(how, operands), Shaped((how.count,), operands[0].dtype)
+        return [offsets, Shaped(words.shape, offsets.dtype), words][: 2 + how.keeps_words]
+
+    def program(self, how: Counting, site: Site) -> Program:
+        (x, tallies), (offsets, indices, *words) = site.operands, site.results
+        kept = words[0].buffer if words else None
+        out = Compressed(offsets.buffer, indices.buffer, index_type(indices), kept, how.count)
+        marks = _marks(x, how.layout.all_rows, site.target)
+        return compressing.plan_compression(marks, tallies.buffer, out, site.target)
+
+
+class MarkCells(Operation[Layout]):
+    """Whether each block, with its dense axes, has an element that is not zero."""
+
+    name = "sparse_cells"
+    measures = True
+
+    def result(self, layout: Layout, operands: Sequence[Shaped]) -> Shaped:
+        return Shaped((layout.all_rows, layout.columns), _BOOL)
+
+    def program(self, layout: Layout, site: Site) -> list[Step]:
+        (x,), out, target = site.operands, site.result, site.target
+        marks = _marks(x, layout.all_rows * layout.height, target)
+        cell = (layout.columns, layout.height, marks.columns // max(layout.columns, 1))
+        sizes = {"count": out.size, "work": x.nbytes + 32 * out.size}
+        return plan_span(compressing.mark_cells, marks, *cell, out.buffer, **sizes, target=target)
+
+
+_TALLY, _COMPRESSION, _MARK_CELLS = (
+    Spelling(_NAME, op()) for op in (Tally, Compression, MarkCells)
+)
+
+
+@untraced
+def compressed(format: Format, x: Any, dense_dims: Any, mask: Any) -> Matrices:
+    x, dense_dims = kinds.as_data(_NAME, x), as_count(_NAME, "dense_dims", dense_dims)
+    rank, shape = x.ndim - dense_dims, tuple(x.shape)
+    if rank < 2:
+        raise ValueError(
+            f"{_NAME}: x has shape {shape}, but needs 2 sparse axes before its {dense_dims} dense"
+        )
+    batch, sizes = shape[: rank - 2], (shape[rank - 2], shape[rank - 1])
+    frame = Frame.of(_NAME, math.prod(batch), sizes, format.block, False)
+    marks = _contiguous(kinds.plain(_NAME, x)) if mask is None else _as_mask(mask, x, shape[:rank])
+    if marks.dtype.kind in "fc" and Element.find(marks.dtype) is None:
+        marks = marks != 0  # a long double has bytes that are no part of its value
+    is_one_word = marks.ndim == rank and marks.dtype.itemsize == _word_bytes(marks.dtype)
+    if format.block or not is_one_word:
+        marks = invoke(_MARK_CELLS, (frame.layout,), (marks,))
+    are_values = mask is None and is_one_word and not format.block and not intake.needs_rules(x)
+    pattern, words = _compress(frame, marks, are_values and marks.dtype == kinds.dtype_of(x))
+    a = Matrices(pattern, None, batch, False)
+    if words:
+        return reformatted(_NAME, a.holding(kinds.as_kind_of(x, words[0])), format)
+    members, rows, columns = a.coordinates()
+    flat = (frame.layout.members, *sizes)
+    cells = get_at(x.reshape(flat + shape[rank:]), (members, rows, columns), "raise", 0, None)
+    if mask is not None and format.block:  # a block's other elements are not chosen
+        chosen = _as_mask(mask, x, shape[:rank]).reshape(flat)
+        chosen = get_at(chosen, (members, rows, columns), "raise", 0, None)
+        chosen = kinds.as_kind_of(x, chosen.reshape((-1,) + (1,) * dense_dims))
+        cells = where(chosen, cells, kinds.zeros(_NAME, cells, ()))
+    return reformatted(_NAME, a.holding_cells(cells), format)
+
+
+def _compress(frame: Frame, marks: Array, keeps_words: bool) -> tuple[Pattern, list[Array]]:
+    how = Counting(frame.layout, intake.is_on_device(marks))
+    tallies = invoke(_TALLY, (how,), (marks,))
+    options = (Counting(how.layout, how.is_gpu, int(tallies[-1]), keeps_words),)
+    room = new_results(_COMPRESSION, options, (marks, tallies))
+    offsets, indices, *words = invoke(_COMPRESSION, options, (marks, tallies), room)
+    return Pattern(frame, offsets, indices), words
+
+
+def _contiguous(array: Array) -> Array:
+    if View(None, array.shape, array.strides, array.dtype).is_dense:  # type: ignore[arg-type]
+        return array
+    return _copied(array, array.shape)
+
+
+def _copied(array: Array, shape: Shape) -> Array:
+    return assign(empty_like(_NAME, array, Shaped(shape, array.dtype)), array)
+
+
+def _as_mask(mask: Any, x: Array, shape: Shape) -> Array:
+    """Contiguous booleans of `shape`, where `x` is."""
+    mask = kinds.plain(_NAME, kinds.as_data(_NAME, mask))
+    if mask.dtype != _BOOL and mask.size:
+        raise TypeError(f"{_NAME}: mask must be boolean, not {mask.dtype}")
+    if broadcast(mask.shape, shape) != shape:
+        raise ValueError(
+            f"{_NAME}: a mask of shape {mask.shape} does not broadcast to the sparse axes {shape}"
+        )
+    if intake.is_on_device(x):
+        mask = intake.like(_NAME, kinds.plain(_NAME, intake.detached(x)), mask)
+    else:
+        kinds.need_cpu(_NAME, mask)
+    mask = kinds.converted(mask, _BOOL)
+    return _contiguous(mask) if mask.shape == shape else _copied(mask, shape)
+
+
+@traced
+def densified(a: Matrices) -> Array:
+    """The members of a packed stack are padded to the largest."""
+    shape = (*a.largest, *a.dense_shape)
+    blank = kinds.zeros("to_dense", a.values, (a.layout.members, *shape))
+    out = None if intake.is_tensor(blank) else blank
+    return update_at(blank, a.coordinates(), a.cells, "set", "raise", out).reshape(a.batch + shape)

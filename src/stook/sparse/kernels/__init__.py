@@ -1,0 +1,1 @@
+"""The sparse kernels, each beside the function that plans its launches."""

@@ -1,0 +1,73 @@
+"""Between entries and coordinates, and between a stack and a choice of its members."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from stook.ir import I64, Address, Builder, Size, Type
+from stook.primitives.loops import first_where
+from stook.primitives.sort import Keys
+from stook.sparse.kernels.pairs import find_index
+from stook.sparse.kernels.walking import Span, Structure, at_most
+
+
+def list_coordinates(
+    k: Builder, span: Span, s: Structure, height: Size, width: Size, is_local: Size, out: Address
+) -> None:
+    """out = (members, rows, columns) of every cell, counted in its member or in the stack."""
+    out, cells = out.of(I64), s.count * height * width
+    for member, row, begin, end in s.runs(k, *span.bounds(k)):
+        top, left = (row - member.top * is_local) * height, member.left * (1 - is_local)
+        for entry in k.range(begin, end):
+            for down in k.range(0, height):
+                for across in k.range(0, width):
+                    cell = (entry * height + down) * width + across
+                    out[cell], out[cells + cell] = member.number, top + down
+                    out[2 * cells + cell] = (left + s.index(entry)) * width + across
+
+
+def find_entries(
+    k: Builder, span: Span, s: Structure, rows: Keys, indices: Keys, out: Address
+) -> None:
+    """out = the entry at each of the stack's `rows` and a member's `indices`, or else -1."""
+    for position in span.positions(k):
+        row, index = at_most(k, rows.read(k, position), s.all_rows - 1), indices.read(k, position)
+        end = s.offset(k, row + 1)
+        entry, found = find_index(k, s, s.offset(k, row), end, index), k.var(-1)
+        with k.when(entry < end):
+            found.set(k.select(s.index(entry) == index, entry, -1))
+        out.of(I64)[position] = found
+
+
+class Runs(NamedTuple):
+    """Runs of a source, to be laid end to end. The last goes on to the end of the result."""
+
+    count: Size
+    new: Address  # where each starts in the result
+    old: Address  # and in the source
+    source: Address | None  # without one, the result holds the positions in it
+    source_type: Type
+    source_size: Size
+    shifts: tuple[Address, Address] | None  # each run's items grow by the first, less the second
+
+
+def copy_runs(k: Builder, span: Span, runs: Runs, out: Address, type: Type) -> None:
+    new, old, (first, last) = runs.new.of(I64), runs.old.of(I64), span.bounds(k)
+    begin = k.var(first)
+    start = first_where(k, 0, runs.count - 1, lambda run: new[run + 1] > first)
+    for run in k.range(start, runs.count):
+        k.break_if(begin >= last)
+        end = k.clamp(new[k.min(run + 1, runs.count - 1)], begin, last)
+        end = k.select(run + 1 < runs.count, end, last)
+        distance = old[run] - new[run]
+        k.fail_if((end > begin) & ((begin + distance < 0) | (end + distance > runs.source_size)))
+        for place, lanes in k.strips(begin, end, k.target.lanes(type)):
+            if runs.source is None:
+                items = k.iota(lanes) + (place + distance)
+            else:
+                items = runs.source.of(runs.source_type).at(place + distance).load(lanes)
+            if runs.shifts is not None:
+                added, removed = (shifts.of(I64)[run] for shifts in runs.shifts)
+                items = items.to(type) + (added - removed).to(type)  # wrapping cancels
+            out.of(type).at(place).store(items.to(type))
+        begin.set(end)

@@ -1,0 +1,177 @@
+"""The sampled product: out[e] = x[row of e] . y[column of e], for each stored cell e.
+
+Tasks take equal numbers of entries, whatever their rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from stook.core.operation import CACHE_LINE
+from stook.ir import I64, Address, Builder, Fixed, Pointer, Size, Step, Target, Value
+from stook.primitives.elements import Element
+from stook.primitives.loops import ceil_div
+from stook.primitives.reductions import Reduction
+from stook.sparse.kernels.product import CACHED_BYTES, accumulate
+from stook.sparse.kernels.walking import Span, Structure, at_most, plan_span
+
+_BATCH = 512  # entries whose rows are found at a time
+_UNROLLED_VECTORS = 8  # a longer dot product is a loop
+_MAX_LANES = 16  # as many dot products are traced side by side
+_AHEAD = 16
+_ENTRY_WORK = 64
+
+
+class Factors(NamedTuple):
+    """Contiguous arrays. A complex number counts as two of the reduction's type."""
+
+    x: Address
+    y: Address  # a row for each column of the pattern
+    element: Element
+    out: Address
+    depth: Size
+    block_height: Fixed
+    block_width: Fixed
+    x_stride: Size  # in bytes, from one copy of the pattern to the next
+    y_stride: Size
+    reduction: Reduction
+
+    @property
+    def cells(self) -> int:
+        return self.block_height * self.block_width
+
+
+def plan_sampled(s: Structure, job: Factors, copies: int, target: Target) -> list[Step]:
+    count, row_bytes = copies * s.count, job.depth * job.element.bytes
+    work = count * job.cells * (row_bytes + _ENTRY_WORK)
+    if target.is_gpu or job.depth == 0:
+        return plan_span(dot_cells, s, job, count=count, work=work, target=target)
+    widest = min(max(target.lanes(job.reduction.type), job.reduction.least_lanes), _MAX_LANES)
+    lanes = min(widest, 1 << (job.depth.bit_length() - 1))
+    if job.depth % lanes == 0 and job.depth <= lanes * _UNROLLED_VECTORS:
+        job = job._replace(depth=Fixed(job.depth))
+    prefetches = s.columns * job.block_width * row_bytes > CACHED_BYTES
+    arguments = (s, job, Fixed(lanes), prefetches)
+    return plan_span(dot_rows, *arguments, count=count, work=work, target=target)
+
+
+def dot_cells(k: Builder, span: Span, s: Structure, job: Factors) -> None:
+    """One cell at a time."""
+    lanes, size = job.reduction.least_lanes, job.element.bytes
+    for x, y, out, first, last in _own_copies(k, span, s, job):
+        for member, row, begin, end in s.runs(k, first, last):
+            for cell in k.range(begin * job.cells, end * job.cells):
+                top = row * job.block_height + cell // job.block_width % job.block_height
+                left = s.column(k, member, cell // job.cells) * job.block_width
+                left = left + cell % job.block_width
+                total = k.var(k.constant(0, job.reduction.type.vector(lanes)))
+                for place in k.range(0, job.depth, lanes):
+                    a = job.element.load(x + (top * job.depth + place) * size, lanes)
+                    b = job.element.load(y + (left * job.depth + place) * size, lanes)
+                    total.set(accumulate(k, job.reduction, total, a, b))
+                out.at(cell * lanes).store(total)
+
+
+def dot_rows(
+    k: Builder, span: Span, s: Structure, job: Factors, lanes: Fixed, prefetches: bool
+) -> None:
+    """A vector's worth of cells at a time, across row ends: their sums share their shuffles."""
+    unit, row_bytes = job.reduction.least_lanes, job.depth * job.element.bytes
+    group, spare = lanes // unit, _MAX_LANES + _AHEAD
+    tops, lefts = k.local(_BATCH + spare, I64), k.local(_BATCH + spare, I64)
+    for x, y, out, first, last in _own_copies(k, span, s, job):
+        for start in k.range(first, last, _BATCH):
+            count = k.min(last - start, _BATCH)
+            _find_rows(k, s, job, start, count, tops, lefts)
+            for local in (tops, lefts):
+                local.at(count).store(k.constant(0, I64.vector(spare)))
+            for cell in k.range(0, count * job.cells, group):
+                totals = []
+                for number in range(group):
+                    entry, within = (cell + number) // job.cells, (cell + number) % job.cells
+                    a = x + (tops[entry] + within // job.block_width * row_bytes)
+                    b = y + (lefts[entry] + within % job.block_width * row_bytes)
+                    later = y + (lefts[entry + _AHEAD] + within % job.block_width * row_bytes)
+                    totals.append(_dot(k, job, a, b, lanes, later if prefetches else None))
+                sums = _sum_each(k, totals, unit)
+                target, rest = out.at((start * job.cells + cell) * unit), count * job.cells - cell
+                with k.when(rest >= group, likely=True):
+                    target.store(sums)
+                if group > 1:
+                    with k.otherwise():
+                        target.store(sums, k.iota(lanes) < rest * unit)
+
+
+def _own_copies(
+    k: Builder, span: Span, s: Structure, job: Factors
+) -> Iterator[tuple[Pointer, Pointer, Pointer, Value, Value]]:
+    """For each copy that the span meets: its x, y and out, and its first entry and last."""
+    first, last = span.bounds(k)
+    for copy in k.range(first // s.count, (last + s.count - 1) // s.count):
+        before = copy * s.count
+        out = job.out.of(job.reduction.type).at(before * (job.cells * job.reduction.least_lanes))
+        x, y = job.x + copy * job.x_stride, job.y + copy * job.y_stride
+        yield x, y, out, k.max(first - before, 0), k.min(last - before, s.count)
+
+
+def _find_rows(
+    k: Builder,
+    s: Structure,
+    job: Factors,
+    start: Value,
+    count: Value,
+    tops: Pointer,
+    lefts: Pointer,
+) -> None:
+    """Where each entry's rows of x and of y begin, in bytes."""
+    lanes, row_bytes = max(k.target.lanes(I64), 4), job.depth * job.element.bytes
+    for member, row, begin, end in s.runs(k, start, start + count):
+        place = k.var(begin - start)
+        with k.loop():  # the next row overwrites the excess, so most rows take one turn
+            tops.at(place).store(k.splat(row, lanes))
+            lefts.at(place).store(k.splat(member.left, lanes))
+            place += lanes
+            k.break_if(place >= end - start)
+    for place, step in k.strips(0, count, lanes):
+        top = at_most(k, tops.at(place).load(step), s.all_rows - 1)
+        left = lefts.at(place).load(step) + s.index(start + place, step)
+        tops.at(place).store(top * (job.block_height * row_bytes))
+        lefts.at(place).store(at_most(k, left, s.all_columns - 1) * (job.block_width * row_bytes))
+
+
+def _dot(
+    k: Builder, job: Factors, a: Pointer, b: Pointer, lanes: int, later: Pointer | None
+) -> Value:
+    """Its lanes are still to be summed."""
+    size, zero = job.element.bytes, k.constant(0, job.reduction.type.vector(lanes))
+    total, is_unrolled = k.var(zero), isinstance(job.depth, Fixed)
+
+    def with_products(place: Size) -> Value:
+        factors = (job.element.load(row + place * size, lanes) for row in (a, b))
+        return accumulate(k, job.reduction, total, *factors)
+
+    vectors_a_line = ceil_div(CACHE_LINE, lanes * size)
+    whole = job.depth & -lanes
+    for place in range(0, whole, lanes) if is_unrolled else k.range(0, whole, lanes):
+        if later is not None and not (is_unrolled and place // lanes % vectors_a_line):
+            (later + place * size).prefetch()
+        total.set(with_products(place))
+    if later is not None:
+        (later + (job.depth * size - 1)).prefetch()
+    if not is_unrolled:
+        with k.when(whole < job.depth):  # the last vector moves left, and its first lanes repeat
+            counting = job.reduction.type.as_kind("int")
+            is_new = k.iota(lanes, counting) >= (whole + lanes - job.depth).to(counting)
+            total.set(k.select(is_new, with_products(job.depth - lanes), total))
+    return total.get()
+
+
+def _sum_each(k: Builder, totals: Sequence[Value], unit: int) -> Value:
+    """A vector whose j-th `unit` of lanes is the sum of those of totals[j]."""
+    lanes = range(2 * totals[0].type.lanes)
+    even, odd = ([lane for lane in lanes if lane // unit % 2 == side] for side in (0, 1))
+    while len(totals) > 1:
+        pairs = zip(totals[::2], totals[1::2], strict=True)
+        totals = [k.blend(a, b, even) + k.blend(a, b, odd) for a, b in pairs]
+    return totals[0]

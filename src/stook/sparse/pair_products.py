@@ -1,0 +1,212 @@
+"""The product of two sparse arrays, and its derivatives, which stay on the three patterns."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from stook.core import intake
+from stook.core.dispatch import invoke
+from stook.core.operation import (
+    Operation,
+    Saved,
+    Shaped,
+    Site,
+    Spelling,
+    Tensor,
+    View,
+    dtype_named,
+)
+from stook.core.results import new_results
+from stook.ir import Step, Type
+from stook.runtime.program import Program
+from stook.sparse import kinds
+from stook.sparse.arithmetic import with_one_batch
+from stook.sparse.assembling import reformatted
+from stook.sparse.bilinear import as_gradient, reduction_in, working_dtype
+from stook.sparse.kernels.pairs import Triple, plan_contraction, plan_pair_counts, plan_pair_product
+from stook.sparse.kernels.walking import Structure, made_dense
+from stook.sparse.layout import Layout, index_dtype
+from stook.sparse.matrices import Format, Matrices, untraced
+from stook.sparse.pattern import Frame, Pattern
+
+_NAME = "matmul"
+_CSR = Format(False, ())
+# The tables have a place for each column. Past so many for each entry, the unused ones are dropped.
+TABLE_COLUMNS, _COLUMNS_AN_ENTRY = 1 << 20, 4
+
+
+class Pairing(NamedTuple):
+    layouts: tuple[Layout, ...]  # of a, b and perhaps their product c
+    dtype: str = ""
+    count: int = 0  # of the result's entries
+    wanted: str = "c"
+
+    def structures(self, arrays: Sequence[View]) -> list[Structure]:
+        size = self.layouts[0].arrays
+        return [Structure.of(each, arrays[size * n :]) for n, each in enumerate(self.layouts)]
+
+    @property
+    def table_type(self) -> Type:
+        a, b = self.layouts[:2]
+        return Type("int", 8 * index_dtype(a.all_rows, 2 * b.columns).itemsize)
+
+
+class PairCounts(Operation[Pairing]):
+    """The offsets of a @ b, as int64."""
+
+    name = "sparse_pair_counts"
+    measures = True
+
+    def result(self, how: Pairing, operands: Sequence[Shaped]) -> Shaped:
+        return Shaped((how.layouts[0].all_rows + 1,), kinds.INT64)
+
+    def program(self, how: Pairing, site: Site) -> Program:
+        a, b = how.structures(site.operands)
+        return plan_pair_counts(a, b, site.result.buffer, how.table_type, site.scratch)
+
+
+class PairProduct(Operation[Pairing]):
+    """The offsets, indices and values of a @ b, from their values, its counts and their arrays."""
+
+    name = "sparse_pair_product"
+
+    def result(self, how: Pairing, operands: Sequence[Shaped]) -> Shaped:
+        return Shaped((how.count,), dtype_named(how.dtype))
+
+    def results(self, how: Pairing, operands: Sequence[Shaped]) -> Sequence[Shaped]:
+        dtype = how.layouts[1].index_dtype(how.count)
+        offsets, indices = Shaped(operands[2].shape, dtype), Shaped((how.count,), dtype)
+        return offsets, indices, self.result(how, operands)
+
+    def program(self, how: Pairing, site: Site) -> Program:
+        (a, b, counted, *arrays), (*own, out), steps = site.operands, site.results, list[Step]()
+        values = [made_dense(each, out.dtype, site, steps).buffer for each in (a, b)]
+        left, right = how.structures(arrays)
+        c = Structure.of(Layout.uniform(1, left.all_rows, right.columns), own)
+        job = Triple(left, right, c, values[0], values[1], out.buffer, reduction_in(out.dtype))
+        return steps + plan_pair_product(job, counted.buffer, how.table_type, site.scratch)
+
+
+class Contraction(Operation[Pairing]):
+    """Of the values of a, b and c, the `wanted` ones from the other two.
+
+    All three are derivatives of the sum of a[i, k] * b[k, j] * c[i, j], so they are closed under
+    differentiation.
+    """
+
+    name = "sparse_contraction"
+    data_operands = 2
+
+    def result(self, how: Pairing, operands: Sequence[Shaped]) -> Shaped:
+        indices = operands[3 + how.layouts[0].arrays * "abc".index(how.wanted)]
+        return Shaped(indices.shape, dtype_named(how.dtype))
+
+    def program(self, how: Pairing, site: Site) -> Program:
+        out, steps = site.result, list[Step]()
+        values = [made_dense(each, out.dtype, site, steps).buffer for each in site.operands[:2]]
+        values.insert("abc".index(how.wanted), out.buffer)
+        a, b, c = how.structures(site.operands[2:])
+        job = Triple(a, b, c, values[0], values[1], values[2], reduction_in(out.dtype))
+        return steps + plan_contraction(job, how.wanted)
+
+    def keeps_data(self, how: Pairing) -> bool:
+        return True
+
+    def keeps_result(self, how: Pairing) -> bool:
+        return False
+
+    def jvp(self, how: Pairing, saved: Saved, tangents: Sequence[Tensor | None]) -> Tensor:
+        first, second, *arrays = saved.operands
+        pairs = [(tangents[0], second), (first, tangents[1])]
+        terms = [_contract(how, u, v, *arrays) for u, v in pairs if u is not None and v is not None]
+        return sum(terms[1:], terms[0])
+
+    def vjp(self, how: Pairing, saved: Saved, gradient: Tensor) -> Sequence[Tensor | None]:
+        names, found = "abc".replace(how.wanted, ""), [None, None]
+        for slot in (0, 1):
+            if saved.wanted[slot]:
+                known = {how.wanted: gradient, names[1 - slot]: saved.operands[1 - slot].conj()}
+                values = [known[name] for name in sorted(known)]
+                change = _contract(how._replace(wanted=names[slot]), *values, *saved.operands[2:])
+                found[slot] = as_gradient(change, saved.shapes[slot])
+        return found
+
+    def batch(
+        self, how: Pairing, operands: Sequence[Tensor], batched: Sequence[bool], size: int
+    ) -> Tensor:
+        calls = [
+            [
+                each[n] if is_batched else each
+                for each, is_batched in zip(operands, batched, strict=True)
+            ]
+            for n in range(size)
+        ]
+        return sys.modules["torch"].stack([_contract(how, *call) for call in calls])
+
+
+_COUNTS, _PRODUCT = Spelling(_NAME, PairCounts()), Spelling(_NAME, PairProduct())
+_CONTRACTION = Spelling(_NAME, Contraction())
+
+
+def _contract(how: Pairing, *operands: Tensor) -> Tensor:
+    return invoke(_CONTRACTION, (how,), operands)
+
+
+@untraced
+def multiply_sparse(a: Matrices, b: Matrices) -> Matrices:
+    """In a's format. An entry is stored wherever two meet, even if their sum is zero."""
+    kinds.need_cpu("a @ b", a.values, b.values)
+    if a.dense_shape or b.dense_shape:
+        raise ValueError(
+            f"{_NAME}: shapes {a.shape} and {b.shape} have dense axes; a product needs none"
+        )
+    a, b = with_one_batch(_NAME, a, b)
+    if a.is_packed:
+        left, right = np.asarray(a.sizes), np.asarray(b.sizes)
+        sizes = np.stack([left[:, 0], right[:, 1]], axis=1)
+        if (unfit := np.flatnonzero(left[:, 1] != right[:, 0])).size:
+            one, other = (tuple(each[unfit[0]].tolist()) for each in (left, right))
+            raise ValueError(f"{_NAME}: in member {unfit[0]}, {one} cannot multiply {other}")
+    elif a.largest[1] != b.largest[0]:
+        raise ValueError(f"{_NAME}: a matrix of shape {a.largest} cannot multiply {b.largest}")
+    shape = sizes if a.is_packed else (a.largest[0], b.largest[1])
+    frame = Frame.of(_NAME, a.layout.members, shape, (), a.by_columns)
+    factors = (b.mT, a.mT) if a.by_columns else (a, b)
+    parts = _multiply_rows(frame, *(reformatted(_NAME, each, _CSR) for each in factors))
+    block = (a.layout.height, b.layout.width) if a.layout.block else ()
+    return reformatted(_NAME, Matrices(*parts, a.batch, a.by_columns), Format(a.by_columns, block))
+
+
+def _multiply_rows(frame: Frame, a: Matrices, b: Matrices) -> tuple[Pattern, Tensor]:
+    dtype = kinds.promoted(_NAME, a.values, b.values)
+    layout, arrays, used = b.pattern.layout, b.pattern.arrays, None
+    if layout.columns > max(TABLE_COLUMNS, _COLUMNS_AN_ENTRY * b.pattern.count):
+        used, narrowed = np.unique(b.pattern.indices, return_inverse=True)
+        layout = layout._replace(columns=len(used))
+        arrays = (arrays[0], narrowed.astype(used.dtype), *arrays[2:])
+    how, arrays = Pairing((a.pattern.layout, layout)), a.pattern.arrays + arrays
+    counted = invoke(_COUNTS, (how,), arrays)
+    how = Pairing(how.layouts, working_dtype(dtype).name, int(counted[-1]))
+    needs_rules = intake.needs_rules(a.values, b.values)
+    data = [
+        np.zeros(each.pattern.count, how.dtype) if needs_rules else kinds.plain(_NAME, each.values)
+        for each in (a, b)
+    ]
+    operands = (*data, counted, *arrays)
+    room = new_results(_PRODUCT, (how,), operands)
+    offsets, indices, values = invoke(_PRODUCT, (how,), operands, room)
+    index = frame.layout.index_dtype(how.count)
+    indices = indices if used is None else used[indices]
+    c = Pattern(frame, kinds.converted(offsets, index), kinds.converted(indices, index))
+    if needs_rules:
+        patterns = (a.pattern, b.pattern, c)
+        tensors = [t for each in patterns for t in each.operands(a.values, b.values)]
+        how = Pairing(tuple(each.layout for each in patterns), how.dtype)
+        values = _contract(how, a.values, b.values, *tensors)
+    else:
+        values = kinds.as_kind_of(b.values if intake.is_tensor(b.values) else a.values, values)
+    return c, kinds.converted(values, dtype)

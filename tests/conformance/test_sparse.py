@@ -1,0 +1,147 @@
+"""What sparse arrays do on every device, against dense NumPy."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import stook
+from stook.sparse import layout
+from stook.sparse.kernels import compressing, product
+from tests.arrays import assert_same_values, small_numbers
+from tests.devices import put, read
+from tests.sparse import cases
+from tests.sparse.cases import FORMATS, assert_holds, random_case, random_packed, sparse
+
+
+@pytest.fixture(autouse=True)
+def _short_shares(tune):
+    tune(product, ITEM_SHARE=5)
+    tune(compressing, ITEM_PIECE=5)
+
+
+def there(values, device):
+    return stook.asarray(values, device=device)
+
+
+def to(a, device):
+    return a.with_values(stook.asarray(a.values)).to(device)
+
+
+@pytest.mark.representative
+def test_a_small_batch_from_dense_to_its_products(device):
+    x = np.array([[[0, 1, 0], [2, 9, 4]], [[3, 0, 0], [0, 0, 0]]], np.float32)
+    y = np.arange(12, dtype=np.float32).reshape(2, 3, 2)
+    a = sparse.from_dense(there(x, device))
+    assert read(a.counts, device).tolist() == [4, 1]
+    assert_same_values(read(a @ there(y, device), device), x @ y)
+    assert_same_values(read(a[[1, 0, 0]].to_dense(), device), x[[1, 0, 0]])
+    assert_same_values(read(a.mT @ there(x, device), device), x.mT @ x)
+    assert_holds(
+        sparse.sampled_matmul(a, there(x, device), there(x.mT @ x, device)),
+        (x @ x.mT @ x) * (x != 0),
+    )
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_from_dense_and_back(rng, device, format):
+    for shape in [(6, 36), (2, 3, 4, 6), (3, 0, 6), (0, 2, 3), (2, 0), (60, 66)]:
+        x = small_numbers(rng, shape, "f4") * cases.ragged_mask(rng, shape)  # some are -0.0
+        x.flat[:1] = np.nan
+        a = sparse.from_dense(there(x, device), format, blocksize=FORMATS[format])
+        assert (a.format, a.device, a.shape) == (format, device, shape)
+        assert_holds(a, x, cases.in_blocks(x != 0, FORMATS[format]))
+        if len(shape) == 3 or shape == (6, 36):
+            assert_same_values(read(a.to_dense(), device), x)
+
+
+def test_from_a_strided_array_with_a_mask_and_dense_axes(rng, device):
+    x, mask = small_numbers(rng, (2, 4, 6, 3), "f4"), cases.ragged_mask(rng, (4, 6))
+    a = sparse.from_dense(put(rng, x, device), dense_dims=1, mask=mask)
+    assert_holds(a, x * mask[..., None], np.broadcast_to(mask, (2, 4, 6)))
+
+
+@pytest.mark.parametrize("format", ["csr", "bsc"])
+def test_products(rng, device, format):
+    for shape, others in [((18, 36), ()), ((3, 6, 12), (3,)), ((3, 6, 12), ()), ((6, 0), (2,))]:
+        a, dense, _ = random_case(rng, format, shape)
+        x = small_numbers(rng, (*others, shape[-1], 5), "f4")
+        assert_same_values(read(to(a, device) @ there(x, device), device), dense @ x)
+    a, dense, _ = random_packed(rng, "csr", [(2, 6), (0, 3), (18, 36), (2, 0), (6, 6)])
+    x = small_numbers(rng, (5, len(dense)), "f4")
+    assert_same_values(read(there(x, device) @ to(a, device), device), x @ dense)
+
+
+@pytest.mark.parametrize(("dtype", "reduce"), [("f4", "mean"), ("i4", "max"), ("c8", "sum")])
+def test_reductions_and_dtypes(rng, device, dtype, reduce):
+    a, dense, stored = random_case(rng, "csr", (18, 36), dtype)
+    x = small_numbers(rng, (36, 3), dtype)
+    found = read(sparse.matmul(to(a, device), there(x, device), reduce=reduce), device)
+    assert found.dtype == dtype
+    np.testing.assert_allclose(found, cases.reduced_product(dense, stored, x, reduce), 1e-6)
+
+
+@pytest.mark.parametrize("format", ["csr", "bsc"])
+def test_sampled_products(rng, device, format):
+    for shape, depth in [((18, 36), 5), ((3, 6, 12), 5), ((6, 6), 0)]:
+        a, _, stored = random_case(rng, format, shape)
+        x = small_numbers(rng, (*shape[:-1], depth), "f4")
+        y = small_numbers(rng, (depth, shape[-1]), "f4")
+        found = sparse.sampled_matmul(to(a, device), there(x, device), there(y, device))
+        assert found.device == device
+        assert_holds(found, x @ y * stored, stored)
+
+
+def test_softmax(rng, device):
+    a, dense, stored = random_case(rng, "csr", (3, 6, 12))
+    powers = np.exp(dense) * stored
+    found = sparse.softmax(to(a, device))
+    assert found.device == device
+    expected = powers / np.maximum(powers.sum(-1, keepdims=True), 1e-9)
+    np.testing.assert_allclose(cases.read_slowly(found)[0], expected, 1e-5)
+
+
+def test_selection_and_scaling_download_nothing(rng, device):
+    shapes = [(2, 6), (0, 3), (18, 12), (2, 0), (6, 6)]
+    members = [random_case(rng, "csr", shape) for shape in shapes]
+    a, ids = to(sparse.stack([m.a for m in members], packed=True), device), [4, 2, 1, 2, -5]
+    weights, before = small_numbers(rng, (28, 1), "f4"), stook.stats().downloads
+    rows = a.packed_rows(ids)
+    chosen = 2.0 * (there(weights, device)[rows] * a[ids])
+    assert (stook.stats().downloads, chosen.device) == (before, device)
+    assert read(rows, device).tolist() == [*range(22, 28), *range(2, 20), *range(2, 20), 0, 1]
+    expected = cases.block_diagonal([members[n].dense for n in ids])
+    assert_holds(chosen, 2 * weights[np.asarray(rows)] * expected)
+    assert_holds(a[2].to("cpu"), members[2].dense)
+    assert a[[]].shape == (0, None, None)
+
+
+def test_indices_of_64_bits(rng, device, tune):
+    tune(layout, INT32_LIMIT=3)
+    x = small_numbers(rng, (2, 6, 7), "f4")
+    a = sparse.from_dense(there(x, device))
+    assert a.indices.dtype == np.int64
+    assert_same_values(read(a @ there(x.mT.copy(), device), device), x @ x.mT)
+
+
+def test_other_operations_ask_for_the_cpu(gpu, tmp_path):
+    a = sparse.from_dense(np.eye(2, dtype="f4")).to(gpu)
+    for call in [
+        lambda: a @ a,
+        lambda: a + a,
+        lambda: a * a.mT,
+        lambda: a.asformat("csc"),
+        lambda: a.add_diagonal(1),
+        lambda: sparse.stack([a, a]),
+        lambda: sparse.from_coo([[0], [0]], a.values[:1], (1, 1)),
+        lambda: sparse.save(tmp_path / "a.npz", a),
+        *(a.sum, a.coords, a.block_diagonal, a.as_linear_operator),
+        *(a.to_scipy, a.to_torch, a.to_padded),
+    ]:
+        with pytest.raises(ValueError, match=rf'on {gpu} needs \.to\("cpu"\)'):
+            call()
+    for call in (lambda: a @ np.eye(2, dtype="f4"), lambda: a.with_values(np.ones(2))):
+        with pytest.raises(ValueError, match=f"on cpu.* on {gpu}"):
+            call()
+    assert_holds(a.to("cpu") @ a.to("cpu"), np.eye(2, dtype="f4"))
+    assert pickle.loads(pickle.dumps(a)).device == gpu
