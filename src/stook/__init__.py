@@ -14,6 +14,7 @@ from stook.runtime.cpu.threads import get_num_threads, set_num_threads
 
 if TYPE_CHECKING:
     from stook import random as random
+    from stook import sparse as sparse
     from stook import torch as torch
     from stook.deferred import *  # noqa: F403
 

@@ -188,6 +188,8 @@ class Array(Resident, Operators):
             is_foreign_text = isinstance(operand, str) and self._dtype.kind not in "SU"
             if operand is None or is_foreign_text or isinstance(operand, Symbol):
                 return NotImplemented
+            if getattr(operand, "__array_ufunc__", True) is None:  # it has operators of its own
+                return NotImplemented
         return apply(spelling_of(op, len(operands)), operands)
 
     def __divmod__(self, other: Any) -> tuple[Array, Array]:
