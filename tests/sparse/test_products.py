@@ -152,10 +152,10 @@ def test_sparse_times_sparse(rng, format):
     assert_holds(a @ a.mT, dense @ dense.T)
 
 
-@pytest.mark.parametrize("scanned_span", [0, 256])
-def test_long_rows_of_a_sparse_product_are_in_order(rng, tune, scanned_span):
-    tune(pair_products, TABLE_COLUMNS=10**6 * scanned_span)
-    columns = 700 if scanned_span else 10**6
+@pytest.mark.parametrize("is_narrow", [False, True])
+def test_long_rows_of_a_sparse_product_are_in_order(rng, tune, is_narrow):
+    tune(pair_products, TABLE_COLUMNS=10**6 * is_narrow)
+    columns = 700 if is_narrow else 10**6
     a = scipy.sparse.csr_array(
         small_numbers(rng, (12, 30), "f4") * cases.ragged_mask(rng, (12, 30))
     )

@@ -107,7 +107,7 @@ def _trained(peers: Peers, source: Source, width: int) -> Contest:
     tensor, turned, fixed = _tensor(peers, matrix), _tensor(peers, matrix.T.tocsr()), x.clone()
     a = _ours(peers, source)
     arrays = (tensor.crow_indices().long(), tensor.col_indices().long(), tensor.values())
-    wide = torch.sparse_csr_tensor(*arrays, matrix.shape)  # with int32, large gradients are wrong
+    wide = torch.sparse_csr_tensor(*arrays, matrix.shape)  # with int32, large matrices go wrong
     a = a.with_values(torch.from_numpy(a.values))
     x.requires_grad_()
 

@@ -26,9 +26,9 @@ _SIGNS = {"add": "a + b", "subtract": "a - b", "multiply": "a * b", "divide": "a
 
 def with_one_batch(name: str, a: Matrices, b: Matrices) -> tuple[Matrices, Matrices]:
     """Packed stacks pair member with member; other batches broadcast."""
-    is_packed = a.is_packed or b.is_packed
-    pairs_up = a.is_packed == b.is_packed and a.batch == b.batch
-    batch = (a.batch if pairs_up else None) if is_packed else broadcast(a.batch, b.batch)
+    if (a.batch, a.is_packed) == (b.batch, b.is_packed):
+        return a, b
+    batch = None if a.is_packed or b.is_packed else broadcast(a.batch, b.batch)
     if batch is None:
         raise ValueError(f"{name}: the batches of shapes {a.shape} and {b.shape} do not match")
     return broadcast_to(a, batch), broadcast_to(b, batch)

@@ -10,10 +10,8 @@ import numpy as np
 
 from stook.core import intake
 from stook.core.arguments import as_shape
-from stook.core.dispatch import invoke
 from stook.core.operation import Array, NDArray, Operation, Shape, Shaped, Site, Spelling
 from stook.core.prepared import is_planning
-from stook.core.results import new_results
 from stook.indexing.at import update_at
 from stook.indexing.gathering import take
 from stook.indexing.segments import segment_reduce
@@ -22,12 +20,13 @@ from stook.primitives.elements import Element
 from stook.primitives.sort import Keys
 from stook.runtime.program import Program
 from stook.sparse import kinds
+from stook.sparse.calls import all_results, spelled
 from stook.sparse.kernels.buckets import Buckets, Cargo, Listed, plan_buckets
 from stook.sparse.kernels.row_sort import OVERREAD, Entries, plan_ordered_rows
 from stook.sparse.kernels.walking import Structure, index_type, made_dense
 from stook.sparse.layout import Layout
 from stook.sparse.matrices import Format, Matrices, untraced
-from stook.sparse.pattern import Frame, Pattern
+from stook.sparse.pattern import Frame, Pattern, check_blocks
 from stook.sparse.transposing import TRANSPOSITION, parts_of, turn
 
 _SUMMED_DTYPES = "fdFDiIlLqQ"  # the kernel adds these as it goes; others are summed afterwards
@@ -97,7 +96,7 @@ def assemble(
 def _assemble(
     name: str, frame: Frame, how: Listing, coordinates: tuple[NDArray, ...], values: Array
 ) -> tuple[Pattern, Array]:
-    spelling = kinds.spelled(name, _ASSEMBLY)
+    spelling = spelled(name, _ASSEMBLY)
     if _is_plain_vector(values) and kinds.dtype_of(values).char in _SUMMED_DTYPES:
         pattern, (sums,) = _run(spelling, frame, how, (*coordinates, kinds.plain(name, values)))
         return pattern, kinds.as_kind_of(values, sums)
@@ -107,26 +106,24 @@ def _assemble(
         rows = rows * limit + axis.astype(np.int64)
     places = pattern.find(rows, coordinates[-1])
     if pattern.count == len(places):  # nothing to add, so any dtype will do
-        return pattern, take(
-            values, update_at(places, places, _all(places), "set", "raise", None), 0
-        )
+        order = np.empty_like(places)
+        order[places] = np.arange(len(places))
+        return pattern, take(values, order, 0)
     if Element.find(kinds.dtype_of(values)) is None:
         raise TypeError(f"{name}: some entries repeat, and {values.dtype} cannot be summed")
     return pattern, segment_reduce(values, places, pattern.count)
 
 
-def _all(array: NDArray) -> NDArray:
-    return np.arange(len(array))
-
-
 def _is_plain_vector(values: Array) -> bool:
-    return values.ndim == 1 and not (intake.needs_rules(values) or intake.is_on_device(values))
+    if type(values) is np.ndarray or values.ndim != 1:
+        return bool(values.ndim == 1)
+    return not (intake.needs_rules(values) or intake.is_on_device(values))
 
 
 def _run(
     spelling: Spelling, frame: Frame, how: Listing, operands: tuple[NDArray, ...]
 ) -> tuple[Pattern, list[NDArray]]:
-    offsets, *entries = invoke(spelling, (how,), operands, new_results(spelling, (how,), operands))
+    offsets, *entries = all_results(spelling, (how,), operands)
     count = len(entries[0]) if is_planning() else int(offsets[-1])
     is_roomy = len(entries[0]) > count * _MAX_SLACK
     indices, *sums = (each[:count].copy() if is_roomy else each[:count] for each in entries)
@@ -146,12 +143,13 @@ def from_coordinates(name: str, coords: Any, values: Any, shape: Any, format: Fo
     kinds.need_cpu(name, values)
     axes = _as_coordinates(name, coords, rank, values.shape[0])
     batch, sizes = shape[: rank - 2], (shape[rank - 2], shape[rank - 1])
-    Frame.of(name, 0, sizes, format.block, False)  # refuses a block size before any work
+    check_blocks(name, sizes, format.block)
     frame = Frame.of(name, math.prod(batch), sizes, (), format.by_columns)
     order = (*range(rank - 2), rank - 2 + format.by_columns, rank - 1 - format.by_columns)
     how = Listing(frame.layout, tuple(shape[axis] for axis in order), order)
     parts = _assemble(name, frame, how, tuple(axes[axis] for axis in order), values)
-    return reformatted(name, Matrices(*parts, batch, format.by_columns), format)
+    a = Matrices(*parts, batch, format.by_columns)
+    return reformatted(name, a, format) if format.block else a
 
 
 def _as_coordinates(name: str, coords: Any, rank: int, count: int) -> list[NDArray]:
@@ -189,7 +187,7 @@ def from_cells(
     (rows, down), (columns, across) = divmod(rows, layout.height), divmod(columns, layout.width)
     places = (frame.first(0, members) + rows, columns)
     how = Listing(layout, (layout.all_rows, layout.columns), (0, 1))
-    pattern, _ = _run(kinds.spelled(name, _ASSEMBLY), frame, how, places)
+    pattern, _ = _run(spelled(name, _ASSEMBLY), frame, how, places)
     blank = kinds.zeros(name, cells, (pattern.count, *layout.block, *cells.shape[1:]))
     values = update_at(blank, (pattern.find(*places), down, across), cells, "set", "raise", None)
     return Matrices(pattern, values, model.batch, format.by_columns)
@@ -208,9 +206,7 @@ def _turned(name: str, a: Matrices) -> Matrices:
     layout, frame = pattern.layout, pattern.frame.transposed
     if _is_plain_vector(values) and kinds.dtype_of(values).itemsize in _WORD_BYTES:
         operands = (kinds.plain(name, values), *pattern.arrays)
-        spelling = kinds.spelled(name, TRANSPOSITION)
-        room = new_results(spelling, (layout,), operands)
-        *arrays, moved = invoke(spelling, (layout,), operands, room)
+        *arrays, moved = all_results(spelled(name, TRANSPOSITION), (layout,), operands)
         values = kinds.as_kind_of(values, moved)
     else:
         *parts, order = parts_of(layout, pattern.count, turn(layout, pattern.arrays))

@@ -6,6 +6,7 @@ pattern's arrays and, if a gradient will want it, what `turn` gives for them.
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -48,6 +49,7 @@ class Multiplying(NamedTuple):
     reduce: str = "sum"  # or, for the dense product and with no derivative, "min" or "max"
 
 
+@functools.cache
 def working_dtype(dtype: DType) -> DType:
     """Half precision is summed in float32. So are booleans: the sum is nonzero if any term is."""
     element = Element.of(dtype)

@@ -12,15 +12,16 @@ from stook.core import intake
 from stook.core.arguments import as_count, broadcast
 from stook.core.dispatch import invoke
 from stook.core.operation import Array, Operation, Shape, Shaped, Site, Spelling, View
-from stook.core.results import empty_like, new_results
+from stook.core.results import empty_like
 from stook.elementwise.functions import where
 from stook.elementwise.joining import assign
 from stook.indexing.at import get_at, update_at
-from stook.ir import Step, Target, Type
+from stook.ir import Buffer, Step, Type
 from stook.primitives.elements import Element
 from stook.runtime.program import Program
 from stook.sparse import kinds
 from stook.sparse.assembling import reformatted
+from stook.sparse.calls import all_results
 from stook.sparse.kernels import compressing
 from stook.sparse.kernels.compressing import Compressed, Marks
 from stook.sparse.kernels.walking import index_type, plan_span
@@ -36,40 +37,54 @@ def _word_bytes(dtype: Any) -> int:
     return math.gcd(dtype.itemsize // (2 if dtype.kind == "c" else 1), 8)
 
 
-def _marks(x: View, rows: int, target: Target) -> Marks:
+def _marks(x: View, rows: int, is_gpu: bool) -> Marks:
     """A contiguous `x` as `rows` rows of words."""
     size, element = _word_bytes(x.dtype), Element.find(x.dtype)
     is_signed = element is not None and element.kind in ("float", "bfloat")
     significant = (1 << 8 * size - 1) - 1 if is_signed else -1
     columns = x.nbytes // size // max(rows, 1)
-    pieces = compressing.pieces_of(columns, target.is_gpu)
+    pieces = compressing.pieces_of(columns, is_gpu)
     return Marks(x.buffer, Type.raw(size), significant, rows, columns, *pieces)
 
 
 class Counting(NamedTuple):
     layout: Layout
     is_gpu: bool
+    keeps_words: bool
     count: int = 0  # of the nonzero words, once it is known
-    keeps_words: bool = False
+
+    def marks(self, x: View) -> Marks:
+        return _marks(x, self.layout.all_rows, self.is_gpu)
+
+
+def _as_entries(indices: View, words: Sequence[View], room: int) -> Compressed:
+    return Compressed(indices.buffer, index_type(indices), words[0].buffer if words else None, room)
 
 
 class Tally(Operation[Counting]):
-    """Where each piece of a row starts among the nonzero words, then how many those are."""
+    """Where each piece of a row starts among the nonzero words, and the tasks' stashes."""
 
     name = "sparse_tally"
     measures = True
 
     def result(self, how: Counting, operands: Sequence[Shaped]) -> Shaped:
-        pieces, _ = compressing.pieces_of(how.layout.columns, how.is_gpu)
-        return Shaped((how.layout.all_rows * pieces + 1,), kinds.INT64)
+        return self.results(how, operands)[0]
+
+    def results(self, how: Counting, operands: Sequence[Shaped]) -> Sequence[Shaped]:
+        marks = how.marks(View.dense(Buffer(0), *operands[0]))
+        shape = (0, 0) if how.is_gpu else compressing.stash_size(marks)
+        stashes = [how.layout.index_dtype(0), operands[0].dtype][: 1 + how.keeps_words]
+        tallies = Shaped((marks.rows * marks.pieces + 1,), kinds.INT64)
+        return [tallies, *(Shaped(shape, dtype) for dtype in stashes)]
 
     def program(self, how: Counting, site: Site) -> Program:
-        marks = _marks(site.operands[0], how.layout.all_rows, site.target)
-        return compressing.plan_tallies(marks, site.result.buffer, site.scratch, site.target)
+        tallies, indices, *words = site.results
+        marks, stash = how.marks(site.operands[0]), _as_entries(indices, words, indices.shape[1])
+        return compressing.plan_tallies(marks, tallies.buffer, stash, site.scratch, site.target)
 
 
 class Compression(Operation[Counting]):
-    """The offsets and indices of the nonzero words, and perhaps the words, given their tallies."""
+    """The offsets and indices of the nonzero words, and perhaps the words, given their tally."""
 
     name = "sparse_compression"
 
@@ -81,11 +96,10 @@ class Compression(Operation[Counting]):
         return [offsets, Shaped(words.shape, offsets.dtype), words][: 2 + how.keeps_words]
 
     def program(self, how: Counting, site: Site) -> Program:
-        (x, tallies), (offsets, indices, *words) = site.operands, site.results
-        kept = words[0].buffer if words else None
-        out = Compressed(offsets.buffer, indices.buffer, index_type(indices), kept, how.count)
-        marks = _marks(x, how.layout.all_rows, site.target)
-        return compressing.plan_compression(marks, tallies.buffer, out, site.target)
+        (x, tallies, *stashed), (offsets, indices, *words) = site.operands, site.results
+        stash = _as_entries(stashed[0], stashed[1:], stashed[0].shape[1])
+        out = (offsets.buffer, _as_entries(indices, words, how.count))
+        return compressing.plan_compression(how.marks(x), tallies.buffer, stash, *out, site.target)
 
 
 class MarkCells(Operation[Layout]):
@@ -99,7 +113,7 @@ class MarkCells(Operation[Layout]):
 
     def program(self, layout: Layout, site: Site) -> list[Step]:
         (x,), out, target = site.operands, site.result, site.target
-        marks = _marks(x, layout.all_rows * layout.height, target)
+        marks = _marks(x, layout.all_rows * layout.height, target.is_gpu)
         cell = (layout.columns, layout.height, marks.columns // max(layout.columns, 1))
         sizes = {"count": out.size, "work": x.nbytes + 32 * out.size}
         return plan_span(compressing.mark_cells, marks, *cell, out.buffer, **sizes, target=target)
@@ -143,11 +157,10 @@ def compressed(format: Format, x: Any, dense_dims: Any, mask: Any) -> Matrices:
 
 
 def _compress(frame: Frame, marks: Array, keeps_words: bool) -> tuple[Pattern, list[Array]]:
-    how = Counting(frame.layout, intake.is_on_device(marks))
-    tallies = invoke(_TALLY, (how,), (marks,))
-    options = (Counting(how.layout, how.is_gpu, int(tallies[-1]), keeps_words),)
-    room = new_results(_COMPRESSION, options, (marks, tallies))
-    offsets, indices, *words = invoke(_COMPRESSION, options, (marks, tallies), room)
+    how = Counting(frame.layout, intake.is_on_device(marks), keeps_words)
+    tally = all_results(_TALLY, (how,), (marks,))
+    how = how._replace(count=int(tally[0][-1]))
+    offsets, indices, *words = all_results(_COMPRESSION, (how,), (marks, *tally))
     return Pattern(frame, offsets, indices), words
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from stook.core import intake, ndarrays, resident
-from stook.core.operation import Array, DType, NDArray, Operation, Shape, Shaped, Spelling, Tensor
+from stook.core.operation import Array, DType, NDArray, Shape, Shaped, Tensor
 from stook.core.resident import Resident
 from stook.core.results import empty_like
 from stook.elementwise.functions import spelling_of
@@ -19,12 +19,6 @@ from stook.elementwise.mapping import apply, tensor_rules
 from stook.elementwise.promotion import NUMPY, check_numeric, common_dtype
 
 INT64 = np.dtype(np.int64)
-
-
-@functools.cache
-def spelled(name: str, operation: Operation[Any]) -> Spelling:
-    """An internal operation, whose errors bear a public function's name."""
-    return Spelling(name, operation)
 
 
 def as_data(name: str, value: Any) -> Array:
@@ -49,6 +43,8 @@ def beside(name: str, values: Array, operand: Any) -> Array:
 
 def plain(name: str, array: Array) -> Array:
     """The same memory as an ndarray or a device array, unseen by PyTorch."""
+    if type(array) is np.ndarray:
+        return array
     if not intake.is_tensor(array):
         return array if intake.is_on_device(array) else intake.as_host(name, array)
     torch = sys.modules["torch"]
@@ -96,7 +92,7 @@ def shared_tensor(array: Array) -> Tensor:
 
 def need_cpu(name: str, *arrays: Array) -> None:
     for array in arrays:
-        if intake.is_on_device(array):
+        if type(array) is not np.ndarray and intake.is_on_device(array):
             raise ValueError(
                 f'{name}: this runs only on the CPU, so an array on {array.device} needs .to("cpu")'
             )
@@ -106,15 +102,25 @@ def dtype_of(array: Array) -> DType:
     return intake.dtype_of("sparse", array)
 
 
+@functools.cache
+def name_of(dtype: DType) -> str:
+    """NumPy takes microseconds to work it out."""
+    return dtype.name
+
+
 def rules_for(*arrays: Array) -> str:
     return tensor_rules() if any(map(intake.is_tensor, arrays)) else NUMPY
 
 
 def promoted(name: str, *arrays: Array) -> DType:
-    dtypes = [dtype_of(array) for array in arrays]
+    return _promoted(name, rules_for(*arrays), *map(dtype_of, arrays))
+
+
+@functools.lru_cache(256)
+def _promoted(name: str, rules: str, *dtypes: DType) -> DType:
     for dtype in dtypes:
         check_numeric(name, dtype)
-    return common_dtype(dtypes, rules_for(*arrays))
+    return common_dtype(dtypes, rules)
 
 
 def converted(array: Array, dtype: DType) -> Array:

@@ -68,7 +68,8 @@ class Matrices(NamedTuple):
 
     @property
     def format(self) -> Format:
-        return Format(self.by_columns, self.layout.block)
+        block = self.pattern.layout.block
+        return Format(self.by_columns, block[::-1] if self.by_columns else block)
 
     @property
     def is_packed(self) -> bool:

@@ -20,13 +20,13 @@ from stook.core.operation import (
     View,
     dtype_named,
 )
-from stook.core.results import new_results
 from stook.ir import Step, Type
 from stook.runtime.program import Program
 from stook.sparse import kinds
 from stook.sparse.arithmetic import with_one_batch
 from stook.sparse.assembling import reformatted
 from stook.sparse.bilinear import as_gradient, reduction_in, working_dtype
+from stook.sparse.calls import all_results
 from stook.sparse.kernels.pairs import Triple, plan_contraction, plan_pair_counts, plan_pair_product
 from stook.sparse.kernels.walking import Structure, made_dense
 from stook.sparse.layout import Layout, index_dtype
@@ -190,15 +190,13 @@ def _multiply_rows(frame: Frame, a: Matrices, b: Matrices) -> tuple[Pattern, Ten
         arrays = (arrays[0], narrowed.astype(used.dtype), *arrays[2:])
     how, arrays = Pairing((a.pattern.layout, layout)), a.pattern.arrays + arrays
     counted = invoke(_COUNTS, (how,), arrays)
-    how = Pairing(how.layouts, working_dtype(dtype).name, int(counted[-1]))
+    how = Pairing(how.layouts, kinds.name_of(working_dtype(dtype)), int(counted[-1]))
     needs_rules = intake.needs_rules(a.values, b.values)
     data = [
         np.zeros(each.pattern.count, how.dtype) if needs_rules else kinds.plain(_NAME, each.values)
         for each in (a, b)
     ]
-    operands = (*data, counted, *arrays)
-    room = new_results(_PRODUCT, (how,), operands)
-    offsets, indices, values = invoke(_PRODUCT, (how,), operands, room)
+    offsets, indices, values = all_results(_PRODUCT, (how,), (*data, counted, *arrays))
     index = frame.layout.index_dtype(how.count)
     indices = indices if used is None else used[indices]
     c = Pattern(frame, kinds.converted(offsets, index), kinds.converted(indices, index))

@@ -30,7 +30,7 @@ class Frame(NamedTuple):
     @staticmethod
     def of(name: str, members: int, sizes: Sizes, block: Shape, by_columns: bool) -> Frame:
         """`sizes` and `block` count elements, rows first."""
-        _check_blocks(name, sizes, block)
+        check_blocks(name, sizes, block)
         if isinstance(sizes, tuple):
             _check_extent(name, max(members, 1) * max(*sizes, 1))
             rows, columns = (n // step for n, step in zip(sizes, block or (1, 1), strict=True))
@@ -59,7 +59,7 @@ class Frame(NamedTuple):
         return found
 
 
-def _check_blocks(name: str, sizes: Sizes, block: Shape) -> None:
+def check_blocks(name: str, sizes: Sizes, block: Shape) -> None:
     if not block:
         return
     if isinstance(sizes, tuple):
@@ -163,10 +163,10 @@ class Pattern:
         return self.kept("stacked", lambda: Pattern(Frame(layout), *self.arrays))
 
     def operands(self, *data: Array, may_turn: bool = False) -> tuple[Array, ...]:
-        """The arrays for a call on `data`. A gradient that goes by columns finds them prepared."""
-        if intake.is_tensor(self.offsets) or not intake.needs_rules(*data):
+        """The arrays for a call on `data`. The gradient of the last may go by columns."""
+        if not intake.needs_rules(*data) or intake.is_tensor(self.offsets):
             return self.arrays
         tensors = self.kept("tensors", lambda: tuple(map(kinds.shared_tensor, self.arrays)))
-        if may_turn:
+        if may_turn and intake.needs_rules(data[-1]):
             tensors += (self.kept("turned tensor", lambda: kinds.shared_tensor(self.turned)),)
         return tensors

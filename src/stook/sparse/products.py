@@ -12,12 +12,15 @@ from numpy import ndarray
 from stook.core import intake
 from stook.core.arguments import broadcast, check_choice
 from stook.core.dispatch import invoke
-from stook.core.operation import Array, DType, Shape, Shaped, Spelling
+from stook.core.operation import Array, DType, NDArray, Shape, Shaped, Spelling, View
+from stook.core.prepared import look_up, prepare, remember
 from stook.elementwise.promotion import NUMPY, check_numeric, common_dtype
 from stook.indexing.gathering import take
 from stook.indexing.segments import segment_reduce
+from stook.ir import Buffer
 from stook.sparse import kinds
 from stook.sparse.bilinear import PRODUCT, SAMPLED, Multiplying, working_dtype
+from stook.sparse.calls import rounded_up
 from stook.sparse.layout import Layout
 from stook.sparse.matrices import Matrices, traced
 from stook.sparse.pattern import Pattern
@@ -44,8 +47,38 @@ def is_direct(a: Matrices) -> bool:
     return type(a.values) is ndarray and is_one and not (a.by_columns or a.dense_shape)
 
 
-def multiply_directly(a: Matrices, x: ndarray[Any, Any]) -> Array:
-    return invoke(_DIRECT, (a.pattern.layout,), (a.values, x, *a.pattern.arrays))
+def multiply_directly(a: Matrices, x: NDArray) -> Array:
+    layout, operands = a.pattern.layout, (a.values, x, *a.pattern.arrays)
+    if layout.is_packed and _needs_no_copy(a.values, x, layout):
+        return _multiply_mini_batch(layout, operands)
+    return invoke(_DIRECT, (layout,), operands)
+
+
+def _needs_no_copy(values: NDArray, x: NDArray, layout: Layout) -> bool:
+    fits = 0 < x.ndim <= 2 and len(x) == layout.all_columns * layout.width
+    is_plain = x.dtype == values.dtype and x.dtype.isnative and x.dtype.char in "fdFD"
+    return fits and is_plain and x.flags.c_contiguous and values.flags.c_contiguous
+
+
+def _multiply_mini_batch(layout: Layout, operands: tuple[NDArray, ...]) -> Array:
+    """Planned for bounds on the sizes: the kernel reads a packed stack's exact ones itself."""
+    values, x, offsets = operands[:3]
+    count, rows, columns = map(rounded_up, (len(values), layout.all_rows, layout.all_columns))
+    members, block = layout.members, layout.block
+    key = [_DIRECT, members, count, rows, columns, block, x.shape[1:], x.dtype, offsets.dtype]
+    if (call := look_up(key)) is None:
+        lengths = (count, columns * layout.width, rows + 1, count, 2)
+        views = [
+            View.dense(Buffer(slot), (length, *array.shape[1:]), array.dtype)
+            for slot, (length, array) in enumerate(zip(lengths, operands, strict=True))
+        ]
+        call = prepare(
+            _DIRECT, (Layout(members, rows, columns, rows, columns, block, True),), views
+        )
+        remember(tuple(key), call)
+    result = call.allocate()
+    call.run(*operands, result)
+    return result[: layout.all_rows * layout.height]
 
 
 def multiply(a: Matrices, x: Any, reduce: str = "sum") -> Array:
@@ -72,7 +105,7 @@ def multiply_left(x: Any, a: Matrices) -> Array:
 
 
 def _as_operand(name: str, a: Matrices, x: Any) -> Array:
-    return x if intake.is_tensor(x) else kinds.beside(name, a.values, x)
+    return x if type(x) is ndarray or intake.is_tensor(x) else kinds.beside(name, a.values, x)
 
 
 def _batch_of(name: str, *batches: Shape) -> Shape:
@@ -134,8 +167,8 @@ def _reduce_rows(pattern: Pattern, values: Array, x: Array, reduce: str, dtype: 
         return _mean(pattern, values, x, dtype)
     if reduce != "sum" and intake.needs_rules(values, x):
         return _extremes_with_rules(pattern, values, x, reduce)
-    arrays = pattern.operands(values, x, may_turn=intake.needs_rules(x))
-    return PRODUCT(Multiplying(pattern.layout, dtype.name, reduce), values, x, *arrays)
+    arrays = pattern.operands(values, x, may_turn=True)
+    return PRODUCT(Multiplying(pattern.layout, kinds.name_of(dtype), reduce), values, x, *arrays)
 
 
 def _mean(pattern: Pattern, values: Array, x: Array, dtype: DType) -> Array:
@@ -174,18 +207,19 @@ def sample(a: Matrices, x: Any, y: Any) -> Matrices:
             f"{_SAMPLED}: x and y have shapes {x_shape} and {y_shape}, "
             f"but this pattern needs ({batch}{rows}, k) and ({batch}k, {columns})"
         )
-    batch = _batch_of(_SAMPLED, a.batch, x_shape[:-2], y_shape[:-2])
-    a = a if batch == a.batch else broadcast_to(a, batch)
+    if x.ndim > 2 or y.ndim > 2:
+        batch = _batch_of(_SAMPLED, a.batch, x_shape[:-2], y_shape[:-2])
+        a = a if batch == a.batch else broadcast_to(a, batch)
     return a.holding(_sample(a, x, y))
 
 
 @traced
 def _sample(a: Matrices, x: Array, y: Array) -> Array:
-    if intake.is_on_device(a.values) != intake.is_on_device(x):
-        one, other = (getattr(each, "device", "cpu") for each in (a.values, x))
-        raise ValueError(f"{_SAMPLED}: the pattern is on {one} and x on {other}; move one")
-    if not intake.is_tensor(y):
-        x = intake.like(_SAMPLED, a.values, x) if not intake.is_tensor(x) else x
+    if not (type(a.values) is type(x) is ndarray):
+        if intake.is_on_device(a.values) != intake.is_on_device(x):
+            one, other = a.values.device, x.device
+            raise ValueError(f"{_SAMPLED}: the pattern is on {one} and x on {other}; move one")
+        x = x if intake.is_tensor(x) or intake.is_tensor(y) else intake.like(_SAMPLED, a.values, x)
     dtype, pattern, y = kinds.promoted(_SAMPLED, x, y), a.pattern, kinds.swapped(y, -1, -2)
     x, y = (y, x) if a.by_columns else (x, y)
     if a.batch and not a.is_packed:
@@ -194,5 +228,5 @@ def _sample(a: Matrices, x: Array, y: Array) -> Array:
             copies = take(x[None], np.zeros(pattern.layout.members, int), 0)
             x = copies.reshape((pattern.layout.members * x.shape[0], x.shape[1]))
         pattern = pattern.stacked() if is_y_shared else pattern
-    arrays = pattern.operands(x, y, may_turn=intake.needs_rules(y))
-    return SAMPLED(Multiplying(pattern.layout, dtype.name), x, y, *arrays)
+    arrays = pattern.operands(x, y, may_turn=True)
+    return SAMPLED(Multiplying(pattern.layout, kinds.name_of(dtype)), x, y, *arrays)

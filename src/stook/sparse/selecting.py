@@ -10,15 +10,25 @@ import numpy as np
 
 from stook.core import intake
 from stook.core.dispatch import invoke
-from stook.core.operation import Array, NDArray, Operation, Shape, Shaped, Site, Spelling, View
-from stook.core.results import new_results
+from stook.core.operation import (
+    Array,
+    DType,
+    NDArray,
+    Operation,
+    Shape,
+    Shaped,
+    Site,
+    Spelling,
+    View,
+)
 from stook.indexing.gathering import take
 from stook.ir import I64, Step, Type
 from stook.runtime.program import Program
 from stook.sparse import kinds
+from stook.sparse.calls import all_results, rounded_up
 from stook.sparse.kernels.locating import Runs, copy_runs
 from stook.sparse.kernels.walking import index_type, plan_span
-from stook.sparse.layout import Layout, index_dtype
+from stook.sparse.layout import Layout
 from stook.sparse.matrices import Matrices, untraced
 from stook.sparse.pattern import Frame, Pattern
 
@@ -27,13 +37,15 @@ _ROWS, _COLUMNS, _ENTRIES = range(3)
 _WORD_BYTES = (1, 2, 4, 8)
 
 
-class Chosen(NamedTuple):
+class Room(NamedTuple):
+    """Bounds on the result's sizes. The kernels read the exact ones from `runs`."""
+
     rows: int
-    columns: int  # of the widest
     count: int
+    index: DType
 
 
-class Selection(Operation[Chosen]):
+class Selection(Operation[Room]):
     """The offsets and indices of some members, and their values or else their old positions.
 
     `runs` is (2, 3, members + 1): their rows of `Pattern.table`, first the new, then the old.
@@ -41,15 +53,15 @@ class Selection(Operation[Chosen]):
 
     name = "sparse_selection"
 
-    def result(self, how: Chosen, operands: Sequence[Shaped]) -> Shaped:
-        return Shaped((how.rows + 1,), index_dtype(how.count, how.columns))
+    def result(self, how: Room, operands: Sequence[Shaped]) -> Shaped:
+        return Shaped((how.rows + 1,), how.index)
 
-    def results(self, how: Chosen, operands: Sequence[Shaped]) -> Sequence[Shaped]:
+    def results(self, how: Room, operands: Sequence[Shaped]) -> Sequence[Shaped]:
         offsets = self.result(how, operands)
         moved = operands[3].dtype if len(operands) > 3 else kinds.INT64
         return offsets, Shaped((how.count,), offsets.dtype), Shaped((how.count,), moved)
 
-    def program(self, how: Chosen, site: Site) -> Program:
+    def program(self, how: Room, site: Site) -> Program:
         (offsets, indices, runs, *values), results = site.operands, site.results
         size, moved = runs.shape[-1], results[2]
         new, old = ([runs.buffer.moved(8 * size * (3 * n + i)) for i in range(3)] for n in (0, 1))
@@ -68,7 +80,7 @@ class Selection(Operation[Chosen]):
 
 
 class Ranges(Operation[int]):
-    """Runs of consecutive numbers, end to end. `runs` is their new starts, then their old."""
+    """Runs of consecutive numbers, in room for `count`. `runs` is their new starts, then their old."""
 
     name = "sparse_ranges"
 
@@ -108,12 +120,14 @@ def _chosen(a: Matrices, ids: NDArray, batch: Shape) -> Matrices:
     else:
         sizes = (rows, columns) if layout.is_packed else (layout.rows, layout.columns)
         frame = Frame(Layout.uniform(len(ids), *sizes, layout.block))
-    options, operands = (Chosen(rows, frame.layout.columns, count),), (*pattern.arrays[:2], runs)
+    options, operands = (
+        (Room(rounded_up(rows), rounded_up(count), frame.layout.index_dtype(count)),),
+        (*pattern.arrays[:2], runs),
+    )
     moves_values = _are_words(values)
     operands += (values,) * moves_values
-    room = new_results(_SELECTION, options, operands)
-    offsets, indices, moved = invoke(_SELECTION, options, operands, room)
-    chosen = Pattern(frame, offsets, indices)
+    offsets, indices, moved = all_results(_SELECTION, options, operands)
+    chosen, moved = Pattern(frame, offsets[: rows + 1], indices[:count]), moved[:count]
     chosen.kept("table", lambda: runs[0])
     return Matrices(chosen, moved if moves_values else take(values, moved, 0), batch, a.by_columns)
 
@@ -149,9 +163,11 @@ def spread_ids(own: Shape, batch: Shape) -> NDArray:
 def packed_rows(a: Matrices, key: Any) -> Array:
     ids = _member_ids("packed_rows", a, key).reshape(-1)
     runs = _runs(a.pattern.table[int(a.by_columns), None], ids)[:, 0]
-    runs *= a.layout.height
+    if a.pattern.layout.block:
+        runs *= a.layout.height
     placed = intake.like("packed_rows", a.pattern.offsets, runs)
-    return kinds.as_kind_of(a.values, invoke(_RANGES, (int(runs[0, -1]),), (placed,)))
+    count = int(runs[0, -1])
+    return kinds.as_kind_of(a.values, invoke(_RANGES, (rounded_up(count),), (placed,))[:count])
 
 
 def _member_ids(name: str, a: Matrices, key: Any) -> NDArray:

@@ -16,7 +16,7 @@ from stook.primitives.sort import Keys
 from stook.runtime.cpu.threads import get_num_threads
 from stook.sparse.kernels.walking import Span, Structure, at_most, plan_span
 
-MIN_TASK_ENTRIES = 1 << 15  # fewer do not repay a histogram of their own
+MIN_TASK_ENTRIES = 1 << 14  # fewer do not repay a histogram of their own
 CACHED_ENTRIES = 1 << 17  # the places of fewer stay in L2, and need no prefetching
 _MAX_TASKS = 16
 _AHEAD = 24
@@ -42,11 +42,10 @@ class Transposed(NamedTuple):
 
     def entries(self, k: Builder, first: Value, last: Value) -> Iterator[tuple[Value, ...]]:
         """Position, new row and new index, and the row of an entry that will come soon."""
-        s = self.s
-        for member, row, begin, end in s.runs(k, first, last):
-            for entry in k.range(begin, end):
-                later = s.column(k, member, k.min(entry + _AHEAD, last - 1))
-                yield entry, s.column(k, member, entry), row - member.top, later
+        for batch in self.s.batches(k, first, last):
+            for n in k.range(0, batch.size):
+                index = batch.rows[n] - batch.tops[n]
+                yield batch.start + n, batch.columns[n], index, batch.columns[n + _AHEAD]
 
 
 class Listed(NamedTuple):
@@ -189,8 +188,10 @@ def plan_sorted_columns(s: Structure, out: Buckets, scratch: Scratch, target: Ta
 def list_columns(
     k: Builder, span: Span, s: Structure, keys: Address, rows: Address, type: Type
 ) -> None:
-    for entry, column, row, _ in Transposed(s).entries(k, *span.bounds(k)):
-        keys.of(type)[entry], rows.of(type)[entry] = column.to(type), row.to(type)
+    for member, row, first, last in s.runs(k, *span.bounds(k)):
+        for entry in k.range(first, last):
+            keys.of(type)[entry] = s.column(k, member, entry).to(type)
+            rows.of(type)[entry] = (row - member.top).to(type)
 
 
 def reorder_rows(

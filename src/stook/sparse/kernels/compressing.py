@@ -1,6 +1,7 @@
 """Dense to sparse: count each piece of a row, take the prefix sum, then compress each to its place.
 
-A piece is a task's turn on the CPU, where it is read in vectors, and a work-item's on a device.
+Memory's speed is the limit. So on the CPU a task compresses what it counts into a stash, and only
+one whose stash was too small reads its pieces again. On a device a piece is a work-item's.
 """
 
 from __future__ import annotations
@@ -10,12 +11,15 @@ from typing import NamedTuple
 
 from stook.core.operation import Scratch
 from stook.ir import I32, I64, U8, U32, Address, Builder, Pointer, Size, Step, Target, Type, Value
+from stook.ir.values import Variable
+from stook.primitives.copying import copy_bytes
 from stook.primitives.loops import ceil_div
 from stook.primitives.scan import exclusive_scan, plan_scan
-from stook.sparse.kernels.walking import Span, plan_span
+from stook.sparse.kernels.walking import Span, at_most, plan_span, task_share
 
 TASK_PIECE = 1 << 14  # elements: a longer row is shared between tasks
 ITEM_PIECE = 64
+STASHED_SHARE = 4  # a stash has room for one word in so many
 _PIECE_WORK = 64
 _PREFETCH_BYTES = 2048
 
@@ -51,41 +55,58 @@ def pieces_of(columns: int, is_gpu: bool) -> tuple[int, int]:
     return max(1, ceil_div(columns, length)), length
 
 
-def plan_tallies(marks: Marks, tallies: Address, scratch: Scratch, target: Target) -> list[Step]:
+class Compressed(NamedTuple):
+    indices: Address
+    type: Type
+    words: Address | None  # the kept words themselves, if they are the values
+    room: Size  # in entries
+
+
+def stash_size(marks: Marks) -> tuple[int, int]:
+    """How many tasks the CPU has, and the entries that the stash of each can hold."""
+    pieces = marks.rows * marks.pieces
+    share = task_share(pieces, marks.work)
+    return ceil_div(pieces, share), share * marks.columns // marks.pieces // STASHED_SHARE
+
+
+def plan_tallies(
+    marks: Marks, tallies: Address, stash: Compressed, scratch: Scratch, target: Target
+) -> list[Step]:
     """tallies = where each piece's entries start, then their total."""
-    count = marks.rows * marks.pieces
-    steps = plan_span(count_pieces, marks, tallies, count=count, work=marks.work, target=target)
+    count, job = marks.rows * marks.pieces, (marks, tallies, None if target.is_gpu else stash)
+    steps = plan_span(count_pieces, *job, count=count, work=marks.work, target=target)
     if target.is_gpu:
         return [*steps, *plan_scan(tallies, count, I64, scratch, target)]
     return [*steps, Step.of(sum_counts, tallies, count, groups=1, work=8 * count)]
 
 
-def count_pieces(k: Builder, span: Span, marks: Marks, tallies: Address) -> None:
+def count_pieces(
+    k: Builder, span: Span, marks: Marks, tallies: Address, stash: Compressed | None
+) -> None:
+    cursor = k.var(0 if stash is None else k.group * stash.room)
     for piece, row, first, last in _own_pieces(k, span, marks):
-        kept = k.var(0)
-        for column, lanes in k.strips(first, last, k.target.lanes(marks.type)):
-            kept += k.count(marks.read(row, column, lanes)[1])
-        tallies.of(I64)[piece] = kept
+        before = cursor.get()
+        _compress(k, marks, row, first, last, cursor, stash, stash and (k.group + 1) * stash.room)
+        tallies.of(I64)[piece] = cursor - before
 
 
 def sum_counts(k: Builder, counts: Address, size: Size) -> None:
     counts.of(I64)[size] = exclusive_scan(k, counts.of(I64), size)
 
 
-class Compressed(NamedTuple):
-    offsets: Address
-    indices: Address
-    type: Type
-    words: Address | None  # the kept words themselves, if they are the values
-    count: Size
-
-
-def plan_compression(marks: Marks, tallies: Address, out: Compressed, target: Target) -> list[Step]:
-    count, work = marks.rows * marks.pieces, marks.work + 8 * out.count
-    ends = (tallies, marks.pieces, out.offsets, out.type)
+def plan_compression(
+    marks: Marks,
+    tallies: Address,
+    stash: Compressed,
+    offsets: Address,
+    out: Compressed,
+    target: Target,
+) -> list[Step]:
+    count, job = marks.rows * marks.pieces, (marks, tallies, None if target.is_gpu else stash, out)
+    ends = (tallies, marks.pieces, offsets, out.type)
     return [
         *plan_span(copy_offsets, *ends, count=marks.rows + 1, work=16 * marks.rows, target=target),
-        *plan_span(compress_pieces, marks, tallies, out, count=count, work=work, target=target),
+        *plan_span(compress_pieces, *job, count=count, work=marks.work, target=target),
     ]
 
 
@@ -97,36 +118,69 @@ def copy_offsets(
 
 
 def compress_pieces(
-    k: Builder, span: Span, marks: Marks, tallies: Address, out: Compressed
+    k: Builder,
+    span: Span,
+    marks: Marks,
+    tallies: Address,
+    stash: Compressed | None,
+    out: Compressed,
 ) -> None:
-    """Whole vectors are stored while there is room: the next store overwrites their excess."""
-    wide = marks.type if marks.type.bits >= 32 else U32  # narrow lanes have no compress
     tallies = tallies.of(I64)
-    room = k.min(tallies[span.bounds(k)[1]], out.count)
-    for piece, row, first, last in _own_pieces(k, span, marks):
-        cursor = k.var(k.max(tallies[piece], 0))
-        widest = min(k.target.lanes(wide), k.target.lanes(out.type))
-        for column, lanes in k.strips(first, last, widest):
-            words, keeps = marks.read(row, column, lanes)
+    begin, end = (at_most(k, tallies[piece], out.room) for piece in span.bounds(k))
+    with k.when(end - begin > (0 if stash is None else stash.room)):
+        cursor = k.var(begin)
+        for piece, row, first, last in _own_pieces(k, span, marks):
+            _compress(k, marks, row, first, last, cursor, out, end)
+            k.fail_if(cursor != tallies[piece + 1])  # x has changed since it was counted
+    if stash is not None:
+        with k.otherwise():
+            count, own = k.max(end - begin, 0), k.group * stash.room
+            indices = stash.indices.of(stash.type).at(own)
+            for place, lanes in k.strips(0, count, k.target.lanes(out.type)):
+                target = out.indices.of(out.type).at(begin + place)
+                target.store(indices.at(place).load(lanes).to(out.type))
+            if out.words is not None and stash.words is not None:
+                size = marks.type.bytes
+                copy_bytes(k, out.words + begin * size, stash.words + own * size, count * size)
+
+
+def _compress(
+    k: Builder,
+    marks: Marks,
+    row: Value,
+    first: Value,
+    last: Value,
+    cursor: Variable,
+    out: Compressed | None,
+    end: Size,
+) -> None:
+    """Moves `cursor` past a piece's entries, and stores those that come before `end`.
+
+    Whole vectors are stored while there is room: the next store overwrites their excess.
+    """
+    wide = marks.type if marks.type.bits >= 32 else U32  # narrow lanes have no compress
+    widest = min(k.target.lanes(wide), k.target.lanes(wide if out is None else out.type))
+    for column, lanes in k.strips(first, last, widest):
+        words, keeps = marks.read(row, column, lanes)
+        if out is not None:
             indices = k.iota(lanes, out.type) + column.to(out.type)
             stores = [(out.indices.of(out.type), k.compress(indices, keeps))]
             if out.words is not None:
                 kept = k.compress(words.to(wide), keeps).to(marks.type)
                 stores.append((out.words.of(marks.type), kept))
-            _store_within(k, stores, cursor.get(), room)
-            cursor += k.count(keeps)
-        k.fail_if(cursor != tallies[piece + 1])  # x has changed since it was counted
+            _store_before(k, stores, cursor.get(), end)
+        cursor += k.count(keeps)
 
 
-def _store_within(k: Builder, stores: list[tuple[Pointer, Value]], at: Value, room: Value) -> None:
+def _store_before(k: Builder, stores: list[tuple[Pointer, Value]], at: Value, end: Value) -> None:
     lanes = stores[0][1].type.lanes
-    with k.when(at + lanes <= room, likely=True):
+    with k.when(at + lanes <= end, likely=True):
         for target, value in stores:
             target.at(at).store(value)
     if lanes > 1:
-        with k.otherwise():
+        with k.otherwise(), k.when(at < end):
             for target, value in stores:
-                target.at(at).store(value, k.iota(lanes, I32) < k.max(room - at, 0).to(I32))
+                target.at(at).store(value, k.iota(lanes, I32) < (end - at).to(I32))
 
 
 def _own_pieces(

@@ -40,7 +40,7 @@ def find_entries(
 
 
 class Runs(NamedTuple):
-    """Runs of a source, to be laid end to end. The last goes on to the end of the result."""
+    """Runs of a source, to be laid end to end. The last is empty, unless they are offsets."""
 
     count: Size
     new: Address  # where each starts in the result
@@ -48,12 +48,12 @@ class Runs(NamedTuple):
     source: Address | None  # without one, the result holds the positions in it
     source_type: Type
     source_size: Size
-    shifts: tuple[Address, Address] | None  # each run's items grow by the first, less the second
+    shifts: tuple[Address, Address] | None  # offsets grow by the first, less the second
 
 
 def copy_runs(k: Builder, span: Span, runs: Runs, out: Address, type: Type) -> None:
     new, old, (first, last) = runs.new.of(I64), runs.old.of(I64), span.bounds(k)
-    begin = k.var(first)
+    begin, last = k.var(first), k.min(last, new[runs.count - 1] + int(runs.shifts is not None))
     start = first_where(k, 0, runs.count - 1, lambda run: new[run + 1] > first)
     for run in k.range(start, runs.count):
         k.break_if(begin >= last)

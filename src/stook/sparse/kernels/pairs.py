@@ -23,8 +23,9 @@ from stook.sparse.kernels.walking import Structure, at_most
 MIN_TASK_PRODUCTS = 1 << 13
 _TASKS_A_THREAD = 8  # more even out the rows' costs, but each clears tables of its own
 _PRODUCTS_A_COLUMN = 8  # which should be a small part of its work
-# A row's columns are put in order by a scan of the table if they fill this share of its span.
-SCANNED_SPAN = 256
+# A row's n columns are put in order by a scan of the table if they span less than n times
+# n / 4, or n times this. Otherwise sorting them is faster.
+_SCANNED_SPAN = 128
 _PRODUCT_WORK = 64
 
 
@@ -51,8 +52,8 @@ def _plan_tasks(
 ) -> tuple[_Tasks, int, int]:
     steps, threads = a.count + a.all_rows, get_num_threads()
     products = steps + a.count * b.count // max(b.all_rows, 1)  # if b's rows were all alike
-    wanted = max(threads, products // (_PRODUCTS_A_COLUMN * b.columns + 1))
-    tasks = max(1, min(wanted, threads * _TASKS_A_THREAD, products // MIN_TASK_PRODUCTS))
+    turns = min(products // (threads * _PRODUCTS_A_COLUMN * b.columns + 1) + 1, _TASKS_A_THREAD)
+    tasks = max(1, min(threads * turns, products // MIN_TASK_PRODUCTS))
     size = ceil_div(b.columns, OVERREAD) * OVERREAD + OVERREAD
     marks = scratch.array((tasks, size), dtype_holding(type)).buffer
     return _Tasks(ceil_div(steps, tasks), size, marks, type), tasks, products * _PRODUCT_WORK
@@ -162,7 +163,7 @@ def _order_columns(
 ) -> None:
     type, lanes = found.element, k.target.lanes(found.element)
     low, high = k.var(0), k.var(-1)
-    with k.when(count > lanes):
+    with k.when(count > 2 * lanes):
         least, most = k.var(found.load(lanes)), k.var(found.load(lanes))
         for place in k.range(lanes, count, lanes):
             columns = found.at(k.min(place, count - lanes)).load(lanes)
@@ -170,7 +171,7 @@ def _order_columns(
             most.set(k.max(most, columns))
         low.set(k.fold(k.min, least).to(I64))
         high.set(k.fold(k.max, most).to(I64))
-    with k.when((high - low).below(count * k.min(count, SCANNED_SPAN))):
+    with k.when((high - low).below(count * k.min(count >> 2, _SCANNED_SPAN))):
         cursor = k.var(0)
         for column in k.range(low & -lanes, high + 1, lanes):
             is_marked = marks.at(column).load(lanes) == mark

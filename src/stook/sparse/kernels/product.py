@@ -7,6 +7,7 @@ large member idles a thread. A share that stops inside a long row leaves a carry
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -23,10 +24,11 @@ from stook.sparse.kernels.walking import Structure, at_most
 
 MIN_SHARE = 64  # steps: a share costs two binary searches, and perhaps a carry
 ITEM_SHARE = 32  # on a device, where more shares mean more work-items
-CACHED_BYTES = 1 << 20  # a member's rows of x that stay in L2 need no prefetching
+CACHED_BYTES = 1 << 20  # an x that stays in L2 needs no prefetching
 _ENTRY_WORK = 48  # what an entry costs besides its row of x, in bytes moved
 _PREFETCH_BYTES, _MAX_AHEAD = 4096, 24
 _MAX_TILE_ROWS = 8
+_VECTOR_SHARE = 4096  # its terms stay in L1
 _CHAINS = 4  # independent sums that hide the latency of an addition in a long, narrow row
 _NO_CARRY = -1
 
@@ -70,6 +72,8 @@ def plan_product(s: Structure, job: Operands, scratch: Scratch, target: Target) 
     step_work = row_bytes * max(job.block_height, job.block_width) + _ENTRY_WORK
     work = job.copies * steps * step_work
     size = ITEM_SHARE if target.is_gpu else max(task_work(work) // step_work, MIN_SHARE)
+    is_vector = (job.width, job.block_height, job.block_width) == (1, 1, 1) and type.bits >= 32
+    size = min(size, _VECTOR_SHARE) if is_vector else size
     shares = Shares(ceil_div(steps, size), size, job.out, job.out)
     count = job.copies * shares.count
     if shares.count > 1:
@@ -83,13 +87,17 @@ def plan_product(s: Structure, job: Operands, scratch: Scratch, target: Target) 
             multiply_columns, s, job, shares, tile, count=items, target=target, work=work
         )
         join = item_each(join_columns, job, shares, count=items * job.block_height, target=target)
+        return [main, join] if shares.count > 1 else [main]
+    if is_vector:
+        job = job._replace(width=Fixed(1))
+        main = Step.of(multiply_vector, s, job, shares, groups=count, work=work)
     else:
         tile = _register_tile(s, job, target)
         if isinstance(tile.panel, Fixed) and tile.panel == job.width:
             job = job._replace(width=tile.panel)
         note = f"{tile.rows} x {tile.vectors} vectors of {tile.lanes}"
         main = Step.of(multiply_rows, s, job, shares, tile, groups=count, work=work, note=note)
-        join = Step.of(join_carries, job, shares, groups=1, work=count * CACHE_LINE)
+    join = Step.of(join_carries, job, shares, groups=1, work=count * CACHE_LINE)
     return [main, join] if shares.count > 1 else [main]
 
 
@@ -105,43 +113,94 @@ def _register_tile(s: Structure, job: Operands, target: Target) -> Tile:
     vectors = ceil_div(width, lanes * panels)
     panel = Fixed(lanes * vectors) if lanes * vectors <= width else width
     row_bytes = width * job.x_element.bytes * job.block_width
-    misses = s.columns * row_bytes > CACHED_BYTES and row_bytes >= CACHE_LINE // 2
+    misses = s.all_columns * row_bytes > CACHED_BYTES and row_bytes >= CACHE_LINE // 2
     ahead = max(2, min(_PREFETCH_BYTES // row_bytes, _MAX_AHEAD)) if misses else None
     return Tile(rows, Fixed(lanes), Fixed(vectors), panel, ahead)
 
 
 def multiply_rows(k: Builder, s: Structure, job: Operands, shares: Shares, tile: Tile) -> None:
     """Vectors run across the row, whose totals stay in registers until it ends."""
-    for row in _own_rows(k, s, job, shares, k.group, k.item == 0):
-        for left in _steps(k, job.width, tile.panel):
-            _multiply_panel(k, s, job, tile, row, k.min(left, job.width - tile.panel))
+    s = s.exact(k)
+    for part in _own_parts(k, s, job, shares, k.group, k.item == 0):
+        for row in part.rows(k, s):
+            for left in _steps(k, job.width, tile.panel):
+                _multiply_panel(k, s, job, tile, part, row, k.min(left, job.width - tile.panel))
+
+
+def multiply_vector(k: Builder, s: Structure, job: Operands, shares: Shares) -> None:
+    """All the terms first, then vectors along each row: neither branches on a short row's length."""
+    s, reduction, size = s.exact(k), job.reduction, job.x_element.bytes
+    type, lanes = reduction.type, k.target.lanes(reduction.type)
+    room, counting = 2 * _VECTOR_SHARE, type.as_kind("int")
+    terms, nothing = k.local(room + 2 * lanes, type), _start(k, reduction, lanes)
+    for part in _own_parts(k, s, job, shares, k.group, k.item == 0):
+        count = at_most(k, k.min(s.offset(k, part.bottom), part.last) - part.first, room)
+        for place, step in k.strips(0, count, lanes):
+            entry = part.first + place
+            places = [at_most(k, s.index(entry + n), part.last_index) * size for n in range(step)]
+            factors = job.x_element.decode(k, part.x.of(job.x_element.raw).gather(places))
+            terms.at(place).store(part.values.of(type).at(entry).load(step) * factors)
+        for row in part.rows(k, s):
+            place, end = (at_most(k, entry - part.first, count) for entry in (row.first, row.last))
+            place, totals = k.var(place), [k.var(nothing), k.var(nothing)]
+            with k.loop():
+                k.break_if(end - place <= 2 * lanes)
+                for n, total in enumerate(totals):
+                    total.set(reduction.combine(k, total, terms.at(place + n * lanes).load(lanes)))
+                place += 2 * lanes
+            for n, total in enumerate(totals):
+                is_own = k.iota(lanes, counting) + n * lanes < (end - place).to(counting)
+                rest = k.select(is_own, terms.at(place + n * lanes).load(lanes), nothing)
+                total.set(reduction.combine(k, total, rest))
+            combine = functools.partial(reduction.combine, k)
+            _deliver(
+                k, s, reduction, part, row, [(k.constant(0), k.fold(combine, combine(*totals)))]
+            )
 
 
 def multiply_columns(k: Builder, s: Structure, job: Operands, shares: Shares, tile: Tile) -> None:
     """A work-item has one column of one share, so that neighbours read neighbouring memory."""
     for position in own_position(k, job.copies * shares.count * job.width // tile.lanes):
         share, left = position * tile.lanes // job.width, position * tile.lanes % job.width
-        for row in _own_rows(k, s, job, shares, share, left == 0):
-            _multiply_panel(k, s, job, tile, row, left)
+        for part in _own_parts(k, s, job, shares, share, left == 0):
+            for row in part.rows(k, s):
+                _multiply_panel(k, s, job, tile, part, row, left)
 
 
 class _Row(NamedTuple):
-    """The entries of one row that fall to one share, and where their total goes."""
+    """The entries of one row that fall to one share."""
 
     number: Value
     first: Value
     last: Value
-    goes_on: Value
+
+
+class _Part(NamedTuple):
+    """The rows of one member that fall to one share, and where their totals go."""
+
+    top: Value
+    bottom: Value
+    first: Value
+    last: Value  # of the whole share
     values: Pointer
     x: Pointer  # the member's own rows
     last_index: Value
     out: Pointer
+    row_size: Size
+    carried_row: Value
     carry: Pointer
 
+    def rows(self, k: Builder, s: Structure) -> Iterator[_Row]:
+        begin = k.var(self.first)
+        for row in k.range(self.top, self.bottom):
+            end = at_most(k, s.offsets.of(s.type.as_kind("uint"))[row + 1], self.last)
+            yield _Row(row, begin.get(), end)
+            begin.set(end)
 
-def _own_rows(
+
+def _own_parts(
     k: Builder, s: Structure, job: Operands, shares: Shares, share: Value, reports: Value
-) -> Iterator[_Row]:
+) -> Iterator[_Part]:
     copy, number = share // shares.count, share % shares.count
     top, first, _ = _cut(k, s, shares, number)
     bottom, last, is_inside = _cut(k, s, shares, number + 1)
@@ -149,16 +208,13 @@ def _own_rows(
         shares.cuts.of(I64)[share] = k.select(is_inside, copy * s.all_rows + bottom, _NO_CARRY)
     size, type = job.block_height * job.width, job.reduction.type
     values, carry = job.values + copy * job.values_stride, shares.carries.of(type).at(share * size)
-    out, begin = job.out.of(type).at(copy * s.all_rows * size), k.var(first)
+    results = (job.out.of(type).at(copy * s.all_rows * size), size, bottom, carry)
+    row_bytes = job.block_width * job.width * job.x_element.bytes
     for member in s.members_over(k, top, bottom + is_inside.to(I64)):
-        row_bytes = job.block_width * job.width * job.x_element.bytes
+        entries = (k.max(s.offset(k, member.first), first), last)
         x = job.x + (copy * job.x_stride + member.left * row_bytes)
-        last_index = s.all_columns - 1 - member.left
-        for row in k.range(member.first, member.last):
-            end = at_most(k, s.offsets.of(s.type.as_kind("uint"))[row + 1], last)
-            place = (out.at(row * size), carry)
-            yield _Row(row, begin.get(), end, row == bottom, values, x, last_index, *place)
-            begin.set(end)
+        operands = (values, x, s.all_columns - 1 - member.left)
+        yield _Part(member.first, member.last, *entries, *operands, *results)
 
 
 def _cut(k: Builder, s: Structure, shares: Shares, number: Value) -> tuple[Value, Value, Value]:
@@ -170,11 +226,11 @@ def _cut(k: Builder, s: Structure, shares: Shares, number: Value) -> tuple[Value
 
 
 def _multiply_panel(
-    k: Builder, s: Structure, job: Operands, tile: Tile, row: _Row, left: Value
+    k: Builder, s: Structure, job: Operands, tile: Tile, part: _Part, row: _Row, left: Value
 ) -> None:
     reduction = job.reduction
     columns = [v * tile.lanes for v in range(tile.vectors - 1)] + [tile.panel - tile.lanes]
-    x, size = row.x + left * job.x_element.bytes, job.x_element.bytes
+    x, size = part.x + left * job.x_element.bytes, job.x_element.bytes
     row_bytes = job.width * size
 
     def new_totals() -> list[list[Variable]]:
@@ -182,7 +238,7 @@ def _multiply_panel(
         return [[k.var(start) for _ in columns] for _ in range(tile.rows)]
 
     def add(totals: list[list[Variable]], top: Operand, entry: Value) -> None:
-        source = x + at_most(k, s.index(entry), row.last_index) * (job.block_width * row_bytes)
+        source = x + at_most(k, s.index(entry), part.last_index) * (job.block_width * row_bytes)
         if tile.ahead is not None:
             later = s.index(k.min(entry + tile.ahead, s.count - 1))
             upcoming = x + later * (job.block_width * row_bytes)
@@ -192,12 +248,12 @@ def _multiply_panel(
                     (upcoming + (depth * row_bytes + offset)).prefetch()
                 (upcoming + (depth * row_bytes + tile.panel * size - 1)).prefetch()
             line = source + depth * row_bytes
-            parts = [job.x_element.load(line + column * size, tile.lanes) for column in columns]
+            factors = [job.x_element.load(line + column * size, tile.lanes) for column in columns]
             for number, row_totals in enumerate(totals):
                 cell = (entry * job.block_height + top + number) * job.block_width + depth
-                weight = _weight(k, reduction, row.values, cell, tile.lanes)
-                for total, part in zip(row_totals, parts, strict=True):
-                    total.set(accumulate(k, reduction, total, weight, part))
+                weight = _weight(k, reduction, part.values, cell, tile.lanes)
+                for total, factor in zip(row_totals, factors, strict=True):
+                    total.set(accumulate(k, reduction, total, weight, factor))
 
     for top in _steps(k, job.block_height, tile.rows):
         totals, position = new_totals(), k.var(row.first)
@@ -216,21 +272,26 @@ def _multiply_panel(
         for entry in k.range(position, row.last):
             add(totals, top, entry)
         places = [(top + n) * job.width + left + c for n in range(tile.rows) for c in columns]
-        _deliver(k, s, reduction, row, list(zip(places, _flat(totals), strict=True)))
+        _deliver(k, s, reduction, part, row, list(zip(places, _flat(totals), strict=True)))
 
 
 def _deliver(
-    k: Builder, s: Structure, reduction: Reduction, row: _Row, totals: list[tuple[Value, Value]]
+    k: Builder,
+    s: Structure,
+    reduction: Reduction,
+    part: _Part,
+    row: _Row,
+    totals: list[tuple[Value, Value]],
 ) -> None:
-    with k.when(row.goes_on, likely=False):
+    with k.when(row.number == part.carried_row, likely=False):
         for place, total in totals:
-            row.carry.at(place).store(total)
+            part.carry.at(place).store(total)
     with k.otherwise():
         for place, total in totals:
             if reduction.op != "sum":
                 is_empty = s.offset(k, row.number) == s.offset(k, row.number + 1)
                 total = k.select(is_empty, 0, total)
-            row.out.at(place).store(total)
+            part.out.at(row.number * part.row_size + place).store(total)
 
 
 def _start(k: Builder, reduction: Reduction, lanes: int) -> Value:

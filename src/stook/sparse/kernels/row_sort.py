@@ -14,11 +14,11 @@ from stook.core.operation import Scratch
 from stook.ir import I64, Address, Builder, Operand, Pointer, Size, Step, Type, Value
 from stook.primitives.copying import copy_bytes
 from stook.primitives.loops import ceil_div, task_work
-from stook.primitives.reductions import integer_limits
 from stook.primitives.scan import exclusive_scan
 from stook.sparse.kernels.walking import Structure
 
-_RANKED_VECTORS = (1, 3, 8)  # the keys of a run stay in so many registers
+_RANKED_VECTORS = 32  # counting is quadratic: longer runs are merged from runs of so many
+_TILES = (2, 4)  # vectors of keys that stay in registers: for a short run, and for others
 OVERREAD = 128  # keys past the end of a run that may be read, and are ignored
 _ENTRY_WORK = 128
 
@@ -41,17 +41,17 @@ class Run(NamedTuple):
 def sort_run(k: Builder, source: Run, out: Run, count: Value, may_repeat: bool) -> None:
     """A stable sort, which uses `source` as its working memory."""
     lanes = k.target.lanes(source.keys.element)
-    longest = lanes * _RANKED_VECTORS[-1]
-
-    def rank(start: Value, size: Value, vectors: tuple[int, ...]) -> None:
-        with k.when(size <= lanes * vectors[0]):
-            _rank(k, source.at(start), out.at(start), size, vectors[0], may_repeat)
-        if len(vectors) > 1:
-            with k.otherwise():
-                rank(start, size, vectors[1:])
-
+    longest = lanes * _RANKED_VECTORS
+    ranks = k.local(longest, source.keys.element)
     for start in k.range(0, count, longest):
-        rank(start, k.min(count - start, longest), _RANKED_VECTORS)
+        run, size = source.at(start), k.min(count - start, longest)
+        with k.when(size <= lanes * _TILES[0]):
+            _rank(k, run.keys, size, k.constant(0), _TILES[0], ranks, may_repeat)
+        with k.otherwise():
+            for first in k.range(0, size, lanes * _TILES[1]):
+                _rank(k, run.keys, size, first, _TILES[1], ranks, may_repeat)
+        for position in k.range(0, size):
+            out.put(start + ranks[position].to(I64), run, position)
     length = k.var(longest)
     with k.loop():
         k.break_if(length >= count)
@@ -60,23 +60,30 @@ def sort_run(k: Builder, source: Run, out: Run, count: Value, may_repeat: bool) 
         length.set(4 * length)
 
 
-def _rank(k: Builder, source: Run, out: Run, count: Value, vectors: int, may_repeat: bool) -> None:
-    type = source.keys.element
+def _rank(
+    k: Builder,
+    keys: Pointer,
+    count: Value,
+    first: Value,
+    vectors: int,
+    out: Pointer,
+    may_repeat: bool,
+) -> None:
+    """For the keys from `first` on, how many of the `count` are smaller."""
+    type = keys.element
     lanes = k.target.lanes(type)
-    places = [k.iota(lanes, type) + v * lanes for v in range(vectors)]
-    keys = [
-        k.select(
-            place < count.to(type), source.keys.at(v * lanes).load(lanes), integer_limits(type)[1]
-        )
-        for v, place in enumerate(places)
-    ]
+    starts = [first + v * lanes for v in range(vectors)]
+    own = [keys.at(start).load(lanes) for start in starts]
+    places = [k.iota(lanes, type) + start.to(type) for start in starts]
+    ranks = [k.var(k.constant(0, type.vector(lanes))) for _ in starts]
     for position in k.range(0, count):
-        key, rank = source.keys[position], k.constant(0)
-        for others, place in zip(keys, places, strict=True):
-            if may_repeat:  # an equal key counts as smaller if it came earlier
-                others = k.select(place < position.to(type), others - 1, others)
-            rank = rank + k.count(others < key)
-        out.put(k.min(rank, count - 1), source, position)
+        other = k.splat(keys[position], lanes)
+        for rank, key, place in zip(ranks, own, places, strict=True):
+            # An equal key counts as smaller if it came earlier.
+            bound = key + (place > position.to(type)).to(type) if may_repeat else key
+            rank += (other < bound).to(type)
+    for start, rank in zip(starts, ranks, strict=True):
+        out.at(start).store(rank)
 
 
 def _merge_pairs(k: Builder, source: Run, out: Run, count: Value, length: Value) -> None:

@@ -14,9 +14,8 @@ from stook.primitives.elements import Element
 from stook.primitives.loops import ceil_div
 from stook.primitives.reductions import Reduction
 from stook.sparse.kernels.product import CACHED_BYTES, accumulate
-from stook.sparse.kernels.walking import Span, Structure, at_most, plan_span
+from stook.sparse.kernels.walking import Span, Structure, plan_span
 
-_BATCH = 512  # entries whose rows are found at a time
 _UNROLLED_VECTORS = 8  # a longer dot product is a loop
 _MAX_LANES = 16  # as many dot products are traced side by side
 _AHEAD = 16
@@ -51,7 +50,7 @@ def plan_sampled(s: Structure, job: Factors, copies: int, target: Target) -> lis
     lanes = min(widest, 1 << (job.depth.bit_length() - 1))
     if job.depth % lanes == 0 and job.depth <= lanes * _UNROLLED_VECTORS:
         job = job._replace(depth=Fixed(job.depth))
-    prefetches = s.columns * job.block_width * row_bytes > CACHED_BYTES
+    prefetches = s.all_columns * job.block_width * row_bytes > CACHED_BYTES
     arguments = (s, job, Fixed(lanes), prefetches)
     return plan_span(dot_rows, *arguments, count=count, work=work, target=target)
 
@@ -78,14 +77,13 @@ def dot_rows(
 ) -> None:
     """A vector's worth of cells at a time, across row ends: their sums share their shuffles."""
     unit, row_bytes = job.reduction.least_lanes, job.depth * job.element.bytes
-    group, spare = lanes // unit, _MAX_LANES + _AHEAD
-    tops, lefts = k.local(_BATCH + spare, I64), k.local(_BATCH + spare, I64)
+    group = lanes // unit
     for x, y, out, first, last in _own_copies(k, span, s, job):
-        for start in k.range(first, last, _BATCH):
-            count = k.min(last - start, _BATCH)
-            _find_rows(k, s, job, start, count, tops, lefts)
-            for local in (tops, lefts):
-                local.at(count).store(k.constant(0, I64.vector(spare)))
+        for start, count, tops, lefts, _ in s.batches(k, first, last):
+            for place, step in k.strips(0, count, k.target.lanes(I64)):  # to offsets in bytes
+                for local, height in ((tops, job.block_height), (lefts, job.block_width)):
+                    local.at(place).store(local.at(place).load(step) * (height * row_bytes))
+            tops.at(count).store(k.constant(0, I64.vector(group)))
             for cell in k.range(0, count * job.cells, group):
                 totals = []
                 for number in range(group):
@@ -113,31 +111,6 @@ def _own_copies(
         out = job.out.of(job.reduction.type).at(before * (job.cells * job.reduction.least_lanes))
         x, y = job.x + copy * job.x_stride, job.y + copy * job.y_stride
         yield x, y, out, k.max(first - before, 0), k.min(last - before, s.count)
-
-
-def _find_rows(
-    k: Builder,
-    s: Structure,
-    job: Factors,
-    start: Value,
-    count: Value,
-    tops: Pointer,
-    lefts: Pointer,
-) -> None:
-    """Where each entry's rows of x and of y begin, in bytes."""
-    lanes, row_bytes = max(k.target.lanes(I64), 4), job.depth * job.element.bytes
-    for member, row, begin, end in s.runs(k, start, start + count):
-        place = k.var(begin - start)
-        with k.loop():  # the next row overwrites the excess, so most rows take one turn
-            tops.at(place).store(k.splat(row, lanes))
-            lefts.at(place).store(k.splat(member.left, lanes))
-            place += lanes
-            k.break_if(place >= end - start)
-    for place, step in k.strips(0, count, lanes):
-        top = at_most(k, tops.at(place).load(step), s.all_rows - 1)
-        left = lefts.at(place).load(step) + s.index(start + place, step)
-        tops.at(place).store(top * (job.block_height * row_bytes))
-        lefts.at(place).store(at_most(k, left, s.all_columns - 1) * (job.block_width * row_bytes))
 
 
 def _dot(

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 from stook.core.operation import DType, Site, View
 from stook.elementwise.map_kernels import plan_conversion
 from stook.indexing.gather_planner import plan_copy
-from stook.ir import I64, U64, Address, Builder, Operand, Size, Step, Target, Type, Value
+from stook.ir import I64, U64, Address, Builder, Operand, Pointer, Size, Step, Target, Type, Value
 from stook.primitives.groups import item_each
 from stook.primitives.loops import ceil_div, first_where, task_work
 from stook.sparse.layout import Layout
+
+BATCH, BATCH_SPARE = 512, 32  # what is spelled out for so many entries stays in L1
 
 
 def at_most(k: Builder, value: Value, last: Operand) -> Value:
@@ -33,6 +35,16 @@ class Member(NamedTuple):
     last: Value
 
 
+class Batch(NamedTuple):
+    """Entries in a run. After the last, BATCH_SPARE more columns are zero."""
+
+    start: Value
+    size: Value
+    rows: Pointer
+    columns: Pointer  # bounded, and like the rows counted from the stack's start
+    tops: Pointer  # of their members
+
+
 class Structure(NamedTuple):
     offsets: Address  # all_rows + 1 of them
     indices: Address  # columns, local to each member
@@ -51,6 +63,15 @@ class Structure(NamedTuple):
         starts = arrays[2].buffer if layout.is_packed else None
         place = (offsets.buffer, indices.buffer, index_type(indices), starts)
         return Structure(*place, indices.size, *layout[:5])
+
+    def exact(self, k: Builder) -> Structure:
+        """With a packed stack's own sizes, where its plan may have only bounds on them."""
+        if self.starts is None:
+            return self
+        starts = self.starts.of(I64)
+        rows = at_most(k, starts[self.members], self.all_rows)
+        columns = at_most(k, starts[2 * self.members + 1], self.all_columns)
+        return self._replace(count=self.offset(k, rows), all_rows=rows, all_columns=columns)
 
     def offset(self, k: Builder, row: Operand) -> Value:
         return at_most(k, self.offsets.of(self.type.as_kind("uint"))[row], self.count)
@@ -95,6 +116,26 @@ class Structure(NamedTuple):
                     yield member, row, begin.get(), end
                     begin.set(end)
 
+    def batches(self, k: Builder, first: Value, last: Value) -> Iterator[Batch]:
+        """The same entries with their places spelled out, for loops that need no branch a row."""
+        lanes = max(2 * k.target.lanes(I64), 4)
+        rows, columns, tops = (k.local(BATCH + BATCH_SPARE, I64) for _ in range(3))
+        for start in k.range(first, last, BATCH):
+            count = k.min(last - start, BATCH)
+            for member, row, begin, end in self.runs(k, start, start + count):
+                spread = [(rows, row), (columns, member.left), (tops, member.top)]
+                place = k.var(begin - start)
+                with k.loop():  # the next row overwrites the excess, so most rows take one turn
+                    for local, value in spread:
+                        local.at(place).store(k.splat(value, lanes))
+                    place += lanes
+                    k.break_if(place >= end - start)
+            for place, step in k.strips(0, count, lanes):
+                column = columns.at(place).load(step) + self.index(start + place, step)
+                columns.at(place).store(at_most(k, column, self.all_columns - 1))
+            columns.at(count).store(k.constant(0, I64.vector(BATCH_SPARE)))
+            yield Batch(start, count, rows, columns, tops)
+
     def _member_of(self, k: Builder, row: Value) -> Value:
         if self.starts is None:
             return k.min(row // k.max(self.rows, 1), self.members - 1)
@@ -125,6 +166,10 @@ class Span(NamedTuple):
         return k.range(*self.bounds(k))
 
 
+def task_share(count: int, work: int) -> int:
+    return max(1, task_work(work) * count // max(work, 1))
+
+
 def plan_span(
     kernel: Callable[..., None], *arguments: Any, count: int, work: int, target: Target
 ) -> list[Step]:
@@ -134,7 +179,7 @@ def plan_span(
     if target.is_gpu:
         span = Span(count, 1)
         return [item_each(kernel, span, *arguments, count=count, target=target, work=work)]
-    share = max(1, task_work(work) * count // max(work, 1))
+    share = task_share(count, work)
     groups = ceil_div(count, share)
     return [Step.of(kernel, Span(count, share), *arguments, groups=groups, work=work)]
 
