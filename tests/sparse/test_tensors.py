@@ -146,7 +146,11 @@ def test_products_compile_into_one_graph(rng, format):
     inputs = [normal(rng, *shape) for shape in (a.values.shape, (2, 6, 2), (2, 6))]
 
     def everything(values, x, y):
-        return sum(f(a.with_values(values), x, y).square().sum() for f in FUNCTIONS.values())
+        b = 2 * a.with_values(values)
+        results = [FUNCTIONS[name](b, x, y) for name in ("mean", "max", "sampled", "softmax")]
+        return sum(
+            each.square().sum() for each in (*results, sparse.matmul(b, x[0]), (b + b).sum(1))
+        )
 
     compiled = torch.compile(everything, fullgraph=True, backend="aot_eager")
     found, expected = (torch.autograd.grad(f(*inputs), inputs) for f in (compiled, everything))
@@ -154,7 +158,9 @@ def test_products_compile_into_one_graph(rng, format):
 
 
 def test_a_compiled_layer_takes_other_graphs_and_may_choose_them(rng):
-    layer = torch.compile(lambda a, x: (a @ x).relu(), fullgraph=True, backend="aot_eager")
+    layer = torch.compile(
+        lambda a, x: sparse.matmul(a, x).relu(), fullgraph=True, backend="aot_eager"
+    )
     for size in (6, 12, 18):
         a, dense, _ = random_packed(rng, "csr", [(size, 6)] * (size // 3), "f8")
         x = normal(rng, dense.shape[1], 2)

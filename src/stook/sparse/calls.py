@@ -1,4 +1,4 @@
-"""Calls that plan less than `invoke` would: mini-batches are small, and differ in size each time."""
+"""Calls that plan less than `invoke` would: mini-batches are small, and each has a new size."""
 
 from __future__ import annotations
 

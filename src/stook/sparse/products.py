@@ -72,9 +72,8 @@ def _multiply_mini_batch(layout: Layout, operands: tuple[NDArray, ...]) -> Array
             View.dense(Buffer(slot), (length, *array.shape[1:]), array.dtype)
             for slot, (length, array) in enumerate(zip(lengths, operands, strict=True))
         ]
-        call = prepare(
-            _DIRECT, (Layout(members, rows, columns, rows, columns, block, True),), views
-        )
+        bounds = Layout(members, rows, columns, rows, columns, block, True)
+        call = prepare(_DIRECT, (bounds,), views)
         remember(tuple(key), call)
     result = call.allocate()
     call.run(*operands, result)

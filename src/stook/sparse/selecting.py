@@ -80,7 +80,7 @@ class Selection(Operation[Room]):
 
 
 class Ranges(Operation[int]):
-    """Runs of consecutive numbers, in room for `count`. `runs` is their new starts, then their old."""
+    """Runs of consecutive numbers, in room for `count`, given their new starts and their old."""
 
     name = "sparse_ranges"
 

@@ -16,8 +16,8 @@ from stook.primitives.loops import ceil_div, first_where
 from stook.primitives.reductions import Reduction
 from stook.runtime.cpu.threads import get_num_threads
 from stook.sparse.kernels.compressing import sum_counts
-from stook.sparse.kernels.product import accumulate
 from stook.sparse.kernels.row_sort import OVERREAD, Run, sort_run
+from stook.sparse.kernels.sums import accumulate
 from stook.sparse.kernels.walking import Structure, at_most
 
 MIN_TASK_PRODUCTS = 1 << 13

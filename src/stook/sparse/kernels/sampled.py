@@ -5,7 +5,7 @@ Tasks take equal numbers of entries, whatever their rows.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from stook.core.operation import CACHE_LINE
@@ -13,8 +13,9 @@ from stook.ir import I64, Address, Builder, Fixed, Pointer, Size, Step, Target, 
 from stook.primitives.elements import Element
 from stook.primitives.loops import ceil_div
 from stook.primitives.reductions import Reduction
-from stook.sparse.kernels.product import CACHED_BYTES, accumulate
-from stook.sparse.kernels.walking import Span, Structure, plan_span
+from stook.sparse.kernels.product import CACHED_BYTES
+from stook.sparse.kernels.sums import accumulate, sum_each
+from stook.sparse.kernels.walking import Span, Structure, at_most, plan_span
 
 _UNROLLED_VECTORS = 8  # a longer dot product is a loop
 _MAX_LANES = 16  # as many dot products are traced side by side
@@ -81,8 +82,9 @@ def dot_rows(
     for x, y, out, first, last in _own_copies(k, span, s, job):
         for start, count, tops, lefts, _ in s.batches(k, first, last):
             for place, step in k.strips(0, count, k.target.lanes(I64)):  # to offsets in bytes
-                for local, height in ((tops, job.block_height), (lefts, job.block_width)):
-                    local.at(place).store(local.at(place).load(step) * (height * row_bytes))
+                top = at_most(k, tops.at(place).load(step), s.all_rows - 1)
+                tops.at(place).store(top * (job.block_height * row_bytes))
+                lefts.at(place).store(lefts.at(place).load(step) * (job.block_width * row_bytes))
             tops.at(count).store(k.constant(0, I64.vector(group)))
             for cell in k.range(0, count * job.cells, group):
                 totals = []
@@ -92,7 +94,7 @@ def dot_rows(
                     b = y + (lefts[entry] + within % job.block_width * row_bytes)
                     later = y + (lefts[entry + _AHEAD] + within % job.block_width * row_bytes)
                     totals.append(_dot(k, job, a, b, lanes, later if prefetches else None))
-                sums = _sum_each(k, totals, unit)
+                sums = sum_each(k, totals, unit)
                 target, rest = out.at((start * job.cells + cell) * unit), count * job.cells - cell
                 with k.when(rest >= group, likely=True):
                     target.store(sums)
@@ -138,13 +140,3 @@ def _dot(
             is_new = k.iota(lanes, counting) >= (whole + lanes - job.depth).to(counting)
             total.set(k.select(is_new, with_products(job.depth - lanes), total))
     return total.get()
-
-
-def _sum_each(k: Builder, totals: Sequence[Value], unit: int) -> Value:
-    """A vector whose j-th `unit` of lanes is the sum of those of totals[j]."""
-    lanes = range(2 * totals[0].type.lanes)
-    even, odd = ([lane for lane in lanes if lane // unit % 2 == side] for side in (0, 1))
-    while len(totals) > 1:
-        pairs = zip(totals[::2], totals[1::2], strict=True)
-        totals = [k.blend(a, b, even) + k.blend(a, b, odd) for a, b in pairs]
-    return totals[0]
