@@ -12,6 +12,7 @@ from stook.runtime.cpu import compiler
 from stook.runtime.cpu.targets import PORTABLE
 from stook.runtime.program import all_steps
 from stook.sparse import pair_products
+from stook.sparse.kernels import product
 from tests.arrays import assert_same_bytes, assert_same_values, guarded, pick, relaid, small_numbers
 from tests.sparse import cases
 from tests.sparse.cases import FORMATS, assert_holds, random_case, random_packed, sparse
@@ -227,13 +228,18 @@ def test_scipys_solvers_take_the_operator(rng):
 
 @pytest.mark.parametrize(
     ("isa", "multiply", "compress"),
-    [("avx2", r"vfmadd\d+ps\t.*%ymm", "vperm"), ("neon", r"fmla\tv\d+\.4s", r"tbl\t")],
+    [
+        ("avx512", r"vfmadd\d+ps\t.*%zmm", "compress"),
+        ("avx2", r"vfmadd\d+ps\t.*%ymm", "vperm"),
+        ("neon", r"fmla\tv\d+\.4s", r"tbl\t"),
+    ],
 )
 def test_the_kernels_compile_to_vector_code_for_other_processors(isa, multiply, compress):
     x, target = np.ones((32, 32), "f4"), PORTABLE[isa]
     a, text = sparse.from_dense(x), {}
     for call in [
         lambda: a.mT @ x,
+        lambda: a @ x[0],
         lambda: a @ a,
         lambda: sparse.stack([a])[0],
         lambda: sparse.sampled_matmul(a, x, x),
@@ -245,5 +251,17 @@ def test_the_kernels_compile_to_vector_code_for_other_processors(isa, multiply, 
                 if step.kernel.name not in text and "sparse" in step.kernel.function.__module__:
                     text[step.kernel.name] = compiler.assembly(step.kernel.trace(target), target)
     assert all(re.search(multiply, text[name]) for name in ("multiply_rows", "dot_rows"))
-    assert all(re.search(compress, text[name]) for name in ("compress_pieces", "multiply_pairs"))
+    assert all(re.search(compress, text[name]) for name in ("compress_pieces", "multiply_vector"))
     assert set(re.findall(r"\t(?:callq|bl)\t\*?(\w+)", "".join(text.values()))) <= {"memcpy"}
+
+
+@pytest.mark.parametrize("length", [0.5, 4, 14, 3000])
+def test_a_vector_product_with_shares_of_the_usual_size(rng, tune, length):
+    tune(product, MIN_SHARE=10**6)
+    rows = int(12000 / (length + 1)) + 2
+    lengths = np.minimum(rng.geometric(1 / (length + 1), rows) - 1, 9000)
+    coords = np.repeat(np.arange(rows), lengths), rng.integers(0, 9000, lengths.sum())
+    m = scipy.sparse.csr_array((small_numbers(rng, lengths.sum(), "f4"), coords), (rows, 9000))
+    x = small_numbers(rng, (9000,), "f4")
+    x[m.indices[5]] = np.inf  # which must not reach the rows beside it
+    assert_same_values(sparse.from_scipy(m) @ guarded(x), m @ x)

@@ -162,7 +162,8 @@ def test_both_padded_styles(rng, format):
         compressed, plain, values = a.to_padded()
         assert (compressed[..., -1] == a.counts).all()
         is_tail = np.arange(plain.shape[-1]) >= a.counts[..., None]
-        assert not (plain[is_tail].any() or values[is_tail].any())
+        assert not plain[is_tail].any()
+        assert not values[is_tail].any()
         plain[is_tail] = -7
         assert_holds(sparse.from_padded(compressed, plain, values, a.shape, format), dense, stored)
 

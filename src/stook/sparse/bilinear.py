@@ -36,8 +36,9 @@ from stook.ir import Buffer, Fixed, Step
 from stook.primitives.elements import Element
 from stook.primitives.reductions import Reduction
 from stook.runtime.program import Program
-from stook.sparse.kernels.product import Operands, plan_product
+from stook.sparse.kernels.product import plan_product
 from stook.sparse.kernels.sampled import Factors, plan_sampled
+from stook.sparse.kernels.shares import Operands
 from stook.sparse.kernels.walking import Structure, made_dense
 from stook.sparse.layout import Layout
 from stook.sparse.transposing import parts_of, turn

@@ -64,7 +64,7 @@ def in_order(
 ) -> tuple[Pattern, Array]:
     """From private arrays whose offsets are right. `describe` names an entry's index to a user."""
     layout, dtype = frame.layout, frame.layout.index_dtype(len(indices))
-    offsets, limits = kinds.converted(offsets, dtype), np.int64(layout.columns)
+    offsets, limits = kinds.converted(offsets, dtype), np.array(layout.columns)
     if frame.starts is not None:
         limits = np.repeat(np.diff(frame.starts[1]), np.diff(offsets[frame.starts[0]]))
     if (found := _first((indices < 0) | (indices >= limits))) is not None:

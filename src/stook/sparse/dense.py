@@ -51,7 +51,7 @@ class Counting(NamedTuple):
     layout: Layout
     is_gpu: bool
     keeps_words: bool
-    count: int = 0  # of the nonzero words, once it is known
+    entries: int = 0  # the nonzero words, once they are counted
 
     def marks(self, x: View) -> Marks:
         return _marks(x, self.layout.all_rows, self.is_gpu)
@@ -89,16 +89,16 @@ class Compression(Operation[Counting]):
     name = "sparse_compression"
 
     def result(self, how: Counting, operands: Sequence[Shaped]) -> Shaped:
-        return Shaped((how.layout.all_rows + 1,), how.layout.index_dtype(how.count))
+        return Shaped((how.layout.all_rows + 1,), how.layout.index_dtype(how.entries))
 
     def results(self, how: Counting, operands: Sequence[Shaped]) -> Sequence[Shaped]:
-        offsets, words = self.result(how, operands), Shaped((how.count,), operands[0].dtype)
+        offsets, words = self.result(how, operands), Shaped((how.entries,), operands[0].dtype)
         return [offsets, Shaped(words.shape, offsets.dtype), words][: 2 + how.keeps_words]
 
     def program(self, how: Counting, site: Site) -> Program:
         (x, tallies, *stashed), (offsets, indices, *words) = site.operands, site.results
         stash = _as_entries(stashed[0], stashed[1:], stashed[0].shape[1])
-        out = (offsets.buffer, _as_entries(indices, words, how.count))
+        out = (offsets.buffer, _as_entries(indices, words, how.entries))
         return compressing.plan_compression(how.marks(x), tallies.buffer, stash, *out, site.target)
 
 
@@ -159,7 +159,7 @@ def compressed(format: Format, x: Any, dense_dims: Any, mask: Any) -> Matrices:
 def _compress(frame: Frame, marks: Array, keeps_words: bool) -> tuple[Pattern, list[Array]]:
     how = Counting(frame.layout, intake.is_on_device(marks), keeps_words)
     tally = all_results(_TALLY, (how,), (marks,))
-    how = how._replace(count=int(tally[0][-1]))
+    how = how._replace(entries=int(tally[0][-1]))
     offsets, indices, *words = all_results(_COMPRESSION, (how,), (marks, *tally))
     return Pattern(frame, offsets, indices), words
 

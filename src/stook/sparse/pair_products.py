@@ -42,7 +42,7 @@ TABLE_COLUMNS, _COLUMNS_AN_ENTRY = 1 << 20, 4
 class Pairing(NamedTuple):
     layouts: tuple[Layout, ...]  # of a, b and perhaps their product c
     dtype: str = ""
-    count: int = 0  # of the result's entries
+    entries: int = 0  # of the result
     wanted: str = "c"
 
     def structures(self, arrays: Sequence[View]) -> list[Structure]:
@@ -75,11 +75,11 @@ class PairProduct(Operation[Pairing]):
     name = "sparse_pair_product"
 
     def result(self, how: Pairing, operands: Sequence[Shaped]) -> Shaped:
-        return Shaped((how.count,), dtype_named(how.dtype))
+        return Shaped((how.entries,), dtype_named(how.dtype))
 
     def results(self, how: Pairing, operands: Sequence[Shaped]) -> Sequence[Shaped]:
-        dtype = how.layouts[1].index_dtype(how.count)
-        offsets, indices = Shaped(operands[2].shape, dtype), Shaped((how.count,), dtype)
+        dtype = how.layouts[1].index_dtype(how.entries)
+        offsets, indices = Shaped(operands[2].shape, dtype), Shaped((how.entries,), dtype)
         return offsets, indices, self.result(how, operands)
 
     def program(self, how: Pairing, site: Site) -> Program:
@@ -197,7 +197,7 @@ def _multiply_rows(frame: Frame, a: Matrices, b: Matrices) -> tuple[Pattern, Ten
         for each in (a, b)
     ]
     offsets, indices, values = all_results(_PRODUCT, (how,), (*data, counted, *arrays))
-    index = frame.layout.index_dtype(how.count)
+    index = frame.layout.index_dtype(how.entries)
     indices = indices if used is None else used[indices]
     c = Pattern(frame, kinds.converted(offsets, index), kinds.converted(indices, index))
     if needs_rules:

@@ -44,9 +44,9 @@ class Frame(NamedTuple):
 
     @staticmethod
     def packed(starts: NDArray, block: Shape) -> Frame:
-        largest = (starts[:, 1:] - starts[:, :-1]).max(1, initial=0).tolist()
-        totals = starts[:, -1].tolist()
-        return Frame(Layout(starts.shape[1] - 1, *largest, *totals, block, True), starts)
+        rows, columns = (starts[:, 1:] - starts[:, :-1]).max(1, initial=0).tolist()
+        (all_rows, all_columns), members = starts[:, -1].tolist(), starts.shape[1] - 1
+        return Frame(Layout(members, rows, columns, all_rows, all_columns, block, True), starts)
 
     @property
     def transposed(self) -> Frame:

@@ -178,9 +178,9 @@ def _mean(pattern: Pattern, values: Array, x: Array, dtype: DType) -> Array:
     wide = working_dtype(dtype) if not is_whole else dtype if dtype.itemsize == 8 else kinds.INT64
     sums = _reduce_rows(pattern, values, x, "sum", wide)
     offsets = pattern.operands(values, x)[0]
-    counts = kinds.converted(kinds.compute("maximum", offsets[1:] - offsets[:-1], 0), kinds.INT64)
-    counts = kinds.compute("maximum", counts * layout.width, 1)
-    counts = kinds.converted(counts, wide if is_whole else np.finfo(wide).dtype)[:, None, None]
+    counts = kinds.converted(offsets[1:] - offsets[:-1], kinds.INT64) * layout.width
+    real = wide if is_whole else np.dtype(wide.char.lower())
+    counts = kinds.converted(kinds.compute("maximum", counts, 1), real)[:, None, None]
     blocks = sums.reshape((*sums.shape[:-2], layout.all_rows, layout.height, sums.shape[-1]))
     means = kinds.compute("floor_divide" if is_whole else "divide", blocks, counts)
     return kinds.converted(means, dtype).reshape(sums.shape)
@@ -201,10 +201,10 @@ def sample(a: Matrices, x: Any, y: Any) -> Matrices:
     rows, columns = a.totals if a.is_packed else a.largest
     fits = min(x.ndim, y.ndim) >= 2 and not (a.is_packed and max(x.ndim, y.ndim) > 2)
     if not (fits and (*x_shape[-2:], y_shape[-1]) == (rows, y_shape[-2], columns)):
-        batch = "" if a.is_packed else "..., "
+        dots = "" if a.is_packed else "..., "
         raise ValueError(
             f"{_SAMPLED}: x and y have shapes {x_shape} and {y_shape}, "
-            f"but this pattern needs ({batch}{rows}, k) and ({batch}k, {columns})"
+            f"but this pattern needs ({dots}{rows}, k) and ({dots}k, {columns})"
         )
     if x.ndim > 2 or y.ndim > 2:
         batch = _batch_of(_SAMPLED, a.batch, x_shape[:-2], y_shape[:-2])

@@ -41,8 +41,8 @@ class Room(NamedTuple):
     """Bounds on the result's sizes. The kernels read the exact ones from `runs`."""
 
     rows: int
-    count: int
-    index: DType
+    entries: int
+    dtype: DType  # of the offsets and indices
 
 
 class Selection(Operation[Room]):
@@ -54,12 +54,12 @@ class Selection(Operation[Room]):
     name = "sparse_selection"
 
     def result(self, how: Room, operands: Sequence[Shaped]) -> Shaped:
-        return Shaped((how.rows + 1,), how.index)
+        return Shaped((how.rows + 1,), how.dtype)
 
     def results(self, how: Room, operands: Sequence[Shaped]) -> Sequence[Shaped]:
         offsets = self.result(how, operands)
         moved = operands[3].dtype if len(operands) > 3 else kinds.INT64
-        return offsets, Shaped((how.count,), offsets.dtype), Shaped((how.count,), moved)
+        return offsets, Shaped((how.entries,), offsets.dtype), Shaped((how.entries,), moved)
 
     def program(self, how: Room, site: Site) -> Program:
         (offsets, indices, runs, *values), results = site.operands, site.results
@@ -117,16 +117,14 @@ def _chosen(a: Matrices, ids: NDArray, batch: Shape) -> Matrices:
     rows, columns, count = runs[0, :, -1].tolist()
     if layout.is_packed and batch:
         frame = Frame.packed(runs[0, :_ENTRIES], layout.block)
+    elif layout.is_packed:
+        frame = Frame(Layout.uniform(1, rows, columns, layout.block))
     else:
-        sizes = (rows, columns) if layout.is_packed else (layout.rows, layout.columns)
-        frame = Frame(Layout.uniform(len(ids), *sizes, layout.block))
-    options, operands = (
-        (Room(rounded_up(rows), rounded_up(count), frame.layout.index_dtype(count)),),
-        (*pattern.arrays[:2], runs),
-    )
+        frame = Frame(Layout.uniform(len(ids), layout.rows, layout.columns, layout.block))
+    room = Room(rounded_up(rows), rounded_up(count), frame.layout.index_dtype(count))
     moves_values = _are_words(values)
-    operands += (values,) * moves_values
-    offsets, indices, moved = all_results(_SELECTION, options, operands)
+    operands = (*pattern.arrays[:2], runs, *[values] * moves_values)
+    offsets, indices, moved = all_results(_SELECTION, (room,), operands)
     chosen, moved = Pattern(frame, offsets[: rows + 1], indices[:count]), moved[:count]
     chosen.kept("table", lambda: runs[0])
     return Matrices(chosen, moved if moves_values else take(values, moved, 0), batch, a.by_columns)

@@ -23,7 +23,7 @@ def list_coordinates(
                 for across in k.range(0, width):
                     cell = (entry * height + down) * width + across
                     out[cell], out[cells + cell] = member.number, top + down
-                    out[2 * cells + cell] = (left + s.index(entry)) * width + across
+                    out[2 * cells + cell] = (left + s.index_of(entry)) * width + across
 
 
 def find_entries(
@@ -35,7 +35,7 @@ def find_entries(
         end = s.offset(k, row + 1)
         entry, found = find_index(k, s, s.offset(k, row), end, index), k.var(-1)
         with k.when(entry < end):
-            found.set(k.select(s.index(entry) == index, entry, -1))
+            found.set(k.select(s.index_of(entry) == index, entry, -1))
         out.of(I64)[position] = found
 
 

@@ -91,7 +91,7 @@ def count_pairs(k: Builder, a: Structure, b: Structure, own: _Tasks, offsets: Ad
         count, mark = k.var(0), row.to(own.type)
         for _, first, last in meetings:
             for other in k.range(first, last):
-                column = at_most(k, b.index(other), b.columns - 1)
+                column = at_most(k, b.index_of(other), b.columns - 1)
                 count += (marks[column] != mark).to(I64)
                 marks[column] = mark
         offsets.of(I64)[row] = count
@@ -142,7 +142,7 @@ def multiply_pairs(
         for entry, first, last in meetings:
             weight = job.a_values.of(item)[entry]
             for other in k.range(first, last):
-                column = at_most(k, b.index(other), b.columns - 1)
+                column = at_most(k, b.index_of(other), b.columns - 1)
                 found[count] = column.to(own.type)  # kept only if it is new
                 count += (marks[column] != mark).to(I64)
                 marks[column] = mark
@@ -204,7 +204,7 @@ def contract_triple(k: Builder, job: Triple, wanted: str, steps: Size) -> None:
         begin, end = c.offset(k, row), c.offset(k, row + 1)
         for entry, first, last in meetings:
             for other in k.range(first, last):
-                place = find_index(k, c, begin, end, b.index(other))
+                place = find_index(k, c, begin, end, b.index_of(other))
                 with k.when(place < end):
                     terms = {
                         n: values[n].at(p)
@@ -217,4 +217,4 @@ def contract_triple(k: Builder, job: Triple, wanted: str, steps: Size) -> None:
 
 def find_index(k: Builder, s: Structure, begin: Value, end: Value, index: Value) -> Value:
     """The first of a row's entries whose index is not smaller."""
-    return first_where(k, begin, end, lambda entry: s.index(entry) >= index)
+    return first_where(k, begin, end, lambda entry: s.index_of(entry) >= index)

@@ -134,9 +134,9 @@ def _multiply_panel(
         return [[k.var(start) for _ in columns] for _ in range(tile.rows)]
 
     def add(totals: list[list[Variable]], top: Operand, entry: Value) -> None:
-        source = x + at_most(k, s.index(entry), part.last_index) * (job.block_width * row_bytes)
+        source = x + at_most(k, s.index_of(entry), part.last_index) * (job.block_width * row_bytes)
         if tile.ahead is not None:
-            later = s.index(k.min(entry + tile.ahead, s.count - 1))
+            later = s.index_of(k.min(entry + tile.ahead, s.count - 1))
             upcoming = x + later * (job.block_width * row_bytes)
         for depth in _steps(k, job.block_width, Fixed(1)):
             if tile.ahead is not None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 
 from stook.ir import I64, Builder, Pointer, Value
+from stook.primitives.reductions import integer_limits
 from stook.sparse.kernels.shares import Operands, Share, Shares, own_share
 from stook.sparse.kernels.sums import sum_each
 from stook.sparse.kernels.walking import Structure, at_most
@@ -55,7 +56,7 @@ def _make_terms(
     for part in share.parts(k, s, job):
         entries = (part.first, k.min(s.offset(k, part.bottom), share.last))
         first, last = (at_most(k, entry - share.first, count) for entry in entries)
-        limit = k.min(part.last_index, s.columns - 1).to(type)
+        limit = k.min(part.last_index, integer_limits(s.type)[1]).to(type)
         for place, lanes in k.strips(first, k.min(first + _LEAD, last), k.target.lanes(type)):
             bound(place, lanes)
         for place, lanes in k.strips(first, last, k.target.lanes(terms.element)):

@@ -76,14 +76,14 @@ class Structure(NamedTuple):
     def offset(self, k: Builder, row: Operand) -> Value:
         return at_most(k, self.offsets.of(self.type.as_kind("uint"))[row], self.count)
 
-    def index(self, entry: Operand, lanes: int = 1) -> Value:
+    def index_of(self, entry: Operand, lanes: int = 1) -> Value:
         """Not yet bounded."""
         index: Value = self.indices.of(self.type.as_kind("uint")).at(entry).load(lanes).to(I64)
         return index
 
     def column(self, k: Builder, member: Member, entry: Value) -> Value:
         """Counted from the stack's start."""
-        return at_most(k, member.left + self.index(entry), self.all_columns - 1)
+        return at_most(k, member.left + self.index_of(entry), self.all_columns - 1)
 
     def row_of(self, k: Builder, entry: Value) -> Value:
         return first_where(k, 0, self.all_rows - 1, lambda row: self.offset(k, row + 1) > entry)
@@ -130,9 +130,9 @@ class Structure(NamedTuple):
                         local.at(place).store(k.splat(value, lanes))
                     place += lanes
                     k.break_if(place >= end - start)
-            for place, step in k.strips(0, count, lanes):
-                column = columns.at(place).load(step) + self.index(start + place, step)
-                columns.at(place).store(at_most(k, column, self.all_columns - 1))
+            for n, step in k.strips(0, count, lanes):
+                column = columns.at(n).load(step) + self.index_of(start + n, step)
+                columns.at(n).store(at_most(k, column, self.all_columns - 1))
             columns.at(count).store(k.constant(0, I64.vector(BATCH_SPARE)))
             yield Batch(start, count, rows, columns, tops)
 
