@@ -15,6 +15,7 @@ TEXTS |= {
     f"Generator.{name}": member.__doc__ or ""
     for name, member in [("", stook.random.Generator), *vars(stook.random.Generator).items()]
 }
+TEXTS |= {f"sparse.{name}": getattr(stook.sparse, name).__doc__ for name in stook.sparse.__all__}
 
 
 @pytest.mark.parametrize("name", sorted(name for name, text in TEXTS.items() if ">>>" in text))
