@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from stook.core import prepared
 from stook.core.arguments import check_choice
 from stook.core.prepared import Recorded
 from stook.ir import Step, Target
+from stook.ir.kernel import Details
 from stook.runtime import memory_pool
 from stook.runtime.cpu import compiler, native, script
 from stook.runtime.cpu.pool_state import State
@@ -35,6 +37,19 @@ class Plan:
         """The name of the kernel that does the most work, or None if there is no work."""
         step = _main_step(self._program)
         return None if step is None else step.kernel.name
+
+    @property
+    def loads_per_fma(self) -> float | None:
+        """In a contraction's innermost loop; None for any other operation."""
+        return next((each.loads_per_fma for each in self._details() if each.registers), None)
+
+    @property
+    def registers(self) -> int | None:
+        """The vector registers that a contraction's innermost loop needs."""
+        return next((each.registers for each in self._details() if each.registers), None)
+
+    def _details(self) -> Iterator[Details]:
+        return (step.details for step in all_steps(self._program) if step.details is not None)
 
     def source(self, language: str = "llvm") -> str:
         """That kernel as "llvm" (before optimisation), "asm", "opencl" or "cuda".
@@ -68,20 +83,24 @@ def _main_step(program: Program) -> Step | None:
 
 def _describe(program: Program, target: Target) -> list[str]:
     lines = []
+    repeats = Counter(node.kernel for node in program if isinstance(node, Step) and node.details)
     for node in program:
         if isinstance(node, Branch):
             lines.append(f"if {' and '.join(step.kernel.name for step in node.probe)} passes:")
             lines += [f"  {line}" for line in _describe(node.then, target)]
             lines.append("else:")
             lines += [f"  {line}" for line in _describe(node.otherwise, target)]
-        else:
+        elif node.details is None or node.kernel in repeats:
             unit = "group" if target.is_gpu else "task"
             shape = f"{node.groups:,} {unit}{'s' * (node.groups != 1)}"
             if target.is_gpu:
                 shape += f" of {node.kernel.group_size}"
             else:
                 shape += ", threaded" if script.is_threaded(node) else ", on the calling thread"
+            if (count := repeats.pop(node.kernel, 1)) > 1:
+                shape += f", the first of {count:,} launches"
             lines.append(f"{node.kernel.name}: {shape}{node.note and ': '}{node.note}")
+            lines += [f"  {line}" for line in node.details.lines()] if node.details else []
     return lines
 
 

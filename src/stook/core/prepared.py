@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 from stook.core import ndarrays, resident
-from stook.core.operation import MAX_RANK, Array, Scratch, Shaped, Site, Spelling, View
+from stook.core.operation import CACHE_LINE, MAX_RANK, Array, Scratch, Shaped, Site, Spelling, View
 from stook.ir import Buffer, Step, Target
 from stook.runtime import environment
 from stook.runtime.cpu import threads
@@ -138,8 +138,13 @@ def prepare(
     if site.scratch.size == 0:
         return Prepared(allocate, launch, parameters)
     _check_memory(name, "the working memory", site.scratch.size)
-    scratch = ndarrays.scratch_allocator(site.scratch.size)
-    return Prepared(allocate, lambda *arrays: launch(*arrays, scratch()), parameters)
+    scratch, address = ndarrays.scratch_allocator(site.scratch.size + CACHE_LINE), native().address
+
+    def run_with_scratch(*arrays: Any) -> int:
+        memory = scratch()  # which NumPy aligns only to 16 bytes
+        return launch(*arrays, (address(memory) + CACHE_LINE - 1) & -CACHE_LINE)
+
+    return Prepared(allocate, run_with_scratch, parameters)
 
 
 def _on_device(

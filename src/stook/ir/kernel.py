@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from numbers import Number
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from stook.ir.builder import Builder
 from stook.ir.target import Target
@@ -61,6 +61,18 @@ class Kernel(NamedTuple):
         return Function(self.name, tuple(parameters), k.body, None, True, self.group_size)
 
 
+class Details(Protocol):
+    """What `stook.plan` shows of a step beyond its note. It is worked out only when asked for."""
+
+    @property
+    def loads_per_fma(self) -> float | None: ...
+
+    @property
+    def registers(self) -> int | None: ...
+
+    def lines(self) -> list[str]: ...
+
+
 class Step(NamedTuple):
     """One launch. `words` holds each size, and the slot and offset of each buffer, in order."""
 
@@ -69,6 +81,7 @@ class Step(NamedTuple):
     groups: int
     work: int  # roughly the bytes moved: decides whether threads are worth waking
     note: str = ""  # for `stook.plan`
+    details: Details | None = None
 
     @staticmethod
     def of(
