@@ -26,6 +26,25 @@ _FORMATS = {32: _Format(23, 127, 8, 4), 64: _Format(52, 1023, 14, 10)}
 _LN2_HIGH = 355 / 512
 _LN2_LOW = -2.1219444005469058277e-4
 
+# Chebyshev fits, out to where erfc underflows, with errors of 6e-9 and 1e-17.
+# fmt: off
+_ERFC_SERIES = {
+    32: (
+        1.074006905, -0.8833944696, 0.5902284809, -0.3104663347, 0.1195269045, -0.02683879514,
+        -0.001217948662, 0.003082170918, -0.0004936284502, -0.0003318628209,
+    ),
+    64: (
+        1.0740069070883398, -0.8833944531698837, 0.5902283571041004, -0.3104672619005527,
+        0.11952776128738794, -0.026827234624950198, -0.0012124166297047625, 0.003034062007973329,
+        -0.000548309659577885, -0.0002767778983471239, 0.00010756124911146757,
+        3.0398391001005668e-05, -1.7469493531903413e-05, -4.74978324582527e-06,
+        2.76233565354979e-06, 9.995012088631186e-07, -4.0247942021736004e-07,
+        -2.3318719338409497e-07, 4.009259410305053e-08, 4.8813017932609656e-08,
+        2.4829562265305744e-09, -6.384304468234438e-09, -1.6131849000325598e-09,
+    ),
+}
+# fmt: on
+
 
 def exp(k: Builder, x: Value) -> Value:
     """e^x = 2^n * e^r."""
@@ -49,6 +68,13 @@ def small_expm1(k: Builder, x: Value) -> Value:
 def tanh(k: Builder, x: Value) -> Value:
     grown = small_expm1(k, 2 * absolute(k, x))
     return with_sign_of(grown / (grown + 2), x)
+
+
+def erfc_of_positive(k: Builder, x: Value) -> Value:
+    """erfc x = e^(-x^2) p(u) / (x + 3) for x >= 0, where u = (x - 3) / (x + 3)."""
+    share = 1 / (x + 3)
+    series = _polynomial(k, k.multiply_add(share, -6, 1), _ERFC_SERIES[x.type.bits])
+    return exp(k, -x * x) * share * series
 
 
 def _split_by_ln2(k: Builder, x: Value, reach: float) -> tuple[Value, Value]:
