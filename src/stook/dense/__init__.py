@@ -1,0 +1,1 @@
+"""Matrix products and convolutions: instances of one contraction, lowered under a schedule."""

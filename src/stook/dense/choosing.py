@@ -1,0 +1,161 @@
+"""The default schedule: a register tile from the cost model, inside blocks for the caches."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from stook.dense.contraction import A, Axis, B, Contraction, size_of
+from stook.dense.costs import Shape, ranked_tiles, work_of
+from stook.dense.schedule import Directive
+from stook.ir import Target
+from stook.primitives.loops import MIN_TASK_WORK, ceil_div
+from stook.runtime.cpu.threads import get_num_threads
+
+# A tile's rows of `a` should stay in the first cache while it crosses a block of `b`,
+DEPTH_BYTES = 2048
+# and that block in half of the smallest second cache,
+BLOCK_BYTES = 256 << 10
+# for enough rows to repay fetching it.
+BLOCK_ROWS = 192
+# An unpacked `b` that is not in the cache is read this many rows abreast, as prefetchers can follow.
+STREAMED_DEPTH = 32
+# Packing `b` costs about as much as using it for this many rows out of place.
+PACKING_ROWS = 64
+# A `b` this small stays in the first cache, however its rows are spaced.
+RESIDENT_BYTES = 32 << 10
+# With up to this many rows a transposed `b` is read as it lies, with vectors along the sum.
+INNER_ROWS = 8
+FEW_ROWS = 4  # more rows than this all get one tile, so that a changing batch does not compile
+UNROLL = 4
+_TASKS_PER_THREAD = 4
+
+
+class Choice(NamedTuple):
+    """`form` is as for `ranked_tiles`, or "transposed": "outer" with the vectors along the rows."""
+
+    form: str
+    shape: Shape
+
+
+def choices(contraction: Contraction, target: Target, will_be_packed: bool = False) -> list[Choice]:
+    """Best first."""
+    form, lanes = _form(contraction, target, will_be_packed), target.lanes(contraction.type)
+    rows, columns = contraction.rows.extent, contraction.columns.extent
+    if form == "transposed":
+        rows, columns = columns, rows
+    if form != "inner":
+        lanes = min(lanes, 1 << columns.bit_length() - 1)
+    few = rows if rows <= FEW_ROWS else None
+    shapes = ranked_tiles(few, columns, lanes, "outer" if form == "transposed" else form, target)
+    return [Choice(form, shape) for shape in shapes]
+
+
+def _form(contraction: Contraction, target: Target, will_be_packed: bool) -> str:
+    if contraction.is_depthwise:
+        return "depthwise"
+    if will_be_packed or contraction.margins is not None:
+        return "outer"
+    rows, columns, last = contraction.rows, contraction.columns, contraction.axes[-1]
+    size, lanes = contraction.dtype.itemsize, target.lanes(contraction.type)
+    is_narrow = columns.extent <= lanes // 2
+    is_along_sum = last.strides[A] == last.strides[B] == size and last.extent >= 2 * lanes
+    is_short = rows.extent <= INNER_ROWS and columns.strides[B] != size
+    if is_along_sum and (is_narrow or is_short):
+        return "inner"
+    is_matrix = len(contraction.reductions) == len(rows.parts) == 1
+    if is_narrow and is_matrix and rows.strides[A] == size and rows.extent >= lanes:
+        return "transposed"
+    return "outer"
+
+
+def repays_packing(contraction: Contraction) -> bool:
+    """For `b`, when vectors run along its columns."""
+    columns, size = contraction.columns, contraction.dtype.itemsize
+    if columns.strides[B] != size and columns.extent > 1:
+        return True
+    uses = size_of(axis for axis in contraction.batches if not axis.moves(B))
+    is_resident = contraction.depth * abs(contraction.axes[-1].strides[B]) <= RESIDENT_BYTES
+    return uses * contraction.rows.extent >= PACKING_ROWS and not is_resident
+
+
+def is_streamed(contraction: Contraction) -> bool:
+    """Whether `b`, left where it lies, comes from beyond the second cache."""
+    size = contraction.depth * contraction.columns.extent * contraction.dtype.itemsize
+    return size > BLOCK_BYTES and not contraction.is_depthwise
+
+
+def blocked(
+    contraction: Contraction, choice: Choice, is_packed: bool, depth_scale: float = 1
+) -> list[Directive]:
+    """parallel (batches, blocks of columns, blocks of rows): blocks of the sum: tiles: the sum."""
+    (form, (m, n, lanes)), size = choice, contraction.dtype.itemsize
+    rows, columns = contraction.rows, contraction.columns
+    if form == "transposed":
+        rows, columns = columns, rows
+    width = n if form == "inner" else n * lanes
+    streams = form == "transposed" or (
+        form == "outer" and not is_packed and is_streamed(contraction)
+    )
+    most = STREAMED_DEPTH if streams else DEPTH_BYTES // size * (8 if form == "inner" else 1)
+    directives, outside, inside, depth = _cut_sum(contraction, choice, int(most * depth_scale))
+
+    block_columns = max(BLOCK_BYTES // (depth * size * width), 1)
+    tiles = _block(contraction, (rows, m, BLOCK_ROWS // m), (columns, width, block_columns), lanes)
+    r, c = rows.name, columns.name
+    for name, edge, count in ((r, m, tiles[0]), (c, width, tiles[1])):
+        directives.append(("split", name, f"{name}_tile", f"{name}i", edge))
+        directives.append(("split", f"{name}_tile", f"{name}_block", f"{name}_tile", count))
+    batches = [axis.name for axis in contraction.batches if not axis.name.startswith("(")]
+    threaded = [*batches, f"{c}_block", f"{r}_block"]
+    # The operand that comes from further away is the one to use again at once.
+    crossing = [f"{r}_tile", f"{c}_tile"]
+    if streams or (form == "inner" and columns.extent > rows.extent):
+        crossing.reverse()
+    order = [*threaded, *outside, *crossing, *inside, f"{r}i", f"{c}i"]
+    directives += [("reorder", *order), ("parallel", *threaded), ("unroll", f"{r}i", f"{c}i")]
+    return [*directives, ("vectorize", inside[-1] if form == "inner" else f"{c}i", lanes)]
+
+
+def _cut_sum(
+    contraction: Contraction, choice: Choice, most: int
+) -> tuple[list[Directive], list[str], list[str], int]:
+    """The reductions outside the tiles, those inside, and the terms in one visit to a tile."""
+    reductions, depth = contraction.reductions, 1
+    if choice.form == "depthwise" and contraction.depth <= most:
+        names = [axis.name for axis in reductions]
+        short = [axis.name for axis in reductions if 1 < axis.extent <= UNROLL]
+        return [("unroll", short[-1])] if short else [], [], names, max(contraction.depth, 1)
+    cut = len(reductions) - 1
+    while cut > 0 and depth * reductions[cut].extent <= most:
+        depth, cut = depth * max(reductions[cut].extent, 1), cut - 1
+    name, extent = reductions[cut].name, max(reductions[cut].extent, 1)
+    turns = ceil_div(extent, ceil_div(extent, most // depth))
+    directives: list[Directive] = [("split", name, f"{name}_block", name, turns)]
+    outside = [*(axis.name for axis in reductions[:cut]), f"{name}_block"]
+    inside = [axis.name for axis in reductions[cut:]]
+    if choice.form != "depthwise":
+        last, factor = inside[-1], choice.shape.lanes if choice.form == "inner" else UNROLL
+        directives.append(("split", last, last, f"{last}i", factor))
+        directives += [("unroll", f"{last}i")] * (choice.form != "inner")
+        inside.append(f"{last}i")
+    return directives, outside, inside, depth * turns
+
+
+def _block(
+    contraction: Contraction,
+    rows: tuple[Axis, int, int],
+    columns: tuple[Axis, int, int],
+    lanes: int,
+) -> list[int]:
+    """The tiles in a task along each of (axis, tile's edge, most tiles). No sum depends on them."""
+    sides = (rows, columns)
+    tiles = [ceil_div(axis.extent, edge) for axis, edge, _ in sides]
+    blocks = [ceil_div(count, most) for count, (_, _, most) in zip(tiles, sides, strict=True)]
+    affordable = work_of(size_of(contraction.axes), lanes) // (2 * MIN_TASK_WORK)
+    threads, batches = get_num_threads(), size_of(contraction.batches)
+    wanted = min(affordable, _TASKS_PER_THREAD * threads if threads > 1 else 1)
+    while batches * blocks[0] * blocks[1] < wanted and blocks != tiles:
+        lengths = [(tiles[i] > blocks[i]) * sides[i][0].extent / blocks[i] for i in range(2)]
+        longer = int(lengths[1] > lengths[0])
+        blocks[longer] = min(2 * blocks[longer], tiles[longer])
+    return [ceil_div(count, parts) for count, parts in zip(tiles, blocks, strict=True)]

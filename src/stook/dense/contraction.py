@@ -1,0 +1,119 @@
+"""The one description of a product: loops, and how far each moves in every array.
+
+    out[...] = activation(bias[...] + the sum over the reductions of a[...] * b[...])
+
+Every address is affine in the loops' counters. That covers batches, broadcasting and transposes,
+and a convolution's strides, dilation and groups.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from stook.core.operation import DType
+from stook.ir import Buffer, Type
+from stook.primitives.elements import Element
+from stook.primitives.loops import Loop
+
+A, B, OUT, BIAS, MARGINS = STREAMS = range(5)
+
+# Zero padding is affine too. One word holds the distances to an image's four edges, each taken
+# from 2^15 - 1, so a position is in the padding exactly when one of these bits is set.
+OUTSIDE = 0x8000_8000_8000_8000 - (1 << 64)
+MAX_MARGIN = 1 << 14
+ZERO_BYTES = 16 << 10  # what is read in place of the padding lies on the stack
+
+
+class Axis(NamedTuple):
+    """A named loop. One of several parts counts through them all, the last fastest."""
+
+    name: str
+    parts: tuple[Loop, ...]
+    is_reduction: bool = False
+
+    @property
+    def extent(self) -> int:
+        return math.prod([part.extent for part in self.parts])
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self.parts[-1].strides
+
+    def moves(self, stream: int) -> bool:
+        return any(part.strides[stream] for part in self.parts)
+
+
+def loop(
+    extent: int, a: int = 0, b: int = 0, out: int = 0, bias: int = 0, margins: int = 0
+) -> Loop:
+    return Loop(extent, (a, b, out, bias, margins))
+
+
+def axis(name: str, *parts: Loop) -> Axis:
+    return Axis(name, parts)
+
+
+def reduction(name: str, part: Loop) -> Axis:
+    return Axis(name, (part,), True)
+
+
+class Contraction(NamedTuple):
+    """The axes are any batches, the rows (of a), the columns (of b), and then the reductions."""
+
+    axes: tuple[Axis, ...]
+    buffers: tuple[Buffer, Buffer, Buffer, Buffer | None]  # by stream
+    dtype: DType  # of all four
+    activation: str | None = None
+    margins: int | None = None  # at the first position, if `a` is read as if padded with zeros
+    packed: tuple[bool, bool] = (False, False)  # whether a, and b, lie in panels as wide as a tile
+
+    @property
+    def type(self) -> Type:
+        return Element.of(self.dtype).type
+
+    @property
+    def reductions(self) -> list[Axis]:
+        return [each for each in self.axes if each.is_reduction]
+
+    @property
+    def column_axis(self) -> int:
+        return len(self.axes) - len(self.reductions) - 1
+
+    @property
+    def batches(self) -> tuple[Axis, ...]:
+        return self.axes[: self.column_axis - 1]
+
+    @property
+    def rows(self) -> Axis:
+        return self.axes[self.column_axis - 1]
+
+    @property
+    def columns(self) -> Axis:
+        return self.axes[self.column_axis]
+
+    @property
+    def depth(self) -> int:
+        """The number of terms in each sum."""
+        return size_of(self.reductions)
+
+    @property
+    def is_depthwise(self) -> bool:
+        """Whether each column has an `a` of its own, so that no load of `a` is shared."""
+        return self.columns.moves(A)
+
+
+def size_of(axes: Iterable[Axis]) -> int:
+    return math.prod([each.extent for each in axes])
+
+
+def margin_step(dimension: int) -> int:
+    """How the margins change with one step down (dimension 0) or to the right (1)."""
+    return ((1 << 16) - 1) << 32 * dimension
+
+
+def margins_at(y: int, x: int, height: int, width: int) -> int:
+    distances = (y, height - 1 - y, x, width - 1 - x)
+    word = sum((0x7FFF - distance) << 16 * field for field, distance in enumerate(distances))
+    return word - (word >> 63 << 64)

@@ -1,0 +1,232 @@
+"""`conv2d` and its two gradients: their shapes, the choice of algorithm, and their rules.
+
+The three are one sum over (x, w, y), each solved for another of the three. So the gradients of
+any one are the other two.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from stook.core.dispatch import invoke
+from stook.core.operation import (
+    Array,
+    Saved,
+    Shape,
+    Shaped,
+    Site,
+    Spelling,
+    Tensor,
+    View,
+    dtype_named,
+)
+from stook.core.public import public
+from stook.dense import winograd
+from stook.dense.fused import Fused, Fusion, fusion_of, rules_for
+from stook.dense.geometry import Geometry, as_options, geometry_of
+from stook.dense.planner import Prepacked
+from stook.dense.schedule import Outline, Schedule, text_of
+from stook.dense.weights import operands_of
+from stook.dense.windows import (
+    Convolution,
+    input_gradient,
+    loops_for,
+    plan_direct,
+    plan_weight_gradient,
+)
+from stook.dense.workspace import Workspace, plan_product
+from stook.runtime.program import Program
+
+ROLES = ("x", "w", "y")
+
+
+class Convolving(NamedTuple):
+    fusion: Fusion
+    geometry: Geometry
+    algorithm: str
+    solves: str = "y"  # the result; the operands are the other two, in order
+
+    @property
+    def given(self) -> list[str]:
+        return [role for role in ROLES if role != self.solves]
+
+    def plain(self, solves: str, has_bias: bool = False) -> Convolving:
+        return Convolving(
+            Fusion(self.fusion.dtype, has_bias), self.geometry, self.algorithm, solves
+        )
+
+
+class Convolve(Fused[Convolving]):
+    name = "conv2d"
+
+    def result(self, how: Convolving, operands: Sequence[Shaped]) -> Shaped:
+        return Shaped(how.geometry.shape_of(how.solves), dtype_named(how.fusion.dtype))
+
+    def order(self, how: Convolving, operands: Sequence[View]) -> Shape | None:
+        """As in PyTorch, an image with its channels last in memory gives another."""
+        image = operands[how.solves == "x"]
+        if how.solves == "w" or how.geometry.layout == "NHWC" or image.is_dense:
+            return None
+        return (0, 2, 3, 1) if image.strides[1] == image.dtype.itemsize else None
+
+    def program(self, how: Convolving, site: Site) -> Program:
+        a, b, *rest = site.operands
+
+        def product(work: Workspace, a: View, b: View, bias: View | None, out: View) -> None:
+            views = dict(zip((*how.given, how.solves), (a, b, out), strict=True))
+            job = how.geometry.convolution(views["x"], views["w"], bias, views["y"])
+            if how.solves == "w":
+                plan_weight_gradient(work, job)
+            elif how.solves == "x":
+                for phase in input_gradient(work, job):
+                    _plan(work, phase, how, None)
+            else:
+                prepacked = Prepacked.find(how.fusion.form, site.operands[-1], purpose(how), out)
+                _plan(work, job._replace(activation=how.fusion.activation), how, prepacked)
+
+        return plan_product(
+            self.name, site, a, b, rest[0] if how.fusion.has_bias else None, product
+        )
+
+    def fusion(self, how: Convolving) -> Fusion:
+        return how.fusion
+
+    def product(self, how: Convolving, a: Tensor, b: Tensor, *bias: Tensor) -> Tensor:
+        return invoke(_AGAIN, (how.plain(how.solves, bool(bias)),), (a, b, *bias))
+
+    def spread(self, how: Convolving, bias: Tensor) -> Tensor:
+        return bias if how.geometry.layout == "NHWC" else bias[:, None, None]
+
+    def transposes(
+        self, how: Convolving, saved: Saved, a: Tensor, b: Tensor, gradient: Tensor
+    ) -> list[Tensor | None]:
+        known = dict(zip((*how.given, how.solves), (a, b, gradient), strict=True))
+        found: list[Tensor | None] = []
+        for role, is_wanted in zip(how.given, saved.wanted, strict=False):
+            other = how.plain(role)
+            found.append(self.product(other, *map(known.get, other.given)) if is_wanted else None)
+        if how.fusion.has_bias and saved.wanted[2]:
+            found.append(gradient.sum([a for a in range(4) if a != how.geometry.axis("y", "out")]))
+        return found
+
+    def batch(
+        self, how: Convolving, operands: Sequence[Tensor], batched: Sequence[bool], size: int
+    ) -> Tensor:
+        """Calls that share their weights are one larger batch; others are groups."""
+        geometry, roles = how.geometry, [*how.given, *["bias"] * how.fusion.has_bias]
+        moving = {role for role, is_batched in zip(roles, batched, strict=False) if is_batched}
+        as_groups = how.solves == "w" or bool(moving & {"w", "bias"})
+
+        def place(role: str) -> int:
+            if role == "bias" or not as_groups:
+                return 0
+            return geometry.axis(role, "in" if role == "x" else "out")
+
+        joined = []
+        for role, operand in zip(roles, operands, strict=False):
+            if as_groups or role in moving:
+                operand = operand if role in moving else operand.expand(size, *operand.shape)
+                operand = operand.movedim(0, place(role)).flatten(place(role), place(role) + 1)
+            joined.append(operand)
+        larger = geometry._replace(
+            groups=geometry.groups * (size if as_groups else 1),
+            images=geometry.images * (1 if as_groups else size),
+        )
+        again = how._replace(fusion=how.fusion._replace(form=None), geometry=larger)
+        result, axis = invoke(_AGAIN, (again,), tuple(joined)), place(how.solves)
+        return result.unflatten(axis, (size, geometry.shape_of(how.solves)[axis])).movedim(axis, 0)
+
+
+def purpose(how: Convolving) -> str:
+    return f"conv2d {how.geometry.layout} {how.geometry.groups}"
+
+
+def winograd_outputs(work: Workspace, job: Convolution, how: Convolving, is_packed: bool) -> int:
+    """The side of the output tile, or 0 to convolve directly."""
+    if how.algorithm == "direct" or work.target.is_gpu or not (job.x.size and job.out.size):
+        return 0
+    if not how.geometry.suits_winograd or job.out.dtype.kind != "f":
+        return 0
+    return winograd.choose_outputs(job, work.target, is_packed, how.algorithm == "winograd")
+
+
+def _plan(work: Workspace, job: Convolution, how: Convolving, prepacked: Prepacked | None) -> None:
+    outputs = winograd_outputs(work, job, how, False)
+    if prepacked and prepacked.form.winograd:
+        is_whole = prepacked.array.size == winograd.packed_size(job, prepacked.form)
+        if is_whole and winograd_outputs(work, job, how._replace(algorithm="winograd"), True):
+            outputs = prepacked.form.winograd if how.algorithm != "direct" else 0
+        prepacked = prepacked if is_whole and outputs else None
+    elif prepacked and outputs:
+        outputs, prepacked = (0, prepacked) if how.algorithm == "auto" else (outputs, None)
+    if outputs:
+        winograd.plan_winograd(work, job, outputs, prepacked, how.algorithm == "auto")
+    else:
+        plan_direct(work, job, how.fusion.directives, prepacked)
+
+
+def _lower(
+    name: str, operands: Sequence[Shaped], options: tuple[Any, ...], *rest: Any
+) -> Convolving:
+    fusion, (*spacing, algorithm) = fusion_of(name, operands, *rest), options
+    bias = operands[2].shape if fusion.has_bias else None
+    geometry = geometry_of(name, operands[0].shape, operands[1].shape, bias, *spacing)
+    if fusion.directives is not None:
+        if algorithm == "winograd":
+            raise ValueError(f'{name}: a schedule implies "direct", but algorithm is "winograd"')
+        Outline(name, loops_for(fusion.directives), fusion.directives)
+        algorithm = "direct"
+    if algorithm == "winograd":
+        if not geometry.suits_winograd:
+            raise ValueError(
+                f"{name}: Winograd needs 3x3 filters with stride and dilation 1, but they are "
+                f"{geometry.taps}, with stride {geometry.stride} and dilation {geometry.dilation}"
+            )
+        if dtype_named(fusion.dtype).kind in "biu":
+            raise TypeError(f"{name}: Winograd divides, so it needs floats, not {fusion.dtype}")
+    return Convolving(fusion, geometry, algorithm)
+
+
+_AGAIN = Spelling("conv2d", Convolve())
+CONV2D = Spelling("conv2d", _AGAIN.operation, _lower)
+
+
+def conv2d(
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    *,
+    stride: int | Sequence[int] = 1,
+    padding: int | str | Sequence[int] | Sequence[Sequence[int]] = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    activation: str | None = None,
+    layout: str = "NHWC",
+    algorithm: str = "auto",
+    schedule: Schedule | None = None,
+    out: Array | None = None,
+) -> Array:
+    """activation(x * w + bias): a batch of images, cross-correlated with filters.
+
+    >>> stook.conv2d(np.ones((1, 3, 3, 2)), np.ones((3, 3, 2, 1)), padding="same")[0, :, :, 0]
+    array([[ 8., 12.,  8.],
+           [12., 18., 12.],
+           [ 8., 12.,  8.]])
+
+    "NHWC" takes weights (height, width, in, out), and "NCHW" takes (out, in, height, width), where
+    `in` is one group's channels. `w` may come from `stook.pack`. `padding` is an int, a pair,
+    ((top, bottom), (left, right)), "same" or "valid". `algorithm` is "auto", "direct" or "winograd".
+    """
+    operands, form = operands_of(x, w, bias)
+    text = None if schedule is None else text_of("conv2d", schedule)
+    options = (stride, padding, dilation, groups, layout, algorithm)
+    return _conv2d(*operands, options=options, fused=(activation, text, form), out=out)
+
+
+@public
+def _conv2d(
+    *operands: Array, options: tuple[Any, ...], fused: tuple[Any, ...], out: Array | None
+) -> Array:
+    checked = (as_options("conv2d", *options), *fused, rules_for(*operands[:2]))
+    return invoke(CONV2D, checked, operands, out)

@@ -1,0 +1,127 @@
+"""What matmul and convolution share as operations: dtypes, options, and the rules' algebra.
+
+Both are activation(product(a, b) + bias), with a product that is linear in each operand. Their
+operands are a, b, the bias if there is one, and then any panels from `stook.pack`.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from stook.core import intake
+from stook.core.arguments import check_choice
+from stook.core.operation import Array, Operation, Saved, Shaped, Tensor
+from stook.dense import activations
+from stook.dense.schedule import Directive, directives_of
+from stook.elementwise.promotion import (
+    BOOLEAN,
+    FLOATING,
+    INTEGER,
+    NUMPY,
+    category,
+    check_numeric,
+    common_dtype,
+)
+
+P = TypeVar("P")
+TORCH = "float32"  # as the rules of promotion; PyTorch's default dtype plays no part here
+
+
+class Fusion(NamedTuple):
+    dtype: str
+    has_bias: bool = False
+    activation: str | None = None
+    schedule: str | None = None  # a `Schedule`'s text
+    form: str | None = None  # of the panels
+
+    @property
+    def directives(self) -> Sequence[Directive] | None:
+        return None if self.schedule is None else directives_of(self.schedule)
+
+
+def fusion_of(
+    name: str,
+    operands: Sequence[Shaped],
+    activation: str | None,
+    schedule: str | None,
+    form: str | None,
+    rules: str,
+) -> Fusion:
+    given = operands[: len(operands) - (form is not None)]
+    for operand in given:
+        check_numeric(name, operand.dtype)
+    dtypes = [operand.dtype for operand in given[:2]]
+    dtype = common_dtype(dtypes, rules)
+    for shape, own in given[2:]:  # one number widens nothing, unless it is of a higher kind
+        if shape or category(own) > category(dtype):
+            dtype = common_dtype([*dtypes, own], rules)
+    if activation is not None:
+        check_choice(name, "activation", activation, activations.ACTIVATIONS)
+        kinds = (BOOLEAN, INTEGER, FLOATING) if activation == "relu" else (FLOATING,)
+        if category(dtype) not in kinds:
+            raise TypeError(f"{name}: {activation} is not defined for {dtype}; use a real float")
+    return Fusion(dtype.name, len(given) > 2, activation, schedule, form)
+
+
+def rules_for(a: Array, b: Array) -> str:
+    return TORCH if intake.is_tensor(a) or intake.is_tensor(b) else NUMPY
+
+
+class Fused(Operation[P]):
+    data_operands = 4
+
+    @abstractmethod
+    def fusion(self, parameters: P) -> Fusion: ...
+
+    @abstractmethod
+    def product(self, parameters: P, a: Tensor, b: Tensor, *bias: Tensor) -> Tensor:
+        """The same call without its activation, schedule or panels."""
+
+    @abstractmethod
+    def spread(self, parameters: P, bias: Tensor) -> Tensor:
+        """The bias with axes that broadcast against the result."""
+
+    @abstractmethod
+    def transposes(
+        self, parameters: P, saved: Saved, a: Tensor, b: Tensor, gradient: Tensor
+    ) -> list[Tensor | None]:
+        """The wanted gradients of the product's operands and the bias; a and b are conjugated."""
+
+    def keeps_data(self, parameters: P) -> bool:
+        return True
+
+    def keeps_result(self, parameters: P) -> bool:
+        return self.fusion(parameters).activation in ("relu", "elu", "tanh")
+
+    def jvp(self, parameters: P, saved: Saved, tangents: Sequence[Tensor | None]) -> Tensor:
+        (a, b, *_), fusion = saved.operands, self.fusion(parameters)
+        pairs = [pair for pair in ((tangents[0], b), (a, tangents[1])) if _are_given(pair)]
+        terms = [self.product(parameters, *pair) for pair in pairs]
+        if fusion.has_bias and tangents[2] is not None:
+            shape, dtype = self.result(parameters, saved.shapes)
+            terms.append(intake.astype(self.spread(parameters, tangents[2]), dtype).expand(shape))
+        return self._through_activation(parameters, saved, sum(terms[1:], terms[0]))
+
+    def vjp(self, parameters: P, saved: Saved, gradient: Tensor) -> Sequence[Tensor | None]:
+        a, b = (operand.conj() for operand in saved.operands[:2])
+        gradient = self._through_activation(parameters, saved, gradient)
+        found = self.transposes(parameters, saved, a, b, gradient)
+        return [
+            None
+            if each is None
+            else (each if operand.is_complex() else each.real).to(operand.dtype)
+            for each, operand in zip(found, saved.operands, strict=False)
+        ]
+
+    def _through_activation(self, parameters: P, saved: Saved, change: Tensor) -> Tensor:
+        fusion = self.fusion(parameters)
+        operands = saved.operands[: 2 + fusion.has_bias]
+        return activations.through(
+            fusion.activation, change, saved.result, lambda: self.product(parameters, *operands)
+        )
+
+
+def _are_given(tensors: Sequence[Any]) -> bool:
+    return all(tensor is not None for tensor in tensors)

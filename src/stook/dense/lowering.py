@@ -1,0 +1,184 @@
+"""The one CPU kernel: any contraction under any nest. Its innermost loops are in `tile`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from stook.core.operation import CACHE_LINE
+from stook.dense.contraction import MARGINS, STREAMS, ZERO_BYTES, A, B, Contraction, size_of
+from stook.dense.costs import Report, work_of
+from stook.dense.nest import Level, Nest
+from stook.dense.tile import Code, Edge, Job, Offsets, Place, Tile, Walk
+from stook.ir import BOOL, U8, Builder, Fixed, Pointer, Step, Target, Value
+from stook.primitives.loops import Loop, ceil_div, task_work
+
+
+def lower(contraction: Contraction, nest: Nest, target: Target, prefetch: int = 0) -> Step:
+    """`prefetch` is how many bytes ahead of each load of `b` to ask for."""
+    axes, size = contraction.axes, contraction.dtype.itemsize
+    edges = tuple(
+        Edge(
+            side.axis,
+            side.slots,
+            side.lanes,
+            side.lanes > 1 and axes[side.axis].extent % side.width == 0,
+        )
+        for side in nest.tile
+    )
+    sides = (contraction.column_axis - 1, contraction.column_axis)
+    packed = tuple(axis if contraction.packed[i] else None for i, axis in enumerate(sides))
+    code = Code(contraction.type, contraction.activation, edges, packed, prefetch)
+    points = math.prod(level.turns for level in nest.parallel)
+    work = work_of(size_of(axes), nest.lanes)
+    chunk = max(1, task_work(work) * points // max(work, 1))
+    columns = nest.side(contraction.column_axis)
+    zero_bytes = size * max(axes[-1].extent, columns.width if columns else 1)
+    job = Job(
+        code,
+        contraction.buffers,
+        contraction.margins,
+        tuple(axis.extent for axis in axes),
+        tuple(_parts(contraction, nest, number) for number in range(len(axes))),
+        tuple(Walk.of(level) for level in nest.parallel),
+        tuple(Walk.of(level, axes[level.axis].is_reduction) for level in nest.serial),
+        tuple(_summed(contraction, nest)),
+    )
+    step = Step.of(
+        contract, job, points, chunk, zero_bytes, groups=ceil_div(points, chunk), work=work
+    )
+    return step._replace(details=Report(contraction, nest, target))
+
+
+def _parts(contraction: Contraction, nest: Nest, number: int) -> tuple[Loop, ...]:
+    """The strides that shape the innermost code are compiled in: none, one element, one panel."""
+    axis, size = contraction.axes[number], contraction.dtype.itemsize
+    if not (axis.is_reduction or nest.side(number)):
+        return axis.parts
+    known: list[set[int]] = [set() if axis.moves(stream) else {0} for stream in STREAMS]
+    is_vector = nest.vector is not None and nest.vector.axis == number
+    if is_vector or axis is contraction.axes[-1]:
+        for stream in STREAMS[:MARGINS]:
+            known[stream].add(size)
+    for stream in (A, B):
+        side = nest.side(contraction.column_axis - 1 + stream)
+        if side and contraction.packed[stream]:
+            if axis is contraction.axes[-1]:
+                known[stream].add(side.width * size)
+            elif side.axis == number:
+                known[stream].clear()
+    return tuple(
+        Loop(extent, tuple(Fixed(s) if s in known[i] else s for i, s in enumerate(strides)))
+        for extent, strides in axis.parts
+    )
+
+
+def _summed(contraction: Contraction, nest: Nest) -> list[Walk]:
+    """A loop around its own unrolled or vectorised half becomes one loop with one remainder."""
+    levels: list[Level] = []
+    for level in nest.summed:
+        if levels and (levels[-1].axis, levels[-1].step) == (level.axis, level.step * level.turns):
+            if levels[-1].unroll == 1 or level.unroll >= level.turns:
+                outer = levels.pop()
+                level = level._replace(
+                    turns=outer.turns * level.turns, unroll=outer.unroll * level.unroll
+                )
+        levels.append(level)
+    walks = []
+    for level in levels:
+        is_whole = 1 < level.unroll == contraction.axes[level.axis].extent == level.turns
+        is_innermost = level.step == level.lanes
+        walk = Walk.of(level, True)._replace(is_whole=is_whole)
+        walks.append(walk._replace(step=Fixed(level.step)) if is_innermost else walk)
+    return walks
+
+
+def contract(k: Builder, job: Job, points: Value, chunk: Value, zero_bytes: Value) -> None:
+    """A task takes `chunk` neighbouring points of the parallel loops."""
+    tile = Tile(k, job, None if job.margins is None else _zeros(k, zero_bytes))
+    for point in k.range(k.group * chunk, k.min((k.group + 1) * chunk, points)):
+        starts = [k.constant(0)] * len(job.extents)
+        counters = _digits(point, [walk.turns for walk in job.parallel])
+        is_inside = always = k.constant(1, BOOL)
+        for walk, counter in zip(job.parallel, counters, strict=True):
+            starts[walk.axis] = starts[walk.axis] + counter * walk.step
+            is_inside = is_inside & (starts[walk.axis] < job.extents[walk.axis])
+        with k.when(is_inside):
+            _descend(k, tile, job.serial, Place(starts, {}, always, always))
+
+
+def _descend(k: Builder, tile: Tile, walks: Sequence[Walk], place: Place) -> None:
+    """Each axis's offsets are worked out as soon as no loop is left that changes them."""
+    job, changing = tile.job, {walk.axis for walk in walks}
+    settled = {
+        axis: _slots(k, job, axis, start)
+        for axis, start in enumerate(place.starts)
+        if axis not in changing and axis not in place.offsets
+    }
+    place = place._replace(offsets=place.offsets | settled)
+    if not walks:
+        tile.compute(place)
+        return
+    walk, start = walks[0], place.starts[walks[0].axis]
+    stop = k.min(start + walk.turns * walk.step, k.max(job.extents[walk.axis], 1))
+    for position in k.range(start, stop, walk.step):
+        inner = place.at(walk.axis, position)
+        if walk.is_reduction:
+            inner = inner._replace(
+                is_first=place.is_first & (position == start),
+                is_last=place.is_last & (position + walk.step >= stop),
+            )
+        _descend(k, tile, walks[1:], inner)
+
+
+def _slots(k: Builder, job: Job, axis: int, start: Value) -> list[Offsets]:
+    """Every stream's offset in each of the tile's slots along `axis`.
+
+    Slots past the end move back onto the last whole one. They repeat its work and give the same
+    numbers, so a tail runs the same vector code as any tile, with no masks.
+    """
+    parts, code = job.parts[axis], job.code
+    edge = next((edge for edge in code.edges if edge.axis == axis), Edge(axis, 1, 1, True))
+    last, extents = job.extents[axis] - edge.lanes, [part.extent for part in parts]
+    if len(parts) == 1:
+        positions = [start + slot * edge.lanes for slot in range(edge.slots)]
+        counters = [[position if edge.divides else k.min(position, last)] for position in positions]
+    else:
+        counters = [_digits(start, extents)]
+        for slot in range(1, edge.slots):
+            counters.append(_advanced(k, counters[-1], extents, start + slot <= last))
+    slots = []
+    for slot, digits in enumerate(counters):
+        turns = list(zip(digits, parts, strict=True))
+        offsets = [sum(digit * part.strides[stream] for digit, part in turns) for stream in STREAMS]
+        for stream in (A, B):
+            if code.packed[stream] == axis:  # packing has already moved the slots back
+                within = slot * edge.lanes * code.type.bytes
+                offsets[stream] = start * parts[0].strides[stream] + within
+        slots.append(offsets)
+    return slots
+
+
+def _digits(number: Value, extents: Sequence[Any]) -> list[Value]:
+    digits: list[Value] = []
+    for extent in extents[:0:-1]:
+        digits.insert(0, number % extent)
+        number = number // extent
+    return [number, *digits][: len(extents)]
+
+
+def _advanced(k: Builder, digits: list[Value], extents: Sequence[Any], carry: Value) -> list[Value]:
+    result: list[Value] = []
+    for digit, extent in zip(digits[:0:-1], extents[:0:-1], strict=True):
+        digit = digit + carry.to(digit.type)
+        carry = digit == extent
+        result.insert(0, k.select(carry, 0, digit))
+    return [digits[0] + carry.to(digits[0].type), *result]
+
+
+def _zeros(k: Builder, size: Value) -> Pointer:
+    zeros = k.local(ZERO_BYTES)
+    for offset in k.range(0, k.min(size, ZERO_BYTES), CACHE_LINE):
+        (zeros + offset).store(k.constant(0, U8.vector(CACHE_LINE)))
+    return zeros

@@ -1,0 +1,223 @@
+"""`matmul`: its shapes, its contraction and its rules."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from sys import modules
+from typing import Any
+
+from numpy import ndarray
+
+from stook.core.arguments import broadcast, holds
+from stook.core.dispatch import invoke
+from stook.core.operation import (
+    Array,
+    Saved,
+    Shape,
+    Shaped,
+    Site,
+    Spelling,
+    Tensor,
+    View,
+    dtype_named,
+)
+from stook.core.public import public
+from stook.core.rules import unbroadcast, with_rank
+from stook.core.shortcut import shortcut
+from stook.dense.contraction import Contraction, axis, loop, reduction
+from stook.dense.fused import Fused, Fusion, fusion_of, rules_for
+from stook.dense.planner import Prepacked, plan_contraction
+from stook.dense.schedule import MATMUL_LOOPS, Outline, Schedule, text_of
+from stook.dense.weights import operands_of
+from stook.dense.workspace import Workspace, plan_product
+from stook.elementwise.promotion import NUMPY
+from stook.primitives.loops import merge
+from stook.runtime.program import Program
+
+
+def result_shape(name: str, a: Shape, b: Shape) -> Shape:
+    if not (a and b):
+        raise ValueError(f"{name}: a has shape {a} and b has shape {b}, but each needs an axis")
+    rows = b[-2] if len(b) > 1 else b[0]
+    if not holds(a[-1] == rows):
+        raise ValueError(
+            f"{name}: a has shape {a} and b has shape {b}, but a's {a[-1]} columns must match "
+            f"b's {rows} rows"
+        )
+    batch = broadcast(a[:-2], b[:-2])
+    if batch is None:
+        raise ValueError(
+            f"{name}: a has shape {a} and b has shape {b}, whose batches do not broadcast"
+        )
+    return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+
+
+def contraction_of(a: View, b: View, bias: View | None, out: View, how: Fusion) -> Contraction:
+    results = [
+        out,
+        bias.broadcast(out.shape) if bias else out._replace(strides=(0,) * len(out.shape)),
+    ]
+    if len(b.shape) == 1:
+        b, *results = (_with_axis(view, len(view.shape)) for view in (b, *results))
+    if len(a.shape) == 1:
+        a, *results = (_with_axis(view, len(view.shape) - 1) for view in (a, *results))
+    *batch, m, n = results[0].shape
+    (*sa, ai, ak), (*sb, bk, bj) = (
+        view.broadcast((*batch, *view.shape[-2:])).strides[:-2] + view.strides[-2:]
+        for view in (a, b)
+    )
+    (*so, oi, oj), (*sc, ci, cj) = (view.strides for view in results)
+    batches = merge(map(loop, batch, sa, sb, so, sc))
+    rows = [loop(m, a=ai, out=oi, bias=ci)]
+    # Batches that share `b` are just more rows. Only the default schedule lets them be uneven.
+    while batches and batches[-1].strides[1] == 0:
+        longer = merge([batches[-1], *rows])
+        if len(longer) > 1 and how.schedule is not None:
+            break
+        rows, _ = longer, batches.pop()
+    *outer, last = batches or [loop(1)]
+    axes = (
+        *(axis(f"(batch {number})", part) for number, part in enumerate(outer)),
+        axis("b", last),
+        axis("i", *rows),
+        axis("j", loop(n, b=bj, out=oj, bias=cj)),
+        reduction("k", loop(a.shape[-1], a=ak, b=bk)),
+    )
+    buffers = (a.buffer, b.buffer, out.buffer, bias.buffer if bias else None)
+    return Contraction(axes, buffers, out.dtype, how.activation)
+
+
+def _with_axis(view: View, place: int) -> View:
+    shape, strides = view.shape, view.strides
+    return view._replace(
+        shape=(*shape[:place], 1, *shape[place:]),
+        strides=(*strides[:place], view.dtype.itemsize, *strides[place:]),
+    )
+
+
+class Matmul(Fused[Fusion]):
+    name = "matmul"
+
+    def result(self, how: Fusion, operands: Sequence[Shaped]) -> Shaped:
+        shape = result_shape(self.name, operands[0].shape, operands[1].shape)
+        return Shaped(shape, dtype_named(how.dtype))
+
+    def program(self, how: Fusion, site: Site) -> Program:
+        a, b, *rest = site.operands
+
+        def product(work: Workspace, a: View, b: View, bias: View | None, out: View) -> None:
+            prepacked = Prepacked.find(how.form, site.operands[-1], self.name, out)
+            plan_contraction(work, contraction_of(a, b, bias, out, how), how.directives, prepacked)
+
+        return plan_product(self.name, site, a, b, rest[0] if how.has_bias else None, product)
+
+    def fusion(self, how: Fusion) -> Fusion:
+        return how
+
+    def product(self, how: Fusion, a: Tensor, b: Tensor, *bias: Tensor) -> Tensor:
+        return invoke(_AGAIN, (Fusion(how.dtype, bool(bias)),), (a, b, *bias))
+
+    def spread(self, how: Fusion, bias: Tensor) -> Tensor:
+        return bias
+
+    def transposes(
+        self, how: Fusion, saved: Saved, a: Tensor, b: Tensor, gradient: Tensor
+    ) -> list[Tensor | None]:
+        found: list[Tensor | None] = [None] * (2 + how.has_bias)
+        if how.has_bias and saved.wanted[2]:
+            found[2] = unbroadcast(gradient, saved.shapes[2].shape)
+        left, right, gradient = _as_matrices(a, b, gradient, (a.ndim == 1, b.ndim == 1))
+        if saved.wanted[0]:
+            found[0] = unbroadcast(self.product(how, gradient, right.mT), left.shape).reshape(
+                a.shape
+            )
+        if saved.wanted[1]:
+            if right.ndim == 2:  # one long sum, in place of a product for each batch
+                left, gradient = left.flatten(0, -2), gradient.flatten(0, -2)
+            found[1] = unbroadcast(self.product(how, left.mT, gradient), right.shape).reshape(
+                b.shape
+            )
+        return found
+
+    def batch(
+        self, how: Fusion, operands: Sequence[Tensor], batched: Sequence[bool], size: int
+    ) -> Tensor:
+        a, b, *bias = operands[: 2 + how.has_bias]
+        shapes = [tuple(each.shape[own:]) for each, own in zip((a, b), batched, strict=False)]
+        shape, are_vectors = result_shape(self.name, *shapes), [len(each) == 1 for each in shapes]
+        spread = None
+        if bias:
+            spread = with_rank(bias[0], len(shape) + 1) if batched[2] else bias[0]
+            spread = spread.expand(size, *shape)
+        a, b, spread = _as_matrices(a, b, spread, are_vectors)
+        rank = 1 + len(shape) + sum(are_vectors)
+        a = with_rank(a if batched[0] else a.expand(size, *a.shape), rank)
+        b = with_rank(b, rank) if batched[1] else b
+        result = invoke(_AGAIN, (how._replace(form=None),), (a, b, spread)[: 2 + how.has_bias])
+        return result.reshape(size, *shape)
+
+
+def _as_matrices(
+    a: Tensor, b: Tensor, result: Tensor | None, are_vectors: Sequence[bool]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """With the axes that a vector lacks."""
+    if are_vectors[1]:
+        b, result = b.unsqueeze(-1), None if result is None else result.unsqueeze(-1)
+    if are_vectors[0]:
+        a, result = a.unsqueeze(-2), None if result is None else result.unsqueeze(-2)
+    return a, b, result
+
+
+def _lower(name: str, operands: Sequence[Shaped], *options: Any) -> Fusion:
+    how = fusion_of(name, operands, *options)
+    shape = result_shape(name, operands[0].shape, operands[1].shape)
+    if how.has_bias:
+        bias = operands[2].shape
+        both = broadcast(shape, bias)
+        if both is None or len(both) > len(shape) or not all(map(_same, both, shape)):
+            raise ValueError(
+                f"{name}: bias has shape {bias}, which does not broadcast to the result's, {shape}"
+            )
+    Outline(name, MATMUL_LOOPS, how.directives or ())
+    return how
+
+
+def _same(size: int, other: int) -> bool:
+    return holds(size == other)
+
+
+_AGAIN = Spelling("matmul", Matmul())
+MATMUL = Spelling("matmul", _AGAIN.operation, _lower)
+_PLAIN = (None, None, None, NUMPY)
+
+
+def matmul(
+    a: Array,
+    b: Array,
+    *,
+    bias: Array | None = None,
+    activation: str | None = None,
+    schedule: Schedule | None = None,
+    out: Array | None = None,
+) -> Array:
+    """activation(a @ b + bias), with `np.matmul`'s shapes, in one pass over the result.
+
+    >>> stook.matmul([[1.0, 2.0]], [[3.0, -3.0], [4.0, -4.0]], bias=[1, 1], activation="relu")
+    array([[12.,  0.]])
+
+    `bias` broadcasts to the result. `activation` is "relu", "elu", "gelu", "silu" or "tanh".
+    `b` may come from `stook.pack`.
+    """
+    is_plain = bias is None and activation is None and schedule is None and out is None
+    if is_plain and type(a) is ndarray and (result := shortcut(MATMUL, _PLAIN, a, b)) is not None:
+        return result
+    operands, form = operands_of(a, b, bias)
+    text = None if schedule is None else text_of("matmul", schedule)
+    return _matmul(*operands, options=(activation, text, form), out=out)
+
+
+@public
+def _matmul(*operands: Array, options: tuple[Any, ...], out: Array | None) -> Array:
+    a, b = operands[:2]
+    rules = NUMPY if type(a) is type(b) is ndarray or "torch" not in modules else rules_for(a, b)
+    return invoke(MATMUL, (*options, rules), operands, out)

@@ -1,0 +1,129 @@
+"""From a contraction to its steps: a schedule, any packing, and the kernel."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from stook.core.operation import View
+from stook.dense import choosing, gpu
+from stook.dense.contraction import A, B, Contraction, loop, reduction, size_of
+from stook.dense.lowering import lower
+from stook.dense.nest import Nest, Side, arrange
+from stook.dense.packing import Panels, in_panels, plan_packing
+from stook.dense.schedule import Directive
+from stook.dense.workspace import Workspace
+from stook.ir import Buffer, Target
+
+# A transposed `a` has a cache line for each term, and is packed if this many columns will use it.
+PACKING_COLUMNS = 192
+PREFETCH_BYTES = 256
+
+Directives = Sequence[Directive] | None  # None leaves the schedule to the cost model
+
+
+class Form(NamedTuple):
+    """How `stook.pack` laid weights out."""
+
+    purpose: str  # the operation, and whatever else gives the weights' axes their meaning
+    slots: int
+    lanes: int
+    winograd: int = 0  # the side of an output tile
+
+    @property
+    def text(self) -> str:
+        return json.dumps(self)
+
+
+class Prepacked(NamedTuple):
+    form: Form
+    array: View
+
+    @staticmethod
+    def find(text: str | None, array: View, purpose: str, like: View) -> Prepacked | None:
+        """None if they are of no use to this call, which then reads the plain snapshot."""
+        if text is None or array.dtype != like.dtype or not array.is_dense:
+            return None
+        form = Form(*json.loads(text))
+        return Prepacked(form, array) if form.purpose == purpose else None
+
+    @property
+    def panels(self) -> Panels:
+        return Panels(self.array.buffer, self.form.slots, self.form.lanes)
+
+
+def plan_contraction(
+    work: Workspace,
+    contraction: Contraction,
+    directives: Directives = None,
+    prepacked: Prepacked | None = None,
+) -> None:
+    if size_of(contraction.axes) == 0:
+        if directives is not None and not work.target.is_gpu:
+            arrange(work.name, contraction, directives, work.target)
+        outer = contraction.axes[: contraction.column_axis + 1]
+        if size_of(outer) == 0:
+            return
+        contraction = contraction._replace(axes=(*outer, reduction("k", loop(0))), margins=None)
+        directives = prepacked = None
+    if work.target.is_gpu:
+        work.steps.append(gpu.plan(contraction, work.target))
+        return
+    ready = prepacked.panels if prepacked else None
+    if prepacked and in_panels(contraction, B, prepacked.panels)[1] != prepacked.array.size:
+        ready = None
+    nest = nest_for(work.name, contraction, directives, work.target, ready)
+    for stream in (B, A):
+        side = packable_side(contraction, nest, stream)
+        if side and ready and stream == B and (side.slots, side.lanes) == ready[1:]:
+            contraction, _ = in_panels(contraction, B, ready)
+        elif side and _repays_packing(contraction, side, stream):
+            panels = Panels(Buffer(0), side.slots, side.lanes)
+            _, elements = in_panels(contraction, stream, panels)
+            panels = panels._replace(buffer=work.array((elements,), contraction.dtype).buffer)
+            work.steps.append(plan_packing(contraction, stream, panels))
+            contraction, _ = in_panels(contraction, stream, panels)
+    streams = not contraction.packed[B] and choosing.is_streamed(contraction)
+    prefetch = PREFETCH_BYTES if streams and packable_side(contraction, nest, B) else 0
+    work.steps.append(lower(contraction, nest, work.target, prefetch))
+
+
+def nest_for(
+    name: str,
+    contraction: Contraction,
+    directives: Directives,
+    target: Target,
+    ready: Panels | None = None,
+    will_be_packed: bool = False,
+) -> Nest:
+    if directives is None:
+        will_be_packed |= ready is not None
+        choices = choosing.choices(contraction, target, will_be_packed)
+        fitting = (each for each in choices if ready and each.shape[1:] == ready[1:])
+        is_packed = will_be_packed or choosing.repays_packing(contraction)
+        directives = choosing.blocked(contraction, next(fitting, choices[0]), is_packed)
+    return arrange(name, contraction, directives, target)
+
+
+def packable_side(contraction: Contraction, nest: Nest, stream: int) -> Side | None:
+    """The one side of the tile along which this operand alone moves."""
+    own = contraction.column_axis - 1 + stream
+    side, axis = nest.side(own), contraction.axes[own]
+    if side is None or len(axis.parts) > 1 or axis.moves(1 - stream) or contraction.depth == 0:
+        return None
+    if any(level.lanes > 1 for level in nest.summed):
+        return None
+    others = [contraction.axes[other.axis] for other in nest.tile if other is not side]
+    crossed = contraction.axes[contraction.column_axis - stream]
+    return None if any(each.moves(stream) for each in (*others, crossed)) else side
+
+
+def _repays_packing(contraction: Contraction, side: Side, stream: int) -> bool:
+    if stream == B:
+        return side.width > 1 and choosing.repays_packing(contraction)
+    # Packing a convolution's image would repeat each pixel for every tap.
+    if len(contraction.reductions) > 1 or contraction.columns.extent < PACKING_COLUMNS:
+        return False
+    stride, size = abs(contraction.axes[-1].strides[A]), contraction.dtype.itemsize
+    return side.lanes > 1 or (stride > size and contraction.depth * stride > choosing.BLOCK_BYTES)

@@ -1,0 +1,347 @@
+"""The register tile: m + n loads feed m * n multiply-adds, and the sums stay in registers."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from stook.dense.activations import activate
+from stook.dense.contraction import BIAS, MARGINS, OUT, OUTSIDE, A, B
+from stook.dense.nest import Level
+from stook.ir import I32, I64, Address, Builder, Fixed, Pointer, Size, Type, Value, Variable
+from stook.primitives.loops import Loop
+
+Offsets: TypeAlias = list[Any]  # by stream
+Cell: TypeAlias = tuple[int, ...]  # a slot along each edge of the tile
+
+# Fewer accumulators than this wait on each other, so a still shorter tile would save nothing.
+_BUSY_ACCUMULATORS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Edge:
+    axis: int
+    slots: int
+    lanes: int
+    divides: bool  # the axis has no tail
+
+
+@dataclass(frozen=True, slots=True)
+class Code:
+    """Not a tuple, so that its numbers are compiled in."""
+
+    type: Type
+    activation: str | None
+    edges: tuple[Edge, ...]  # one of vectors comes last
+    packed: tuple[int | None, ...]  # the axis along which a, and b, lie in panels
+    prefetch: int
+
+
+class Walk(NamedTuple):
+    """A `Level` as the kernel takes it: the sizes of blocks arrive at run time."""
+
+    axis: Fixed
+    step: Size
+    turns: Size
+    unroll: Fixed
+    lanes: Fixed
+    is_reduction: bool
+    is_whole: bool = False  # the axis has exactly `unroll` positions
+
+    @staticmethod
+    def of(level: Level, is_reduction: bool = False) -> Walk:
+        _, axis, step, turns, unroll, lanes = level
+        return Walk(Fixed(axis), step, turns, Fixed(unroll), Fixed(lanes), is_reduction)
+
+
+class Job(NamedTuple):
+    code: Code
+    buffers: tuple[Address, ...]
+    margins: Size | None
+    extents: tuple[Size, ...]
+    parts: tuple[tuple[Loop, ...], ...]
+    parallel: tuple[Walk, ...]
+    serial: tuple[Walk, ...]
+    summed: tuple[Walk, ...]
+
+
+class Place(NamedTuple):
+    """Where the loops around a tile have got to."""
+
+    starts: list[Value]  # by axis
+    offsets: dict[int, list[Offsets]]  # by axis and slot
+    is_first: Value  # of the visits to this tile, when a reduction stands outside `summed`
+    is_last: Value
+
+    def at(self, axis: int, position: Value) -> Place:
+        return self._replace(starts=[*self.starts[:axis], position, *self.starts[axis + 1 :]])
+
+
+class _Cursor(NamedTuple):
+    """Inside the sum: the operands' lines, and the margins of those of `a` yet to be checked."""
+
+    starts: list[Value]
+    lines: tuple[dict[Cell, Pointer], ...]
+    margins: dict[Cell, Value] | None
+
+
+class Tile:
+    def __init__(self, k: Builder, job: Job, zeros: Pointer | None) -> None:
+        self.k, self.job, self.zeros = k, job, zeros
+        self.edges, self.type = job.code.edges, job.code.type
+        self.cells = list(itertools.product(*[range(edge.slots) for edge in self.edges]))
+        self.vector = self.edges[-1] if self.edges and self.edges[-1].lanes > 1 else None
+        self.summed_vector = job.summed[-1] if job.summed and job.summed[-1].lanes > 1 else None
+        self.lanes = self.vector.lanes if self.vector else 1
+
+    def compute(self, place: Place) -> None:
+        k, lanes = self.k, self.summed_vector.lanes if self.summed_vector else self.lanes
+        sums = {cell: k.var(k.constant(0, self.type.vector(lanes))) for cell in self.cells}
+        if (height := self._short_height()) is None:
+            self._sum(place, sums)
+        else:
+            axis = self.edges[0].axis
+            with k.when(place.starts[axis] + height < self.job.extents[axis], likely=True):
+                self._sum(place, sums)
+            with k.otherwise():
+                self._sum(place, {cell: sums[cell] for cell in sums if cell[0] < height})
+                for cell in self.cells:
+                    sums[cell].set(sums[min(cell[0], height - 1), *cell[1:]])
+        if self.summed_vector:
+            sums = {cell: k.var(k.fold(Value.__add__, total)) for cell, total in sums.items()}
+        self._finish(place, sums)
+
+    def _short_height(self) -> int | None:
+        """The rows of a second, shorter tile, which wastes less at the end of a short axis."""
+        if len(self.edges) != 2 or not self.vector or len(self.cells) > 4 * _BUSY_ACCUMULATORS:
+            return None
+        rows, vectors = (edge.slots for edge in self.edges)
+        height = max(rows // 2, -(-_BUSY_ACCUMULATORS // vectors))
+        return height if height < rows else None
+
+    # Addresses
+
+    def _stride(self, axis: int, stream: int) -> Any:
+        return self.job.parts[axis][-1].strides[stream]
+
+    def _key(self, cell: Cell, stream: int) -> Cell:
+        """Cells with the same key read the same numbers from `stream`."""
+        slots = zip(self.edges, cell, strict=True)
+        return tuple(0 if _is(self._stride(edge.axis, stream), 0) else s for edge, s in slots)
+
+    def _line(self, key: Cell) -> Cell:
+        """The first vector of its row."""
+        return (*key[:-1], 0) if self.vector else key
+
+    def _offset(self, place: Place, cell: Cell, stream: int) -> Any:
+        slots = {edge.axis: slot for edge, slot in zip(self.edges, cell, strict=True)}
+        return sum(each[slots.get(axis, 0)][stream] for axis, each in place.offsets.items())
+
+    def _address(self, place: Place, cell: Cell, stream: int) -> Pointer:
+        line = self.job.buffers[stream] + self._offset(place, self._line(cell), stream)
+        return self._along(place, line, cell, stream)
+
+    def _along(self, place: Place, line: Pointer, cell: Cell, stream: int) -> Pointer:
+        if self.vector is None:
+            return line
+        slots = place.offsets[self.vector.axis]
+        return line + (slots[cell[-1]][stream] - slots[0][stream])
+
+    def _load(self, address: Pointer, stream: int, count: Value | None = None) -> Value:
+        """A vector, or a scalar to broadcast. Lanes from `count` on are zero."""
+        k, address = self.k, address.of(self.type)
+        vector = self.vector or (self.summed_vector if stream in (A, B) else None)
+        if vector is None:
+            return address.load()
+        stride, lanes = self._stride(vector.axis, stream), int(vector.lanes)
+        mask = None if count is None else k.iota(lanes, I32) < count.to(I32)
+        is_packed = stream in (A, B) and self.job.code.packed[stream] == vector.axis
+        if is_packed or _is(stride, self.type.bytes):
+            return address.load(lanes, mask)
+        if count is None or mask is None:
+            return address.load() if _is(stride, 0) else address.gather(_spaced(stride, lanes))
+        offsets = [k.min(lane, count - 1) * stride for lane in range(lanes)]
+        return k.select(mask, address.gather(offsets), 0)
+
+    # The sum
+
+    def _sum(self, place: Place, sums: dict[Cell, Variable]) -> None:
+        job, margins = self.job, None
+        keys = [{self._line(self._key(cell, stream)): None for cell in sums} for stream in (A, B)]
+        if job.margins is not None:
+            keys[A] = {self._line(cell): None for cell in sums}
+            margins = {key: job.margins + self._offset(place, key, MARGINS) for key in keys[A]}
+        lines = tuple({key: self._address(place, key, s) for key in keys[s]} for s in (A, B))
+        self._sum_over(job.summed, place, _Cursor(place.starts, lines, margins), sums)
+
+    def _sum_over(
+        self,
+        walks: Sequence[Walk],
+        place: Place,
+        cursor: _Cursor,
+        sums: dict[Cell, Variable],
+        count: Value | None = None,
+    ) -> None:
+        if cursor.margins and all(_is(self._stride(walk.axis, MARGINS), 0) for walk in walks):
+            cursor = self._padded(cursor, cursor.margins)
+        if not walks:
+            self._multiply(place, cursor, sums, count)
+            return
+        axis = walks[0].axis
+        for offset, lanes in self._turns(walks[0], self.job.extents[axis] - cursor.starts[axis]):
+            starts = [s + offset if a == axis else s for a, s in enumerate(cursor.starts)]
+            a, b, margin = (offset * self._stride(axis, stream) for stream in (A, B, MARGINS))
+            lines = tuple(
+                {key: line + move for key, line in own.items()}
+                for own, move in zip(cursor.lines, (a, b), strict=True)
+            )
+            margins = cursor.margins and {key: m + margin for key, m in cursor.margins.items()}
+            self._sum_over(walks[1:], place, _Cursor(starts, lines, margins), sums, lanes)
+
+    def _turns(self, walk: Walk, left: Value) -> Iterator[tuple[Any, Value | None]]:
+        """Each turn's offset; and how many lanes count, in a last vector that is not whole."""
+        k, unroll = self.k, int(walk.unroll)
+        if walk.is_whole:
+            yield from ((turn, None) for turn in range(unroll))
+            return
+        stop, done = k.min(left, walk.turns * walk.step), k.constant(0)
+        whole = stop & -walk.lanes
+        if unroll > 1:
+            done = whole - whole % (unroll * walk.step)
+            for offset in k.range(0, done, unroll * walk.step):
+                yield from ((offset + turn * walk.step, None) for turn in range(unroll))
+        for offset in k.range(done, whole, walk.step):
+            yield offset, None
+        if walk.lanes > 1:
+            with k.when(whole < stop):
+                yield whole, stop - whole
+
+    def _padded(self, cursor: _Cursor, margins: dict[Cell, Value]) -> _Cursor:
+        """Lines of `a` that lie in the padding point at zeros instead."""
+        assert self.zeros is not None
+        lines = {}
+        for key, line in cursor.lines[A].items():
+            is_inside = (margins[key] & OUTSIDE) == 0
+            lines[key] = Pointer(
+                self.k.select(is_inside, line.address, self.zeros.address), line.element
+            )
+        return _Cursor(cursor.starts, (lines, cursor.lines[B]), None)
+
+    def _multiply(
+        self, place: Place, cursor: _Cursor, sums: dict[Cell, Variable], count: Value | None
+    ) -> None:
+        """The operand with fewer values waits in registers while the other's pass through one."""
+        k, loaded = self.k, dict[tuple[int, Cell], Value]()
+
+        def key_of(cell: Cell, stream: int) -> Cell:
+            key = self._key(cell, stream)
+            if stream == A and self.job.margins is not None:  # each line has margins of its own
+                return (*cell[:-1], key[-1]) if self.vector else cell
+            return key
+
+        def operand(cell: Cell, stream: int) -> Value:
+            key = key_of(cell, stream)
+            if (stream, key) not in loaded:
+                address = self._along(place, cursor.lines[stream][self._line(key)], key, stream)
+                if stream == B and self.job.code.prefetch and self._starts_cache_line(key):
+                    (address + self.job.code.prefetch).prefetch()
+                loaded[stream, key] = self._load(address, stream, count)
+            return loaded[stream, key]
+
+        held, passing = sorted((B, A), key=lambda s: len({key_of(cell, s) for cell in sums}))
+        for cell in sums:
+            operand(cell, held)
+        for cell in sorted(sums, key=lambda cell: key_of(cell, passing)):
+            a, b, total = operand(cell, A), operand(cell, B), sums[cell]
+            total.set(k.multiply_add(a, b, total) if self.type.kind == "float" else a * b + total)
+
+    def _starts_cache_line(self, key: Cell) -> bool:
+        return key[-1] * self.lanes * self.type.bytes % 64 == 0
+
+    # The result
+
+    def _finish(self, place: Place, sums: dict[Cell, Variable]) -> None:
+        """Tails overlap, so every load comes before any store."""
+        k, job = self.k, self.job
+        if job.buffers[BIAS] is not None:
+            with k.when(place.is_first):
+                self._add(place, sums, BIAS)
+        if any(walk.is_reduction for walk in job.serial):
+            with k.when(~place.is_first):
+                self._add(place, sums, OUT)
+        if job.code.activation is not None:
+            with k.when(place.is_last):
+                self._activate(sums, job.code.activation)
+
+        vector = self.vector
+        if vector is None or (vector.divides and self._is_dense(vector)):
+            self._store(place, sums)
+            return
+        # A last vector may reach back into another tile, whose sums may be further along.
+        foreign = k.max(place.starts[vector.axis] + vector.lanes - job.extents[vector.axis], 0)
+        if not self._is_dense(vector):
+            self._store_lanes(place, sums, foreign, vector)
+            return
+        with k.when((foreign == 0) | (place.is_first & place.is_last), likely=True):
+            self._store(place, sums)
+        with k.otherwise():
+            self._store_lanes(place, sums, foreign, vector)
+
+    def _is_dense(self, vector: Edge) -> bool:
+        return _is(self._stride(vector.axis, OUT), self.type.bytes)
+
+    def _add(self, place: Place, sums: dict[Cell, Variable], stream: int) -> None:
+        keys = dict.fromkeys(self._key(cell, stream) for cell in sums)
+        values = {key: self._load(self._address(place, key, stream), stream) for key in keys}
+        for cell, total in sums.items():
+            total += values[self._key(cell, stream)]
+
+    def _activate(self, sums: dict[Cell, Variable], activation: str) -> None:
+        k = self.k
+        if activation == "relu":
+            for total in sums.values():
+                total.set(activate(k, activation, total.get()))
+            return
+        # The others need the registers, and are too long to repeat for each accumulator.
+        lanes = k.target.lanes(self.type)
+        spilled, count = self._spill(sums, lanes), len(sums) * self.lanes
+        for index in k.range(0, count, lanes):
+            spilled.at(index).store(activate(k, activation, spilled.at(index).load(lanes)))
+        for number, total in enumerate(sums.values()):
+            total.set(spilled.at(number * self.lanes).load(self.lanes))
+
+    def _spill(self, sums: dict[Cell, Variable], spare: int = 0) -> Pointer:
+        count = len(sums) * self.lanes
+        spilled = self.k.local(count + spare, self.type)
+        if spare:
+            spilled.at(count).store(self.k.constant(0, self.type.vector(spare)))
+        for number, total in enumerate(sums.values()):
+            spilled.at(number * self.lanes).store(total)
+        return spilled
+
+    def _store(self, place: Place, sums: dict[Cell, Variable]) -> None:
+        for cell, total in sums.items():
+            self._address(place, cell, OUT).store(total)
+
+    def _store_lanes(
+        self, place: Place, sums: dict[Cell, Variable], first: Value, vector: Edge
+    ) -> None:
+        k, out, stride = self.k, self.job.buffers[OUT], self._stride(vector.axis, OUT)
+        spilled, offsets = self._spill(sums), k.local(len(sums), I64)
+        for number, cell in enumerate(sums):
+            offsets[number] = self._offset(place, cell, OUT)
+        for index in k.range(0, len(sums)):
+            start = out + offsets[index]
+            for lane in k.range(first, self.lanes):
+                (start + lane * stride).store(spilled[index * self.lanes + lane])
+
+
+def _is(stride: Any, number: int) -> bool:
+    """Whether a stride is known, at trace time, to be `number`."""
+    return isinstance(stride, Fixed) and stride == number
+
+
+def _spaced(stride: Any, lanes: int) -> list[Any]:
+    return [lane * stride for lane in range(lanes)]

@@ -1,0 +1,234 @@
+"""Winograd convolution: when it pays, and its steps. The products are ordinary contractions."""
+
+from __future__ import annotations
+
+import math
+import struct
+from typing import NamedTuple
+
+import numpy as np
+
+from stook.core.operation import CACHE_LINE, View
+from stook.dense import winograd_kernels as kernels
+from stook.dense.contraction import B, Contraction, axis, loop, reduction
+from stook.dense.packing import Panels, in_panels
+from stook.dense.planner import Form, Prepacked, nest_for, plan_contraction
+from stook.dense.windows import Convolution, plan_direct, with_channels_last
+from stook.dense.workspace import Workspace
+from stook.ir import Buffer, Step, Target
+from stook.primitives.elements import Element
+from stook.primitives.loops import ceil_div, task_work
+from stook.runtime.program import Branch
+
+OUTPUTS = (2, 4)
+TOLERANCE = 1e-5  # on the relative L2 error, for "auto"
+# The error on data without cancellation, in units of the dtype's epsilon, with a margin.
+_ERRORS = {2: 7.0, 4: 32.0}
+# The transformed tiles of one round should stay in the last cache,
+ROUND_BYTES = 4 << 20
+# but be enough to repay reading all the transformed filters.
+ROUND_TILES = 96
+# In FMAs: moving one transformed vector of a patch or product; of a filter; and packing one.
+_PATCH_COST, _FILTER_COST, _PACKING_COST = 12, 20, 12
+_STEPS_COST = 100_000
+_FILTER_RUN = 32
+
+
+class _Repeated(NamedTuple):
+    """Marks a step that `stook.plan` shows once, however many rounds there are."""
+
+    loads_per_fma: None = None
+    registers: None = None
+
+    def lines(self) -> list[str]:
+        return []
+
+
+def choose_outputs(job: Convolution, target: Target, is_packed: bool, must: bool) -> int:
+    """The side of the output tile that costs least; 0 if direct convolution does."""
+    groups, _, _, channels, filters = job.w.shape
+    n, height, width, _ = job.out.shape
+    widest = target.lanes(Element.of(job.out.dtype).type)
+    weights = groups * channels * ceil_div(filters, widest)
+    vectors = sum(ceil_div(groups * count, widest) for count in (channels, filters))
+    costs = {0: 9 * weights * (n * height * width + _PACKING_COST * (not is_packed))}
+    for m in OUTPUTS:
+        tiles = n * ceil_div(height, m) * ceil_div(width, m)
+        # Even packed filters have to be fetched, and there are more of them.
+        fetching = _FILTER_COST // (3 if is_packed else 1)
+        each = tiles * (weights + vectors * _PATCH_COST) + weights * fetching
+        costs[m] = (m + 2) ** 2 * each + _STEPS_COST
+    if must or min(channels, filters) < widest:
+        costs = {m: cost for m, cost in costs.items() if bool(m) == must}
+    return min(costs, key=costs.__getitem__)
+
+
+def form_for(job: Convolution, outputs: int, purpose: str, target: Target) -> Form:
+    nowhere = Buffer(0)
+    products = _products(job, outputs, ROUND_TILES, (nowhere, 1), (nowhere, 1))
+    side = nest_for("", products, None, target, will_be_packed=True).side(products.column_axis)
+    assert side is not None
+    return Form(purpose, side.slots, side.lanes, outputs)
+
+
+def _products(
+    job: Convolution,
+    outputs: int,
+    tiles: int,
+    patches: tuple[Buffer, int],
+    sums: tuple[Buffer, int],
+) -> Contraction:
+    """For each pair of points, tiles by channels times channels by filters."""
+    (groups, _, _, channels, filters), size = job.w.shape, job.out.dtype.itemsize
+    axes = (
+        axis("(points)", loop((outputs + 2) ** 2, a=patches[1], b=1, out=sums[1])),
+        axis("(group)", loop(groups, a=channels * size, b=1, out=filters * size)),
+        axis("tile", loop(tiles, a=groups * channels * size, out=groups * filters * size)),
+        axis("c", loop(filters, b=size, out=size)),
+        reduction("rc", loop(channels, a=size, b=filters * size)),
+    )
+    return Contraction(axes, (patches[0], Buffer(0), sums[0], None), job.out.dtype)
+
+
+class _Layout(NamedTuple):
+    """Transformed filters are their panels, then each panel's energy in each channel."""
+
+    planes: tuple[int, int]
+    elements: int
+    panels: int
+    total: int
+
+
+def _layout(job: Convolution, form: Form) -> _Layout:
+    nowhere, (groups, _, _, channels, filters) = (Buffer(0), 1), job.w.shape
+    products = _products(job, form.winograd, 1, nowhere, nowhere)
+    packed, elements = in_panels(products, B, Panels(Buffer(0), form.slots, form.lanes))
+    planes = packed.axes[0].strides[B], packed.axes[1].strides[B]
+    panels = ceil_div(filters, form.slots * form.lanes)
+    return _Layout(planes, elements, panels, elements + panels * groups * channels)
+
+
+def packed_size(job: Convolution, form: Form) -> int:
+    return _layout(job, form).total
+
+
+def _filter_energies(job: Convolution, form: Form, buffer: Buffer) -> kernels.Energies:
+    layout = _layout(job, form)
+    address = buffer.moved(layout.elements * job.out.dtype.itemsize)
+    return kernels.Energies(address, layout.panels, job.x.shape[3])
+
+
+def plan_filters(job: Convolution, form: Form, buffer: Buffer) -> Step:
+    w, layout = job.w, _layout(job, form)
+    groups, _, _, channels, filters = w.shape
+    is_contiguous = w.strides[4] == w.dtype.itemsize
+    type = Element.of(w.dtype).type
+    code = kernels.Code(type, form.winograd, form.lanes, form.slots, None, is_contiguous)
+    return Step.of(
+        kernels.transform_filters,
+        code,
+        kernels.Filters(w.buffer, w.strides, channels, filters, layout.panels, _FILTER_RUN),
+        buffer,
+        layout.planes,
+        _filter_energies(job, form, buffer),
+        groups=groups * ceil_div(channels, _FILTER_RUN) * layout.panels,
+        work=4 * layout.elements * w.dtype.itemsize,
+    )
+
+
+def plan_winograd(
+    work: Workspace, given: Convolution, outputs: int, prepacked: Prepacked | None, is_auto: bool
+) -> None:
+    """Transforms, products and back, a round of tiles at a time; then, if need be, directly."""
+    job, dtype = with_channels_last(work, given), given.out.dtype
+    if prepacked is None:
+        form = form_for(job, outputs, "", work.target)
+        prepacked = Prepacked(form, work.array((packed_size(job, form),), dtype))
+        work.steps.append(plan_filters(job, form, prepacked.array.buffer))
+    patch_energies, result_energies = _plan_rounds(work, job, prepacked)
+
+    # Each pixel of a patch counts once in its energy, and each filter's taps together.
+    tiles = job.out.shape[0] * math.prod(ceil_div(size, outputs) for size in job.out.shape[1:3])
+    expected = math.prod(job.out.shape[:3]) / (tiles * (outputs + 2) ** 2)
+    error = _ERRORS[outputs] * float(np.finfo(dtype).eps)
+    scale = expected * (error / TOLERANCE) ** 2 if is_auto else 0.0
+    check = Step.of(
+        kernels.check_accuracy,
+        _code(work, job, outputs, job.x),
+        patch_energies,
+        _filter_energies(job, prepacked.form, prepacked.array.buffer),
+        result_energies,
+        struct.unpack("q", struct.pack("d", scale))[0],
+        groups=1,
+        work=0,
+    )
+    fallback = Workspace(work.name, work.scratch, work.target)
+    plan_direct(fallback, job)
+    work.steps.append(Branch([check], [], fallback.steps))
+    if job.out is not given.out:
+        work.assign(given.out, job.out)
+
+
+def _code(work: Workspace, job: Convolution, outputs: int, image: View) -> kernels.Code:
+    type = Element.of(image.dtype).type
+    lanes = min(work.target.lanes(type), 1 << image.shape[3].bit_length() - 1)
+    if image is job.x:
+        return kernels.Code(type, outputs, lanes)
+    is_contiguous = job.bias is None or job.bias.strides[0] == image.dtype.itemsize
+    return kernels.Code(type, outputs, lanes, 1, job.activation, is_contiguous)
+
+
+def _plan_rounds(
+    work: Workspace, job: Convolution, prepacked: Prepacked
+) -> tuple[kernels.Energies, kernels.Energies]:
+    x, out, outputs, size = job.x, job.out, prepacked.form.winograd, job.out.dtype.itemsize
+    grid, pairs = [ceil_div(each, outputs) for each in out.shape[1:3]], (outputs + 2) ** 2
+    tiles, tile_bytes = out.shape[0] * grid[0] * grid[1], pairs * (x.shape[3] + out.shape[3]) * size
+    rounds = max(tiles // max(ROUND_BYTES // tile_bytes, ROUND_TILES), 1)
+    each = ceil_div(tiles, rounds)
+    chunk = max(task_work(2 * each * tile_bytes) // (2 * tile_bytes), 1)
+    # An odd number of lines apart, the planes spread over all the sets of the cache.
+    planes = [(ceil_div(each * v.shape[3] * size, CACHE_LINE) | 1) * CACHE_LINE for v in (x, out)]
+    patches, sums = (work.array((pairs * plane // size,), out.dtype).buffer for plane in planes)
+    zeros, most = work.array(x.shape[3:], x.dtype), rounds * ceil_div(each, chunk)
+    work.clear(zeros)
+    energies = [work.array((most, count), x.dtype).buffer for count in (x.shape[3], 1)]
+
+    corner = (window.before for window in job.windows)
+    source = kernels.Image(x.buffer, x.strides[:3], *x.shape[1:], *corner)
+    target = kernels.Image(out.buffer, out.strides[:3], *out.shape[1:])
+    bias = (job.bias.buffer, job.bias.strides[0]) if job.bias else None
+    panels = prepacked.array._replace(shape=(_layout(job, prepacked.form).elements,))
+    products, done = dict[int, Workspace](), 0
+    for first in range(0, tiles, each):
+        count = min(each, tiles - first)
+        if count not in products:
+            products[count] = Workspace(work.name, work.scratch, work.target)
+            contraction = _products(job, outputs, count, (patches, planes[0]), (sums, planes[1]))
+            plan_contraction(products[count], contraction, None, prepacked._replace(array=panels))
+        own, tasks = (first, first + count, chunk, *grid), ceil_div(count, chunk)
+        forward = Step.of(
+            kernels.transform_patches,
+            _code(work, job, outputs, x),
+            source,
+            kernels.Patches(patches, planes[0], *own),
+            zeros.buffer,
+            energies[0].moved(done * x.shape[3] * size),
+            groups=tasks,
+            work=4 * pairs * planes[0],
+            note=f"Winograd F({outputs}x{outputs}, 3x3)",
+        )
+        back = Step.of(
+            kernels.transform_products,
+            _code(work, job, outputs, out),
+            target,
+            kernels.Patches(sums, planes[1], *own),
+            bias,
+            energies[1].moved(done * size),
+            groups=tasks,
+            work=4 * pairs * planes[1],
+        )
+        forward, back = (step._replace(details=_Repeated()) for step in (forward, back))
+        work.steps += [forward, *products[count].steps, back]
+        done += tasks
+    return kernels.Energies(energies[0], done, x.shape[3]), kernels.Energies(energies[1], done, 1)

@@ -1,0 +1,267 @@
+"""Winograd's three transforms for 3x3 filters, and the check that their result can be trusted.
+
+A patch of (m + 2)^2 pixels and a filter are read as polynomials, and evaluated at m + 1 points and
+at infinity. There a convolution is one product for each pair of points, in place of 9 m^2.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from stook.dense.activations import activate
+from stook.ir import F64, I64, POINTER, Address, Builder, Pointer, Size, Type, Value
+
+# Each comes with its negative, so that the two share their even and their odd terms. Of the pairs
+# that are exact in binary, these give the least error.
+_POINTS = {2: (1.0,), 4: (0.625, 1.5)}
+
+Row = Sequence[float]
+
+
+@dataclass(frozen=True, slots=True)
+class Code:
+    type: Type
+    outputs: int  # m
+    lanes: int
+    slots: int = 1  # of the weights' panels
+    activation: str | None = None
+    is_contiguous: bool = True  # whether the lanes of the weights, or of the bias, are
+
+    @property
+    def side(self) -> int:
+        return self.outputs + 2
+
+
+class Image(NamedTuple):
+    address: Address
+    strides: tuple[Size, ...]  # of n, y and x; the channels are contiguous
+    height: Size
+    width: Size
+    channels: Size
+    top: Size = 0
+    left: Size = 0
+
+
+class Patches(NamedTuple):
+    """The tiles `first` to `last` at every pair of points: [pair][tile - first][channel]."""
+
+    address: Address
+    plane: Size
+    first: Size
+    last: Size
+    chunk: Size  # the tiles in a task
+    down: Size
+    across: Size
+
+
+class Filters(NamedTuple):
+    address: Address
+    strides: tuple[Size, ...]
+    channels: Size
+    filters: Size
+    panels: Size
+    run: Size  # the channels in a task
+
+
+class Energies(NamedTuple):
+    """Sums of squares: a row for each task, and in it a number for each channel."""
+
+    address: Address
+    rows: Size
+    columns: Size
+
+
+@functools.cache
+def _matrices(outputs: int) -> tuple[list[Row], list[Row]]:
+    """For patches, and for filters: the rows for 0, each positive point, and infinity."""
+    points = _POINTS[outputs]
+    roots = [0.0, *points, *(-point for point in points)]
+    others = [[root for root in roots if root != point] for point in (0.0, *points)]
+    patches = [np.poly(each)[::-1].tolist() for each in (*others, roots)]
+    filters = [
+        [point**power / math.prod(point - root for root in each) for power in range(3)]
+        for point, each in zip((0.0, *points), others, strict=True)
+    ]
+    return patches, [*filters, [0.0, 0.0, 1.0]]
+
+
+def _dot(k: Builder, row: Row, values: Sequence[Value]) -> Value:
+    terms = [(weight, value) for weight, value in zip(row, values, strict=False) if weight]
+    (weight, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
+    total = total if weight == 1 else total * weight
+    for weight, value in rest:
+        total = total + value if weight == 1 else k.multiply_add(value, weight, total)
+    return total
+
+
+def _evaluate(k: Builder, matrix: Sequence[Row], values: Sequence[Value]) -> list[Value]:
+    results = [_dot(k, matrix[0], values)]
+    for row in matrix[1:-1]:
+        even, odd = (_dot(k, row[parity::2], values[parity::2]) for parity in range(2))
+        results += [even + odd, even - odd]
+    return [*results, _dot(k, matrix[-1], values)]
+
+
+def _interpolate(k: Builder, outputs: int, values: Sequence[Value]) -> list[Value]:
+    pairs = list(zip(values[1:-1:2], values[2:-1:2], strict=True))
+    folded = [a + b for a, b in pairs], [a - b for a, b in pairs]
+    results = []
+    for power in range(outputs):
+        row = [float(power == 0), float(power == outputs - 1)]
+        row += [point**power for point in _POINTS[outputs]]
+        results.append(_dot(k, row, [values[0], values[-1], *folded[power % 2]]))
+    return results
+
+
+def _both_ways(
+    transform: Callable[[Sequence[Value]], list[Value]], side: int, read: Callable[[int], Value]
+) -> Iterator[tuple[int, int, Value]]:
+    """Along each row of a square, then down each column. Yields (row, column, value)."""
+    rows = [transform([read(y * side + x) for x in range(side)]) for y in range(side)]
+    for x, column in enumerate(zip(*rows, strict=True)):
+        yield from ((y, x, value) for y, value in enumerate(transform(column)))
+
+
+def _own_tiles(
+    k: Builder, code: Code, image: Image, patches: Patches
+) -> Iterator[tuple[Pointer, Pointer, Value, Value]]:
+    """For each: its place among the patches, its image, and its first row and column there."""
+    first = patches.first + k.group * patches.chunk
+    for tile in k.range(first, k.min(first + patches.chunk, patches.last)):
+        line = tile // patches.across
+        y, x = line % patches.down * code.outputs, tile % patches.across * code.outputs
+        place = patches.address.of(code.type).at((tile - patches.first) * image.channels)
+        start = image.address + line // patches.down * image.strides[0]
+        yield place, start.of(code.type), y - image.top, x - image.left
+
+
+def _vectors(k: Builder, count: Value, lanes: int) -> Iterator[Value]:
+    for start in k.range(0, count, lanes):
+        yield k.min(start, count - lanes)
+
+
+def transform_patches(
+    k: Builder, code: Code, image: Image, patches: Patches, zeros: Address, energies: Address
+) -> None:
+    side, lanes, pixels = code.side, code.lanes, k.local(code.side**2, POINTER)
+    energy = energies.of(code.type).at(k.group * image.channels)
+    for channel in _vectors(k, image.channels, lanes):
+        energy.at(channel).store(k.constant(0, code.type.vector(lanes)))
+    evaluate = functools.partial(_evaluate, k, _matrices(code.outputs)[0])
+    for place, start, top, left in _own_tiles(k, code, image, patches):
+        for y in range(side):
+            for x in range(side):
+                is_inside = (top + y).below(image.height) & (left + x).below(image.width)
+                pixel = start + ((top + y) * image.strides[1] + (left + x) * image.strides[2])
+                pixels[y * side + x] = k.select(is_inside, pixel.address, zeros.address)
+        for channel in _vectors(k, image.channels, lanes):
+            squares = [k.var(k.constant(0, code.type.vector(lanes))) for _ in range(2)]
+
+            def read(number: int, channel: Value = channel, sums: list = squares) -> Value:  # type: ignore[type-arg]
+                value = Pointer(pixels[number], code.type).at(channel).load(lanes)
+                sums[number % 2].set(k.multiply_add(value, value, sums[number % 2]))
+                return value
+
+            for y, x, value in _both_ways(evaluate, side, read):
+                (place.at(channel) + (x * side + y) * patches.plane).store(value)
+            energy.at(channel).store(energy.at(channel).load(lanes) + squares[0] + squares[1])
+
+
+def transform_filters(
+    k: Builder,
+    code: Code,
+    w: Filters,
+    panels: Address,
+    planes: tuple[Size, Size],
+    energies: Energies,
+) -> None:
+    """Straight into panels. `planes` are their strides for a pair of points, and for a group."""
+    lanes, runs = code.lanes, (w.channels + w.run - 1) // w.run
+    panel, rest = k.group % w.panels, k.group // w.panels
+    group, first, width = rest // runs, rest % runs * w.run, code.slots * lanes
+    evaluate = functools.partial(_evaluate, k, _matrices(code.outputs)[1])
+    for channel in k.range(first, k.min(first + w.run, w.channels)):
+        squares = k.var(k.constant(0, code.type.vector(lanes)))
+        for slot in k.range(0, width, lanes):
+            column = k.min(panel * width + slot, w.filters - lanes)
+            offset = group * w.strides[0] + channel * w.strides[3] + column * w.strides[4]
+            taps = [
+                _load(
+                    code, w.address + (offset + y * w.strides[1] + x * w.strides[2]), w.strides[4]
+                )
+                for y in range(3)
+                for x in range(3)
+            ]
+            squares += sum((tap * tap for tap in taps[1:]), taps[0] * taps[0])
+            place = (panels + group * planes[1]).of(code.type)
+            place = place.at((panel * w.channels + channel) * width + slot)
+            for y, x, value in _both_ways(evaluate, 3, taps.__getitem__):
+                (place + (x * code.side + y) * planes[0]).store(value)
+        index = panel * energies.columns + group * w.channels + channel
+        energies.address.of(code.type)[index] = k.fold(Value.__add__, squares.get())
+
+
+def _load(code: Code, address: Pointer, stride: Value) -> Value:
+    if code.is_contiguous:
+        return address.of(code.type).load(code.lanes)
+    return address.of(code.type).gather([lane * stride for lane in range(code.lanes)])
+
+
+def transform_products(
+    k: Builder,
+    code: Code,
+    image: Image,
+    patches: Patches,
+    bias: tuple[Address, Size] | None,
+    energies: Address,
+) -> None:
+    side, lanes = code.side, code.lanes
+    energy = k.var(k.constant(0, code.type.vector(lanes)))
+    interpolate = functools.partial(_interpolate, k, code.outputs)
+    for place, start, top, left in _own_tiles(k, code, image, patches):
+        corner = start + (top * image.strides[1] + left * image.strides[2])
+        for channel in _vectors(k, image.channels, lanes):
+            source = place.at(channel)
+            offset = None if bias is None else _load(code, bias[0] + channel * bias[1], bias[1])
+
+            def read(number: int, source: Pointer = source) -> Value:
+                return (source + number * patches.plane).load(lanes)
+
+            # The patches were stored transposed, and so these come out.
+            for x, y, value in _both_ways(interpolate, side, read):
+                with k.when((top + y < image.height) & (left + x < image.width), likely=True):
+                    value = value if offset is None else value + offset
+                    energy.set(k.multiply_add(value, value, energy))
+                    pixel = corner.at(channel) + (y * image.strides[1] + x * image.strides[2])
+                    pixel.store(activate(k, code.activation, value))
+    energies.of(code.type)[k.group] = k.fold(Value.__add__, energy.get())
+
+
+def check_accuracy(
+    k: Builder, code: Code, patches: Energies, filters: Energies, results: Energies, scale: Value
+) -> None:
+    """Fails if a result is not finite, or is far smaller than its terms would suggest.
+
+    Rounding errors are in proportion to the terms, so such cancellation is what makes them large.
+    `scale` is a float64's bits: the least ratio of the results' energy to the terms'.
+    """
+
+    def total(energies: Energies, column: Value | int, lanes: int = 1) -> Value:
+        result = k.var(k.constant(0, F64.vector(lanes)))
+        for row in k.range(0, energies.rows):
+            address = energies.address.of(code.type).at(row * energies.columns + column)
+            result += address.load(lanes).to(F64)
+        return result.get()
+
+    terms = k.var(k.constant(0, F64))
+    for channel, lanes in k.strips(0, patches.columns, code.lanes):
+        products = total(patches, channel, lanes) * total(filters, channel, lanes)
+        terms += k.fold(Value.__add__, products)
+    found = total(results, 0)
+    k.fail_if(~((terms * scale.to(I64).view(F64) <= found) & (found < math.inf)))
