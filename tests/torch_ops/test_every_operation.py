@@ -39,6 +39,8 @@ CALLS = {
     "minimum": lambda a, b: stook.minimum(a, b),
     "where": lambda a, b: stook.where(MASK, a, b),
     "concatenate": lambda a, b: stook.concatenate([a, b], 1),
+    "matmul": lambda a, b: stook.matmul(a, b.T, activation="silu"),
+    "conv2d": lambda a, b: stook.conv2d(a.view(1, 2, 2, 3), b.view(2, 1, 3, 2), padding="same"),
     "fuse": lambda a, b: torch.stack(FUSED(a, b)),
 }
 # These take no tensor that has a gradient.
@@ -55,6 +57,7 @@ OTHERS = {
         "IndexDims",
     ),
     *("plan", "stats", "empty_cache", "get_num_threads", "set_num_threads"),
+    *("Schedule", "pack", "tune", "vector_width"),
 }
 
 

@@ -17,6 +17,7 @@ from stook.core.operation import NDArray, Shaped, View
 from stook.core.prepared import is_planning
 from stook.core.resident import Resident
 from stook.core.results import empty_on
+from stook.dense.matmul import matmul
 from stook.elementwise.formulas import Operators, Symbol
 from stook.elementwise.functions import spelling_of
 from stook.elementwise.joining import assign
@@ -197,6 +198,16 @@ class Array(Resident, Operators):
 
     def __contains__(self, value: Any) -> bool:
         return bool(np.any(self == value))
+
+    def __matmul__(self, other: Any) -> Any:
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return matmul(other, self)
+
+    def __imatmul__(self, other: Any) -> Array:
+        matmul(self, other, out=self)
+        return self
 
     __iadd__ = _in_place("add")
     __isub__ = _in_place("subtract")
