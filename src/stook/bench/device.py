@@ -36,7 +36,7 @@ LINES = [((1000, 1000), 1), ((1000, 1000), 0), ((100_000, 10), 1), ((10**7,), 0)
 def suite(settings: Settings) -> Suite:
     """Without `--device`, the device cases take the first OpenCL device, if there is one."""
     peers = settings.peers
-    device = peers.device if peers.device != "cpu" else _first_opencl(peers)
+    device = peers.device if peers.device != "cpu" else first_opencl(peers)
     adam = [
         Case(f"Adam, {ADAM_SIZE} elements, against {rival}", partial(_adam, peers, rival))
         for rival in ("NumPy", "PyTorch")[: 1 + bool(peers.torch)]
@@ -53,7 +53,7 @@ def suite(settings: Settings) -> Suite:
     return Suite(groups, [partial(_transfers, device)] if device else [])
 
 
-def _first_opencl(peers: Peers) -> str | None:
+def first_opencl(peers: Peers) -> str | None:
     try:
         registry.open_device("bench", "opencl")
     except DeviceError:
@@ -120,12 +120,12 @@ def _with_pyopencl(
     def run() -> Any:
         result = formula(array if takes else clmath, *operands)
         queue.finish()
-        return _Unread(result)
+        return Unread(result)
 
     return run
 
 
-class _Unread:
+class Unread:
     """A pyopencl array that is downloaded only if it is checked."""
 
     def __init__(self, array: Any) -> None:

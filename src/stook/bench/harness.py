@@ -14,7 +14,7 @@ import stook
 from stook.bench.suite import Contest, Run
 from stook.core.intake import is_tensor
 
-OURS, LIMIT = "stook", "streaming copy"
+OURS, LIMIT, PEAK = "stook", "streaming copy", "FMA peak"
 
 _BATCH_SECONDS = 2e-4  # long enough for the clock
 _TURN_SECONDS = 8e-3  # outlasts the spinning threads of the contender before
@@ -36,6 +36,7 @@ class Result(NamedTuple):
     peers: Mapping[str, float]
     limit: float | None = None
     with_out: Result | None = None
+    share_of_peak: float | None = None
 
     @property
     def fastest_peer(self) -> str | None:
@@ -60,18 +61,24 @@ def _measure(name: str, contest: Contest, quick: bool) -> Result:
     for contender, run in runs.items():
         if not _agrees(run(), contest.expected, contest.tolerance):
             raise WrongResultError(f"{contender} gave a wrong result for {name}")
-    times = race(runs | ({LIMIT: contest.limit} if contest.limit else {}), quick)
+    limits = {LIMIT: contest.limit, PEAK: contest.peak and contest.peak.burst}
+    times = race(runs | {name: run for name, run in limits.items() if run}, quick, contest.rests)
     stook.empty_cache()
     with_out = measure(f"{name} with out=", contest.with_out, quick) if contest.with_out else None
     ours, limit = times.pop(OURS), times.pop(LIMIT, None)
-    return Result(ours, times, limit, with_out)
+    share = times.pop(PEAK) * contest.peak.bursts / ours if contest.peak else None
+    return Result(ours, times, limit, with_out, share)
 
 
-def race(runs: Mapping[str, Run], quick: bool = False) -> dict[str, float]:
+def race(
+    runs: Mapping[str, Run], quick: bool = False, rests: Mapping[str, float] = {}
+) -> dict[str, float]:
     """Median seconds a call. Contenders alternate, so that noise falls on all alike."""
     names = list(runs)
     first = {name: _seconds(runs[name], 1) for name in names}
-    best = min((seconds for name, seconds in first.items() if name not in (OURS, LIMIT)), default=0)
+    best = min(
+        (seconds for name, seconds in first.items() if name not in (OURS, LIMIT, PEAK)), default=0
+    )
     cutoff = max(_FAR_BEHIND * best, _SLOW_SECONDS)
     far_behind = {name: first[name] for name in names if name != OURS and first[name] > cutoff}
     names = [name for name in names if name not in far_behind]
@@ -83,6 +90,7 @@ def race(runs: Mapping[str, Run], quick: bool = False) -> dict[str, float]:
         for number in range(rounds):
             for name in names if number % 2 else reversed(names):
                 turns[name].append(_turn(runs[name]))
+                time.sleep(rests.get(name, 0))
     finally:
         gc.enable()
     return {name: statistics.median(turns[name]) for name in names} | far_behind

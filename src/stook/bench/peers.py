@@ -22,6 +22,7 @@ class Peers:
 
     def __init__(self, threads: int, device: str = "cpu") -> None:
         os.environ["NPROC"] = str(threads)  # sizes XLA's thread pool, if it has not started
+        os.environ.setdefault("HL_NUM_THREADS", str(threads))
         self.threads = threads
         self.versions = {"numpy": np.__version__}
         self.missing: list[str] = []

@@ -62,6 +62,7 @@ def _as_dict(result: Result) -> dict[str, Any]:
         "fastest_peer": result.fastest_peer,
         "ratio": result.ratio,
         "streaming_copy_seconds": result.limit,
+        "share_of_peak": result.share_of_peak,
         "with_out": _as_dict(result.with_out) if result.with_out else None,
     }
 
@@ -69,11 +70,14 @@ def _as_dict(result: Result) -> dict[str, Any]:
 def _cases(group: GroupReport) -> Table:
     headers = ["case", OURS, "fastest peer", "its time", "ratio"]
     has_large = any(result.limit or result.with_out for _, result in group.results)
+    has_peak = any(result.share_of_peak for _, result in group.results)
+    headers += ["of peak"] * has_peak
     rows = []
     for name, result in group.results:
         peer = result.fastest_peer
         row = [name, _time(result.ours), peer or "none installed"]
         row += [_time(result.peers[peer]) if peer else "", _times(result.ratio)]
+        row += [f"{result.share_of_peak or 0:.0%}"] * has_peak
         if has_large:
             row.append(_times(result.with_out.ratio) if result.with_out else "")
             row.append(f"{result.limit / result.ours:.0%}" if result.limit else "")

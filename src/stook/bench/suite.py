@@ -22,6 +22,13 @@ class Settings(NamedTuple):
         return cases[:1] if self.quick else cases
 
 
+class Peak(NamedTuple):
+    """A burst of multiply-adds on registers alone, and how many such bursts a job is worth."""
+
+    burst: Run
+    bursts: float
+
+
 class Contest(NamedTuple):
     """One job, done by stook and by each peer in its best form."""
 
@@ -31,6 +38,8 @@ class Contest(NamedTuple):
     tolerance: float = 0  # relative to the largest expected value; 0 asks for equality
     with_out: Contest | None = None  # the same with the result's memory given to both sides
     limit: Run | None = None  # a plain copy of as many bytes
+    peak: Peak | None = None
+    rests: Mapping[str, float] = {}  # the seconds to wait after a contender's turn
     after: Run | None = None  # undoes whatever the contenders switch on
 
 

@@ -1,0 +1,187 @@
+"""The suite `conv`: Halide's reference layer, ResNet-18's layers and MobileNet's depthwise ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import stook
+from stook.bench.datasets import aligned_empty, values
+from stook.bench.limits import fma_peak, peak_figures
+from stook.bench.peers import Peers
+from stook.bench.suite import Case, Contest, Group, Run, Settings, Suite
+from stook.core.operation import NDArray
+
+TOLERANCE = 1e-4
+BATCHES = (1, 16)
+
+
+class Layer(NamedTuple):
+    size: int
+    channels: int
+    filters: int
+    taps: int
+    stride: int
+    groups: int = 1
+
+    def __str__(self) -> str:
+        flow = f"{self.channels} to {self.filters}" if self.groups == 1 else f"{self.groups} deep"
+        return f"{self.size}x{self.size}, {flow}, {self.taps}x{self.taps}/{self.stride}"
+
+
+RESNET = [Layer(56, 64, 64, 3, 1), Layer(224, 3, 64, 7, 2)] + [
+    layer
+    for size, width in ((56, 64), (28, 128), (14, 256))
+    for layer in (
+        Layer(size, width, 2 * width, 3, 2),
+        Layer(size, width, 2 * width, 1, 2),
+        Layer(size // 2, 2 * width, 2 * width, 3, 1),
+    )
+]
+MOBILENET = [
+    Layer(size, width, width, 3, stride, width)
+    for size, width, stride in (
+        *((112, 32, 1), (112, 64, 2), (56, 128, 1), (56, 128, 2), (28, 256, 1)),
+        *((28, 256, 2), (14, 512, 1), (14, 512, 2), (7, 1024, 1)),
+    )
+]
+REFERENCE, QUICK_REFERENCE = (5, 82, 102, 128), (1, 12, 22, 128)
+
+
+def suite(settings: Settings) -> Suite:
+    def reference(algorithm: str, *rivals: str) -> Case:
+        name = f"{algorithm}, against {' and '.join(rivals)}"
+        return Case(name, partial(_reference, settings, algorithm, rivals))
+
+    layers = [
+        Case(f"{layer}, batch {batch}", partial(_layer, settings.peers, layer, batch))
+        for network in (RESNET, MOBILENET)
+        for batch in settings.some(BATCHES)
+        for layer in settings.some(network)
+    ]
+    direct = [reference("direct", rival) for rival in settings.some(["PyTorch", "Halide"])]
+    auto = reference("auto", *settings.some(["PyTorch", "Halide"]))
+    groups = [
+        Group("The reference layer, direct", "0.95x PyTorch; 1x Halide; 85% of peak", direct),
+        Group("The reference layer, auto", "1.5x", [auto]),
+        Group(
+            "ResNet-18's layers, and MobileNet's depthwise", "mean 1.25x, none below 0.9x", layers
+        ),
+    ]
+    return Suite(groups, [peak_figures] if settings.peers.device == "cpu" else [])
+
+
+def _expected(x: NDArray, w: NDArray, stride: int, padding: int) -> NDArray:
+    """One tap at a time, for one group or one channel in each."""
+    x = np.pad(x, ((0, 0), (padding, padding), (padding, padding), (0, 0)))
+    height, width = ((x.shape[1 + d] - w.shape[d]) // stride + 1 for d in range(2))
+    y = np.zeros((len(x), height, width, w.shape[3]), np.float32)
+    for ry, rx in np.ndindex(w.shape[:2]):
+        window, tap = x[:, ry::stride, rx::stride][:, :height, :width], w[ry, rx]
+        y += window @ tap if w.shape[2] == x.shape[3] else window * tap[0]
+    return y
+
+
+def _contest(peers: Peers, expected: NDArray, w: NDArray, ours: Run, rivals: Any) -> Contest:
+    """The share of the peak counts direct convolution's products, so Winograd can pass 100%."""
+    products = expected.size * math.prod(w.shape[:3])
+    peak = fma_peak(products, expected.dtype) if peers.device == "cpu" else None
+    return Contest(expected, ours, rivals, TOLERANCE, peak=peak)
+
+
+def _aligned(array: NDArray) -> NDArray:
+    """As PyTorch's and Halide's own allocations are."""
+    copy = aligned_empty(array.size, np.float32).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def _in_torch(peers: Peers, x: NDArray, w: NDArray, is_channels_last: bool) -> list[Any]:
+    form = peers.torch.channels_last if is_channels_last else peers.torch.contiguous_format
+    pairs = zip(peers.tensors(x, w), ((0, 3, 1, 2), (3, 2, 0, 1)), strict=True)
+    return [tensor.permute(axes).clone(memory_format=form) for tensor, axes in pairs]
+
+
+class _AsNHWC(NamedTuple):
+    """A result that is transposed only if it is checked."""
+
+    tensor: Any
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return self.tensor.permute(0, 2, 3, 1).cpu().numpy()
+
+
+def _layer(peers: Peers, layer: Layer, batch: int) -> Contest:
+    size, channels, filters, taps, stride, groups = layer
+    x, bias = _aligned(values(batch, size, size, channels)), values(filters)
+    w = _aligned(values(taps, taps, channels // groups, filters))
+    options = {"stride": stride, "padding": taps // 2, "groups": groups}
+    rivals: dict[str, Run] = {}
+    for name in ("channels last", "NCHW") if peers.torch else ():
+        operands = (*_in_torch(peers, x, w, name != "NCHW"), *peers.tensors(bias))
+        run = partial(peers.torch.conv2d, *operands, **options)
+        rivals[f"PyTorch, {name}"] = partial(lambda run: _AsNHWC(run()), run)
+    ours = partial(stook.conv2d, *peers.ours(x, w, bias), **options)  # type: ignore[arg-type]
+    return _contest(peers, _expected(x, w, stride, taps // 2) + bias, w, ours, rivals)
+
+
+def _reference(settings: Settings, algorithm: str, wanted: Sequence[str]) -> Contest:
+    peers, shape = settings.peers, QUICK_REFERENCE if settings.quick else REFERENCE
+    x, w, bias = (_aligned(values(*each)) for each in (shape, (3, 3, 128, 128), (128,)))
+    expected = np.maximum(_expected(x, w, 1, 0) + bias, 0)
+    rivals: dict[str, Run] = {}
+    if "PyTorch" in wanted and (torch := peers.torch):
+        operands = (*_in_torch(peers, x, w, True), *peers.tensors(bias))
+        rivals["PyTorch"] = lambda: _AsNHWC(torch.conv2d(*operands).relu_())
+        if torch.backends.mkldnn.is_available() and not peers.on_cuda:
+            fused = partial(
+                torch.ops.mkldnn._convolution_pointwise, *operands, [0, 0], [1, 1], [1, 1]
+            )
+            rivals["PyTorch, fused ReLU"] = lambda: _AsNHWC(fused(1, "relu", [], ""))
+    if "Halide" in wanted and not peers.on_cuda and (halide := peers.load("halide")):
+        # Schedule (a) needs 25 vector registers. Halide's own app takes 3 by 4 where there are 16.
+        for vectors, pixels in ((4, 5), (3, 4), (2, 5)):
+            name = f"Halide, {vectors} vectors by {pixels}"
+            rivals[name] = _with_halide(halide, x, w, bias, vectors, pixels)
+    operands = peers.ours(x, w, bias)
+    ours = partial(stook.conv2d, *operands, activation="relu", algorithm=algorithm)
+    return _contest(peers, expected, w, ours, rivals)
+
+
+def _with_halide(hl: Any, x: NDArray, w: NDArray, bias: NDArray, vectors: int, pixels: int) -> Run:
+    """With every size compiled in, the weights ordered (rc, ry, rx, c), and the result given."""
+    out = _aligned(np.zeros((len(x), x.shape[1] - 2, x.shape[2] - 2, w.shape[3]), np.float32))
+    arrays = (x, _aligned(w.transpose(2, 0, 1, 3)), bias, out)
+    buffers = [hl.Buffer(array) for array in arrays]
+    image, filters, offsets = inputs = [hl.ImageParam(hl.Float(32), a.ndim) for a in arrays[:3]]
+    c, across, y, n, co, ci, xo, xi = (hl.Var() for _ in range(8))
+    r, conv, relu = hl.RDom([(0, w.shape[2]), (0, 3), (0, 3)]), hl.Func(), hl.Func()
+    conv[c, across, y, n] = offsets[c]
+    conv[c, across, y, n] += filters[c, r.y, r.z, r.x] * image[r.x, across + r.y, y + r.z, n]
+    relu[c, across, y, n] = hl.max(0.0, conv[c, across, y, n])
+    for parameter, array in zip((*inputs, relu.output_buffer()), arrays, strict=True):
+        for number, (size, stride) in enumerate(
+            zip(array.shape[::-1], array.strides[::-1], strict=True)
+        ):
+            parameter.dim(number).set_bounds(0, size).set_stride(stride // array.itemsize)
+
+    lanes = hl.get_host_target().natural_vector_size(hl.Float(32))
+    relu.split(c, co, ci, lanes * vectors).split(across, xo, xi, pixels)
+    relu.reorder(ci, xi, xo, y, n, co).vectorize(ci, lanes).unroll(ci).unroll(xi)
+    relu.parallel(y).parallel(n).parallel(co)
+    conv.compute_at(relu, xo).vectorize(c, lanes).unroll(c).unroll(across).unroll(y)
+    update = conv.update().reorder(c, across, y, r.x, r.y, r.z, n)
+    update.vectorize(c, lanes).unroll(c).unroll(across).unroll(y).unroll(r.x, 2)
+    filters.in_().compute_at(conv, r.x).vectorize(hl._0, lanes).unroll(hl._0).unroll(hl._3)
+    image.in_().compute_at(conv, across).unroll(hl._0)
+    compiled = relu.compile_to_callable(inputs)
+
+    def run() -> NDArray:
+        compiled(*buffers)
+        return arrays[3]
+
+    return run

@@ -1,0 +1,177 @@
+"""The suite `matmul`: square, small, skinny and batched products, and OpenCL's."""
+
+from __future__ import annotations
+
+import ctypes
+import ctypes.util
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import stook
+from stook.bench.datasets import values
+from stook.bench.device import Unread, first_opencl
+from stook.bench.limits import fma_peak, peak_figures
+from stook.bench.peers import Peers
+from stook.bench.suite import Case, Contest, Group, Run, Settings, Suite
+from stook.core.operation import NDArray, Shape
+from stook.runtime.gpu import registry
+
+SQUARE, SMALL, ON_OPENCL = (512, 1024, 2048), (32, 64, 128, 256), (256, 512, 1024)
+# The shapes of a and b. "T" is an operand that lies transposed in memory.
+SKINNY = [
+    ((1, 1024), (1024, 1024), ""),
+    ((8, 1024), (1024, 1024), ""),
+    ((4, 1024), (1024, 1024), "b.T"),
+    ((32, 4096), (4096, 1024), ""),
+    ((1024, 1024), (1024,), ""),
+    ((4096, 512), (512, 10), ""),
+    ((10000, 16), (16, 64), ""),
+    ((256, 128), (128, 12), "b.T"),
+    ((128, 1024), (1024, 128), "a.T"),
+]
+BATCHED = [
+    ((4096, 8, 8), (4096, 8, 8), ""),
+    ((256, 32, 32), (256, 32, 32), ""),
+    ((48, 128, 64), (48, 64, 128), "b.T"),
+    ((16, 100, 256), (256, 256), ""),
+]
+LAYERS = [(64, 128, 128, "relu"), (256, 128, 128, "elu"), (128, 768, 3072, "gelu")]
+TOLERANCE = 1e-4
+OPENBLAS = "NumPy (OpenBLAS)"
+# OpenBLAS's threads spin for this long after a call, and would slow whoever is timed next.
+OPENBLAS_SPIN_SECONDS = 0.12
+_ROW_MAJOR, _NOT_TRANSPOSED = 101, 111  # CLBlast's
+
+
+def suite(settings: Settings) -> Suite:
+    peers, some = settings.peers, settings.some
+    if limiter := peers.load("threadpoolctl"):
+        limiter.threadpool_limits(peers.threads, "blas")
+
+    def case(a: Shape, b: Shape, transposed: str = "", dtype: str = "float32") -> Case:
+        name = f"{a} @ {b}, {transposed or dtype}"
+        return Case(name, partial(_product, settings, a, b, transposed, dtype))
+
+    dtypes = some(["float32", "float64"])
+    square = [case((n, n), (n, n), "", dtype) for dtype in dtypes for n in some(SQUARE)]
+    others = [case((n, n), (n, n)) for n in some(SMALL)]
+    others += [case(*each) for each in (*some(SKINNY), *some(BATCHED))]
+    others += [
+        Case(
+            f"{rows} rows, {inputs} to {outputs}, bias and {how}", partial(_layer, settings, *each)
+        )
+        for each in some(LAYERS)
+        for rows, inputs, outputs, how in [each]
+    ]
+    groups = [
+        Group("Square matmul", "0.95x", square),
+        Group("Small, skinny and batched matmul, and layers", "mean 1.3x", others),
+        Group("Matmul on OpenCL", "1x CLBlast", [*_on_opencl(settings)]),
+    ]
+    return Suite(groups, [peak_figures] if peers.device == "cpu" else [])
+
+
+def _contest(settings: Settings, expected: NDArray, ours: Run, rivals: Any, depth: int) -> Contest:
+    is_cpu = settings.peers.device == "cpu"
+    peak = fma_peak(expected.size * depth, expected.dtype) if is_cpu else None
+    rests = {} if settings.quick else {OPENBLAS: OPENBLAS_SPIN_SECONDS}
+    return Contest(expected, ours, rivals, TOLERANCE, peak=peak, rests=rests)
+
+
+def _operand(shape: Shape, is_transposed: bool, dtype: str, scale: float = 1) -> NDArray:
+    array = (values(*shape) * scale).astype(dtype)
+    return np.ascontiguousarray(array.mT).mT if is_transposed else array
+
+
+def _product(settings: Settings, left: Shape, right: Shape, transposed: str, dtype: str) -> Contest:
+    peers = settings.peers
+    a, b = (
+        _operand(left, transposed == "a.T", dtype),
+        _operand(right, transposed == "b.T", dtype, 2),
+    )
+    rivals: dict[str, Run] = {OPENBLAS: partial(np.matmul, a, b)}
+    if peers.torch:
+        name = {(2, 2): "mm", (3, 3): "bmm", (2, 1): "mv"}.get((a.ndim, b.ndim), "matmul")
+        rivals["PyTorch"] = partial(getattr(peers.torch, name), *peers.tensors(a, b))
+    return _contest(settings, a @ b, partial(stook.matmul, *peers.ours(a, b)), rivals, left[-1])
+
+
+def _layer(settings: Settings, rows: int, inputs: int, outputs: int, activation: str) -> Contest:
+    peers = settings.peers
+    x, w, bias = values(rows, inputs), values(inputs, outputs) / math.sqrt(inputs), values(outputs)
+
+    def with_numpy() -> NDArray:
+        y: NDArray = x @ w
+        y += bias
+        if activation == "relu":
+            return np.maximum(y, 0, out=y)
+        return np.maximum(y, np.expm1(np.minimum(y, 0)), out=y)
+
+    rivals: dict[str, Run] = {} if activation == "gelu" else {OPENBLAS: with_numpy}
+    if torch := peers.torch:
+        tx, tw, tb = peers.tensors(x, w, bias)
+        finish = getattr(torch if activation == "relu" else torch._C._nn, f"{activation}_")
+        rivals["PyTorch"] = lambda: finish(torch.addmm(tb, tx, tw))
+    exact = x.astype(np.float64) @ w + bias
+    if activation == "gelu":
+        expected = exact * np.vectorize(math.erfc)(-exact / math.sqrt(2)) / 2
+    else:
+        expected = np.where(exact > 0, exact, np.expm1(exact) * (activation == "elu"))
+    ox, ow, ob = peers.ours(x, w, bias)
+    ours = partial(stook.matmul, ox, ow, bias=ob, activation=activation)
+    return _contest(settings, expected.astype(np.float32), ours, rivals, inputs)
+
+
+def _on_opencl(settings: Settings) -> Iterator[Case]:
+    peers = settings.peers
+    device = first_opencl(peers) if peers.device == "cpu" else peers.device
+    if device is None or not device.startswith("opencl"):
+        return
+    # CLBlast takes many seconds to build its kernels.
+    path = None if settings.quick else ctypes.util.find_library("clblast")
+    if path is None and not settings.quick:
+        peers.missing.append("CLBlast")
+    for size in settings.some(ON_OPENCL):
+        yield Case(
+            f"{size} square on {device}", partial(_against_clblast, peers, device, path, size)
+        )
+
+
+def _against_clblast(peers: Peers, device: str, path: str | None, size: int) -> Contest:
+    arrays = values(size, size), values(size, size)[::-1].copy()
+    a, b = (stook.asarray(array, device=device) for array in arrays)
+
+    def ours() -> Any:
+        result = a @ b
+        stook.synchronize(device)
+        return result
+
+    rivals = {"CLBlast": _with_clblast(peers, device, path, *arrays)} if path else {}
+    return Contest(arrays[0] @ arrays[1], ours, rivals, TOLERANCE)
+
+
+def _with_clblast(peers: Peers, device: str, path: str, a: NDArray, b: NDArray) -> Run:
+    """Into a result, and with working memory, that are allocated once."""
+    cl, library, word = peers.load("pyopencl"), ctypes.CDLL(path), ctypes.c_size_t
+    from pyopencl import array
+
+    opened: Any = registry.open_device("bench", device)
+    queue, size = cl.CommandQueue(opened.driver.context), word(len(a))
+    operands = [array.to_device(queue, each) for each in (a, b, np.zeros_like(a))]
+    spare = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 4 * a.nbytes)
+    left, right, out = ((word(each.data.int_ptr), word(0), size) for each in operands)
+    form = (_ROW_MAJOR, _NOT_TRANSPOSED, _NOT_TRANSPOSED, size, size, size)
+    arguments = (*form, ctypes.c_float(1), *left, *right, ctypes.c_float(0), *out)
+
+    def run() -> Any:
+        handles = ctypes.byref(word(queue.int_ptr)), None, word(spare.int_ptr)
+        if status := library.CLBlastSgemmWithTempBuffer(*arguments, *handles):
+            raise RuntimeError(f"CLBlast failed with status {status}")
+        queue.finish()
+        return Unread(operands[2])
+
+    return run
