@@ -58,7 +58,9 @@ def random_matmul(rng, sizes=(1, 2, 3, 5, 8, 13, 16, 33, 70)):
     m, n, k = (int(size) for size in rng.choice(sizes, 3))
     batch = pick(rng, [(), (), (3,), (2, 3)])
     a, b = (tuple(pick(rng, [1, size, size]) for size in batch[rng.integers(2) :]) for _ in "ab")
-    a, b = (normal(rng, k) if rng.random() < 0.1 else normal(rng, *s) for s in [(*a, m, k), (*b, k, n)])
+    a, b = (
+        normal(rng, k) if rng.random() < 0.1 else normal(rng, *s) for s in [(*a, m, k), (*b, k, n)]
+    )
     shape = np.matmul(a, b).shape
     return a, b, pick(rng, [None, normal(rng, *shape[-1:]), normal(rng, *shape)])
 

@@ -135,11 +135,11 @@ def _reference(settings: Settings, algorithm: str, wanted: Sequence[str]) -> Con
     expected = np.maximum(_expected(x, w, 1, 0) + bias, 0)
     rivals: dict[str, Run] = {}
     if "PyTorch" in wanted and (torch := peers.torch):
-        operands = (*_in_torch(peers, x, w, True), *peers.tensors(bias))
-        rivals["PyTorch"] = lambda: _AsNHWC(torch.conv2d(*operands).relu_())
+        tensors = (*_in_torch(peers, x, w, True), *peers.tensors(bias))
+        rivals["PyTorch"] = lambda: _AsNHWC(torch.conv2d(*tensors).relu_())
         if torch.backends.mkldnn.is_available() and not peers.on_cuda:
             fused = partial(
-                torch.ops.mkldnn._convolution_pointwise, *operands, [0, 0], [1, 1], [1, 1]
+                torch.ops.mkldnn._convolution_pointwise, *tensors, [0, 0], [1, 1], [1, 1]
             )
             rivals["PyTorch, fused ReLU"] = lambda: _AsNHWC(fused(1, "relu", [], ""))
     if "Halide" in wanted and not peers.on_cuda and (halide := peers.load("halide")):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from stook.dense.contraction import A, Axis, B, Contraction, size_of
@@ -11,23 +12,27 @@ from stook.ir import Target
 from stook.primitives.loops import MIN_TASK_WORK, ceil_div
 from stook.runtime.cpu.threads import get_num_threads
 
-# A tile's rows of `a` should stay in the first cache while it crosses a block of `b`,
-DEPTH_BYTES = 2048
-# and that block in half of the smallest second cache,
+# A visit to a tile should sum enough to repay loading and storing it,
+DEPTH_BYTES = 4096
+# over a block of `b` that stays in half of a small second cache,
 BLOCK_BYTES = 256 << 10
 # for enough rows to repay fetching it.
 BLOCK_ROWS = 192
-# An unpacked `b` that is not in the cache is read this many rows abreast, as prefetchers can follow.
-STREAMED_DEPTH = 32
-# Packing `b` costs about as much as using it for this many rows out of place.
-PACKING_ROWS = 64
+# A `b` that is read where it lies, from beyond the cache, is read so many rows abreast.
+STREAMED_DEPTH = 64
+# From this many rows on, a copy of `b` in panels repays itself. Each task makes its own, in its
+# first cache, unless the rows are so many that tasks would repeat each other's.
+STAGING_ROWS, PACKING_ROWS = 9, 257
+PANEL_BYTES = 32 << 10
 # A `b` this small stays in the first cache, however its rows are spaced.
 RESIDENT_BYTES = 32 << 10
-# With up to this many rows a transposed `b` is read as it lies, with vectors along the sum.
-INNER_ROWS = 8
-FEW_ROWS = 4  # more rows than this all get one tile, so that a changing batch does not compile
+# So few rows have tiles of their own, and read a transposed `b` as it lies, along the sum. More
+# rows, or any with a small `b`, all get one tile, so that a changing batch does not compile.
+FEW_ROWS = 8
+SMALL_BYTES = 64 << 10
 UNROLL = 4
 _TASKS_PER_THREAD = 4
+_INNER_DEPTH = 4  # blocks: each visit to such a tile ends by adding up every vector's lanes
 
 
 class Choice(NamedTuple):
@@ -45,7 +50,12 @@ def choices(contraction: Contraction, target: Target, will_be_packed: bool = Fal
         rows, columns = columns, rows
     if form != "inner":
         lanes = min(lanes, 1 << columns.bit_length() - 1)
-    few = rows if rows <= FEW_ROWS else None
+    matrices = size_of(axis for axis in contraction.batches if axis.moves(B))
+    is_small = matrices * contraction.depth * columns * contraction.dtype.itemsize <= SMALL_BYTES
+    few = None if rows > FEW_ROWS or (is_small and form == "outer") else 1 if rows == 1 else 4
+    if form == "depthwise":  # with a stride memory is the limit, and likes to be read in order
+        skips = abs(contraction.rows.strides[A]) > abs(contraction.axes[-2].strides[A])
+        few = 1 if skips else None
     shapes = ranked_tiles(few, columns, lanes, "outer" if form == "transposed" else form, target)
     return [Choice(form, shape) for shape in shapes]
 
@@ -59,7 +69,7 @@ def _form(contraction: Contraction, target: Target, will_be_packed: bool) -> str
     size, lanes = contraction.dtype.itemsize, target.lanes(contraction.type)
     is_narrow = columns.extent <= lanes // 2
     is_along_sum = last.strides[A] == last.strides[B] == size and last.extent >= 2 * lanes
-    is_short = rows.extent <= INNER_ROWS and columns.strides[B] != size
+    is_short = rows.extent <= FEW_ROWS and columns.strides[B] != size
     if is_along_sum and (is_narrow or is_short):
         return "inner"
     is_matrix = len(contraction.reductions) == len(rows.parts) == 1
@@ -68,14 +78,17 @@ def _form(contraction: Contraction, target: Target, will_be_packed: bool) -> str
     return "outer"
 
 
-def repays_packing(contraction: Contraction) -> bool:
-    """For `b`, when vectors run along its columns."""
+def supply(contraction: Contraction) -> str:
+    """How `b` best reaches vectors along its columns: "packed", "staged" or "in place"."""
     columns, size = contraction.columns, contraction.dtype.itemsize
     if columns.strides[B] != size and columns.extent > 1:
-        return True
-    uses = size_of(axis for axis in contraction.batches if not axis.moves(B))
-    is_resident = contraction.depth * abs(contraction.axes[-1].strides[B]) <= RESIDENT_BYTES
-    return uses * contraction.rows.extent >= PACKING_ROWS and not is_resident
+        return "packed"
+    if contraction.depth * abs(contraction.axes[-1].strides[B]) <= RESIDENT_BYTES:
+        return "in place"
+    rows = contraction.rows.extent
+    if rows * size_of(axis for axis in contraction.batches if not axis.moves(B)) >= PACKING_ROWS:
+        return "packed"
+    return "staged" if rows >= STAGING_ROWS else "in place"
 
 
 def is_streamed(contraction: Contraction) -> bool:
@@ -85,7 +98,7 @@ def is_streamed(contraction: Contraction) -> bool:
 
 
 def blocked(
-    contraction: Contraction, choice: Choice, is_packed: bool, depth_scale: float = 1
+    contraction: Contraction, choice: Choice, source: str, depth_scale: float = 1
 ) -> list[Directive]:
     """parallel (batches, blocks of columns, blocks of rows): blocks of the sum: tiles: the sum."""
     (form, (m, n, lanes)), size = choice, contraction.dtype.itemsize
@@ -93,14 +106,22 @@ def blocked(
     if form == "transposed":
         rows, columns = columns, rows
     width = n if form == "inner" else n * lanes
+    is_staged = form == "outer" and source == "staged"
     streams = form == "transposed" or (
-        form == "outer" and not is_packed and is_streamed(contraction)
+        form == "outer" and source == "in place" and is_streamed(contraction)
     )
-    most = STREAMED_DEPTH if streams else DEPTH_BYTES // size * (8 if form == "inner" else 1)
+    most = (
+        STREAMED_DEPTH
+        if streams
+        else DEPTH_BYTES // size * (_INNER_DEPTH if form == "inner" else 1)
+    )
+    most = PANEL_BYTES // (width * size) if is_staged else most
     directives, outside, inside, depth = _cut_sum(contraction, choice, int(most * depth_scale))
 
     block_columns = max(BLOCK_BYTES // (depth * size * width), 1)
-    tiles = _block(contraction, (rows, m, BLOCK_ROWS // m), (columns, width, block_columns), lanes)
+    block_rows = ceil_div(PACKING_ROWS if is_staged else BLOCK_ROWS, m)
+    sides = (rows, m, block_rows), (columns, width, block_columns)
+    tiles = _block(contraction, sides, lanes, is_staged)
     r, c = rows.name, columns.name
     for name, edge, count in ((r, m, tiles[0]), (c, width, tiles[1])):
         directives.append(("split", name, f"{name}_tile", f"{name}i", edge))
@@ -109,7 +130,7 @@ def blocked(
     threaded = [*batches, f"{c}_block", f"{r}_block"]
     # The operand that comes from further away is the one to use again at once.
     crossing = [f"{r}_tile", f"{c}_tile"]
-    if streams or (form == "inner" and columns.extent > rows.extent):
+    if streams or is_staged or (form == "inner" and columns.extent > rows.extent):
         crossing.reverse()
     order = [*threaded, *outside, *crossing, *inside, f"{r}i", f"{c}i"]
     directives += [("reorder", *order), ("parallel", *threaded), ("unroll", f"{r}i", f"{c}i")]
@@ -124,7 +145,7 @@ def _cut_sum(
     if choice.form == "depthwise" and contraction.depth <= most:
         names = [axis.name for axis in reductions]
         short = [axis.name for axis in reductions if 1 < axis.extent <= UNROLL]
-        return [("unroll", short[-1])] if short else [], [], names, max(contraction.depth, 1)
+        return [("unroll", *short)] if short else [], [], names, max(contraction.depth, 1)
     cut = len(reductions) - 1
     while cut > 0 and depth * reductions[cut].extent <= most:
         depth, cut = depth * max(reductions[cut].extent, 1), cut - 1
@@ -142,13 +163,9 @@ def _cut_sum(
 
 
 def _block(
-    contraction: Contraction,
-    rows: tuple[Axis, int, int],
-    columns: tuple[Axis, int, int],
-    lanes: int,
+    contraction: Contraction, sides: Sequence[tuple[Axis, int, int]], lanes: int, is_staged: bool
 ) -> list[int]:
-    """The tiles in a task along each of (axis, tile's edge, most tiles). No sum depends on them."""
-    sides = (rows, columns)
+    """The tiles in a task along each (axis, tile's edge, most tiles). No sum depends on them."""
     tiles = [ceil_div(axis.extent, edge) for axis, edge, _ in sides]
     blocks = [ceil_div(count, most) for count, (_, _, most) in zip(tiles, sides, strict=True)]
     affordable = work_of(size_of(contraction.axes), lanes) // (2 * MIN_TASK_WORK)
@@ -156,6 +173,6 @@ def _block(
     wanted = min(affordable, _TASKS_PER_THREAD * threads if threads > 1 else 1)
     while batches * blocks[0] * blocks[1] < wanted and blocks != tiles:
         lengths = [(tiles[i] > blocks[i]) * sides[i][0].extent / blocks[i] for i in range(2)]
-        longer = int(lengths[1] > lengths[0])
+        longer = int(lengths[1] > (0 if is_staged else lengths[0]))
         blocks[longer] = min(2 * blocks[longer], tiles[longer])
     return [ceil_div(count, parts) for count, parts in zip(tiles, blocks, strict=True)]

@@ -216,7 +216,8 @@ def conv2d(
 
     "NHWC" takes weights (height, width, in, out), and "NCHW" takes (out, in, height, width), where
     `in` is one group's channels. `w` may come from `stook.pack`. `padding` is an int, a pair,
-    ((top, bottom), (left, right)), "same" or "valid". `algorithm` is "auto", "direct" or "winograd".
+    ((top, bottom), (left, right)), "same" or "valid". `algorithm` is "auto", "direct" or
+    "winograd"; a `schedule` implies "direct".
     """
     operands, form = operands_of(x, w, bias)
     text = None if schedule is None else text_of("conv2d", schedule)

@@ -18,6 +18,7 @@ _PORTS, _LATENCY = 2, 4
 # Even loads that have a port to themselves sometimes miss the first cache; vectors more often.
 _VECTOR_LOAD_CYCLES, _SCALAR_LOAD_CYCLES = 0.125, 0.04
 _LOOP_ADDRESSES = 4  # the innermost loop's two offsets, a stride and its bound
+_MAX_ROWS = 8  # rows a power of two apart share one set of the first cache, which has eight ways
 _WORK_PER_FMA = 10  # the bytes that could be copied meanwhile
 
 
@@ -44,8 +45,9 @@ def work_of(products: int, lanes: int) -> int:
 
 
 def _vector_registers(accumulators: int, loads: tuple[int, int], target: Target) -> int:
-    """The sums, the operand that waits, the one that passes, and a product where there is no FMA."""
-    return accumulators + min(loads) + 1 + (target.isa == "baseline")
+    """The sums, the operand that waits, the one that passes, and without FMA the product."""
+    is_memory_operand = target.is_x86 and max(loads) >= accumulators
+    return accumulators + min(loads) + (not is_memory_operand) + (target.isa == "baseline")
 
 
 @functools.lru_cache(1024)
@@ -59,7 +61,7 @@ def ranked_tiles(
     """
     limit, costs = available(target), {}
     needed = columns if form == "inner" else ceil_div(columns, lanes)
-    for m in range(1, min(rows or limit.address, limit.address) + 1):
+    for m in range(1, min(rows or _MAX_ROWS, _MAX_ROWS) + 1):
         for n in range(1, min(needed, limit.vector) + 1):
             loads = (m * n if form == "depthwise" else m, n)
             lines = m + (n if form == "inner" or columns % (n * lanes) else 1)
@@ -68,6 +70,8 @@ def ranked_tiles(
                 continue
             cycles = max(m * n / _PORTS, sum(loads) / _PORTS, _LATENCY) + n * _VECTOR_LOAD_CYCLES
             cycles += loads[A] * (_SCALAR_LOAD_CYCLES if form == "outer" else _VECTOR_LOAD_CYCLES)
+            cycles += m * (form == "depthwise")  # each tap's lines are fetched from the stack
+            cycles += (lines - m) * _SCALAR_LOAD_CYCLES
             row_tiles = ceil_div(rows, m) if rows else 1 / m
             costs[Shape(m, n, lanes)] = cycles * row_tiles * ceil_div(needed, n)
     return sorted(costs, key=costs.__getitem__)
@@ -79,6 +83,7 @@ class Report(NamedTuple):
     contraction: Contraction
     nest: Nest
     target: Target
+    is_staged: bool
 
     @property
     def loads_per_fma(self) -> float:
@@ -110,9 +115,9 @@ class Report(NamedTuple):
         vector, contraction = self.nest.vector, self.contraction
         if vector is None:
             return 0
-        if stream != OUT and contraction.packed[stream]:
-            if vector.axis == contraction.column_axis - 1 + stream:
-                return contraction.dtype.itemsize
+        is_own_side = vector.axis == contraction.column_axis - 1 + stream
+        if stream != OUT and contraction.packed[stream] and is_own_side:
+            return contraction.dtype.itemsize
         return contraction.axes[vector.axis].strides[stream]
 
     def _is_strided(self, stream: int) -> bool:
@@ -125,7 +130,7 @@ class Report(NamedTuple):
         return ceil_div(self.nest.lanes, self.target.lanes(self.contraction.type))
 
     def _addresses(self, stream: int) -> int:
-        if self.contraction.packed[stream]:
+        if self.contraction.packed[stream] or (stream == B and self.is_staged):
             return 1
         count = math.prod(side.slots for side in self._sides(stream) if side.lanes == 1)
         for side in self._sides(stream):
@@ -158,14 +163,14 @@ class Report(NamedTuple):
             else:
                 yield f"vectorised {side.name} in {side.slots} x {side.lanes} lanes"
         a, b = ("packed " * is_packed for is_packed in self.contraction.packed)
-        yield f"sum += {a}a * {b}b"
+        yield f"sum += {a}a * {'staged ' if self.is_staged else b}b"
 
     def _warnings(self, limit: Registers) -> Iterator[str]:
         nest, busy = self.nest, _PORTS * _LATENCY
         if self.registers > limit.vector:
             yield f"the tile spills: {self.registers - limit.vector} vectors live in memory"
-        if self.address_registers > limit.address:
-            yield f"addresses spill: {self.address_registers - limit.address} are reloaded each turn"
+        if (excess := self.address_registers - limit.address) > 0:
+            yield f"addresses spill: {excess} are reloaded in each turn"
         for stream, what in ((A, "loads of a"), (B, "loads of b"), (OUT, "stores")):
             if nest.vector and self._is_strided(stream):
                 yield (

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from stook.dense.activations import activate
 from stook.dense.contraction import BIAS, OUT, STREAMS, A, Axis, B, Contraction, size_of
+from stook.dense.tile import accumulate
 from stook.ir import I64, Address, Builder, Pointer, Size, Step, Target, Type, Value, Variable
 from stook.primitives.groups import Space, item_each, own_position
 from stook.primitives.loops import Loop, ceil_div
@@ -112,7 +113,7 @@ def contract_each(
 
     def add(total: Variable, loops: Sequence[Loop], a: Pointer, b: Pointer) -> None:
         if not loops:
-            _accumulate(k, total, a.of(code.type).load(), b.of(code.type).load())
+            accumulate(k, total, a.of(code.type).load(), b.of(code.type).load())
             return
         for turn in k.range(0, loops[0].extent):
             add(total, loops[1:], a + turn * loops[0].strides[A], b + turn * loops[0].strides[B])
@@ -147,7 +148,7 @@ def contract_tiles(k: Builder, code: _Code, buffers: Sequence[Address], sides: _
             a, b = ([slabs[s][term + own[s] + i] for i in range(tile)] for s in (A, B))
             for i, row in enumerate(sums):
                 for j, total in enumerate(row):
-                    _accumulate(k, total, a[i], b[j])
+                    accumulate(k, total, a[i], b[j])
 
     # Registers have no index, so the rows move up in turn. That keeps the code short.
     top, left = (first + offset for first, offset in zip(firsts, _own(k, tile), strict=True))
@@ -195,10 +196,6 @@ def _fill(
         for term in k.range(k.item // side, depth, k.group_size // side):
             address, exists = locate(term)
             slab[term * side + line] = k.select(exists, (address + lines[line]).load(), 0)
-
-
-def _accumulate(k: Builder, total: Variable, a: Value, b: Value) -> None:
-    total.set(k.multiply_add(a, b, total) if total.type.kind == "float" else a * b + total)
 
 
 def _finish(

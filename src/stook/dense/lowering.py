@@ -15,7 +15,9 @@ from stook.ir import BOOL, U8, Builder, Fixed, Pointer, Step, Target, Value
 from stook.primitives.loops import Loop, ceil_div, task_work
 
 
-def lower(contraction: Contraction, nest: Nest, target: Target, prefetch: int = 0) -> Step:
+def lower(
+    contraction: Contraction, nest: Nest, target: Target, prefetch: int = 0, is_staged: bool = False
+) -> Step:
     """`prefetch` is how many bytes ahead of each load of `b` to ask for."""
     axes, size = contraction.axes, contraction.dtype.itemsize
     edges = tuple(
@@ -29,12 +31,11 @@ def lower(contraction: Contraction, nest: Nest, target: Target, prefetch: int = 
     )
     sides = (contraction.column_axis - 1, contraction.column_axis)
     packed = tuple(axis if contraction.packed[i] else None for i, axis in enumerate(sides))
-    code = Code(contraction.type, contraction.activation, edges, packed, prefetch)
+    code = Code(contraction.type, contraction.activation, edges, packed, prefetch, is_staged)
     points = math.prod(level.turns for level in nest.parallel)
     work = work_of(size_of(axes), nest.lanes)
     chunk = max(1, task_work(work) * points // max(work, 1))
-    columns = nest.side(contraction.column_axis)
-    zero_bytes = size * max(axes[-1].extent, columns.width if columns else 1)
+    zero_bytes = size * (contraction.columns if contraction.is_depthwise else axes[-1]).extent
     job = Job(
         code,
         contraction.buffers,
@@ -48,7 +49,7 @@ def lower(contraction: Contraction, nest: Nest, target: Target, prefetch: int = 
     step = Step.of(
         contract, job, points, chunk, zero_bytes, groups=ceil_div(points, chunk), work=work
     )
-    return step._replace(details=Report(contraction, nest, target))
+    return step._replace(details=Report(contraction, nest, target, is_staged))
 
 
 def _parts(contraction: Contraction, nest: Nest, number: int) -> tuple[Loop, ...]:
@@ -78,12 +79,9 @@ def _summed(contraction: Contraction, nest: Nest) -> list[Walk]:
     """A loop around its own unrolled or vectorised half becomes one loop with one remainder."""
     levels: list[Level] = []
     for level in nest.summed:
-        if levels and (levels[-1].axis, levels[-1].step) == (level.axis, level.step * level.turns):
-            if levels[-1].unroll == 1 or level.unroll >= level.turns:
-                outer = levels.pop()
-                level = level._replace(
-                    turns=outer.turns * level.turns, unroll=outer.unroll * level.unroll
-                )
+        if levels and _are_one_loop(outer := levels[-1], level):
+            turns, unroll = outer.turns * level.turns, levels.pop().unroll * level.unroll
+            level = level._replace(turns=turns, unroll=unroll)
         levels.append(level)
     walks = []
     for level in levels:
@@ -92,6 +90,11 @@ def _summed(contraction: Contraction, nest: Nest) -> list[Walk]:
         walk = Walk.of(level, True)._replace(is_whole=is_whole)
         walks.append(walk._replace(step=Fixed(level.step)) if is_innermost else walk)
     return walks
+
+
+def _are_one_loop(outer: Level, inner: Level) -> bool:
+    follows = (outer.axis, outer.step) == (inner.axis, inner.step * inner.turns)
+    return follows and (outer.unroll == 1 or inner.unroll >= inner.turns)
 
 
 def contract(k: Builder, job: Job, points: Value, chunk: Value, zero_bytes: Value) -> None:
@@ -117,6 +120,8 @@ def _descend(k: Builder, tile: Tile, walks: Sequence[Walk], place: Place) -> Non
         if axis not in changing and axis not in place.offsets
     }
     place = place._replace(offsets=place.offsets | settled)
+    if job.code.is_staged and len(walks) == 1:
+        tile.stage(place)
     if not walks:
         tile.compute(place)
         return
@@ -181,4 +186,5 @@ def _zeros(k: Builder, size: Value) -> Pointer:
     zeros = k.local(ZERO_BYTES)
     for offset in k.range(0, k.min(size, ZERO_BYTES), CACHE_LINE):
         (zeros + offset).store(k.constant(0, U8.vector(CACHE_LINE)))
-    return zeros
+    # An address that LLVM cannot see through, or it chooses between two for every vector.
+    return zeros + (size >> 63)

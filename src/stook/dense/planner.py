@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,12 +14,13 @@ from stook.dense.lowering import lower
 from stook.dense.nest import Nest, Side, arrange
 from stook.dense.packing import Panels, in_panels, plan_packing
 from stook.dense.schedule import Directive
+from stook.dense.tile import STAGED_BYTES
 from stook.dense.workspace import Workspace
 from stook.ir import Buffer, Target
 
 # A transposed `a` has a cache line for each term, and is packed if this many columns will use it.
 PACKING_COLUMNS = 192
-PREFETCH_BYTES = 256
+PREFETCH_BYTES = 128
 
 Directives = Sequence[Directive] | None  # None leaves the schedule to the cost model
 
@@ -74,7 +76,8 @@ def plan_contraction(
     if prepacked and in_panels(contraction, B, prepacked.panels)[1] != prepacked.array.size:
         ready = None
     nest = nest_for(work.name, contraction, directives, work.target, ready)
-    for stream in (B, A):
+    is_staged = ready is None and _can_stage(contraction, nest)
+    for stream in (A,) if is_staged else (B, A):
         side = packable_side(contraction, nest, stream)
         if side and ready and stream == B and (side.slots, side.lanes) == ready[1:]:
             contraction, _ = in_panels(contraction, B, ready)
@@ -86,7 +89,7 @@ def plan_contraction(
             contraction, _ = in_panels(contraction, stream, panels)
     streams = not contraction.packed[B] and choosing.is_streamed(contraction)
     prefetch = PREFETCH_BYTES if streams and packable_side(contraction, nest, B) else 0
-    work.steps.append(lower(contraction, nest, work.target, prefetch))
+    work.steps.append(lower(contraction, nest, work.target, prefetch, is_staged))
 
 
 def nest_for(
@@ -101,8 +104,8 @@ def nest_for(
         will_be_packed |= ready is not None
         choices = choosing.choices(contraction, target, will_be_packed)
         fitting = (each for each in choices if ready and each.shape[1:] == ready[1:])
-        is_packed = will_be_packed or choosing.repays_packing(contraction)
-        directives = choosing.blocked(contraction, next(fitting, choices[0]), is_packed)
+        source = "packed" if will_be_packed else choosing.supply(contraction)
+        directives = choosing.blocked(contraction, next(fitting, choices[0]), source)
     return arrange(name, contraction, directives, target)
 
 
@@ -119,9 +122,24 @@ def packable_side(contraction: Contraction, nest: Nest, stream: int) -> Side | N
     return None if any(each.moves(stream) for each in (*others, crossed)) else side
 
 
+def _can_stage(contraction: Contraction, nest: Nest) -> bool:
+    """Whether the innermost loop around the tile runs down rows that share a small panel of b."""
+    side = packable_side(contraction, nest, B)
+    if (
+        side is None
+        or side.lanes == 1
+        or not nest.serial
+        or choosing.supply(contraction) != "staged"
+    ):
+        return False
+    terms = math.prod(level.turns for level in nest.summed)
+    fits = terms * side.width * contraction.dtype.itemsize <= STAGED_BYTES
+    return fits and nest.serial[-1].axis == contraction.column_axis - 1
+
+
 def _repays_packing(contraction: Contraction, side: Side, stream: int) -> bool:
     if stream == B:
-        return side.width > 1 and choosing.repays_packing(contraction)
+        return side.width > 1 and choosing.supply(contraction) != "in place"
     # Packing a convolution's image would repeat each pixel for every tap.
     if len(contraction.reductions) > 1 or contraction.columns.extent < PACKING_COLUMNS:
         return False

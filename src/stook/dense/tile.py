@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+from stook.core.operation import CACHE_LINE
 from stook.dense.activations import activate
 from stook.dense.contraction import BIAS, MARGINS, OUT, OUTSIDE, A, B
 from stook.dense.nest import Level
@@ -16,6 +17,7 @@ from stook.primitives.loops import Loop
 Offsets: TypeAlias = list[Any]  # by stream
 Cell: TypeAlias = tuple[int, ...]  # a slot along each edge of the tile
 
+STAGED_BYTES = 32 << 10  # on the stack
 # Fewer accumulators than this wait on each other, so a still shorter tile would save nothing.
 _BUSY_ACCUMULATORS = 8
 
@@ -37,6 +39,7 @@ class Code:
     edges: tuple[Edge, ...]  # one of vectors comes last
     packed: tuple[int | None, ...]  # the axis along which a, and b, lie in panels
     prefetch: int
+    is_staged: bool  # each task copies the panel of b that it is about to use
 
 
 class Walk(NamedTuple):
@@ -85,6 +88,7 @@ class _Cursor(NamedTuple):
     starts: list[Value]
     lines: tuple[dict[Cell, Pointer], ...]
     margins: dict[Cell, Value] | None
+    count: Value | None = None  # of the lanes that are terms, in a sum's last vector
 
 
 class Tile:
@@ -95,6 +99,17 @@ class Tile:
         self.vector = self.edges[-1] if self.edges and self.edges[-1].lanes > 1 else None
         self.summed_vector = job.summed[-1] if job.summed and job.summed[-1].lanes > 1 else None
         self.lanes = self.vector.lanes if self.vector else 1
+        self.panel = k.local(STAGED_BYTES).of(self.type) if job.code.is_staged else None
+
+    def stage(self, place: Place) -> None:
+        """Copy what the tiles of these columns will read of `b`, in the order that they read it."""
+        assert self.panel is not None
+        row, used = self.cells[: self.edges[-1].slots], self.k.var(0)
+        lines = ({}, {row[0]: self._address(place, row[0], B)})
+        for cursor in self._terms(self.job.summed, _Cursor(place.starts, lines, None)):
+            for cell in row:
+                self.panel.at(used).store(self._operand(place, cursor, cell, B))
+                used += self.lanes
 
     def compute(self, place: Place) -> None:
         k, lanes = self.k, self.summed_vector.lanes if self.summed_vector else self.lanes
@@ -129,7 +144,11 @@ class Tile:
     def _key(self, cell: Cell, stream: int) -> Cell:
         """Cells with the same key read the same numbers from `stream`."""
         slots = zip(self.edges, cell, strict=True)
-        return tuple(0 if _is(self._stride(edge.axis, stream), 0) else s for edge, s in slots)
+        streams = (A, MARGINS) if stream == A else (stream,)
+        return tuple(
+            0 if all(_is(self._stride(edge.axis, each), 0) for each in streams) else slot
+            for edge, slot in slots
+        )
 
     def _line(self, key: Cell) -> Cell:
         """The first vector of its row."""
@@ -137,7 +156,11 @@ class Tile:
 
     def _offset(self, place: Place, cell: Cell, stream: int) -> Any:
         slots = {edge.axis: slot for edge, slot in zip(self.edges, cell, strict=True)}
-        return sum(each[slots.get(axis, 0)][stream] for axis, each in place.offsets.items())
+        later = self.vector.axis if self.vector and self.zeros and stream == A else None  # _padded
+        offsets = (
+            each[slots.get(axis, 0)] for axis, each in place.offsets.items() if axis != later
+        )
+        return sum(each[stream] for each in offsets)
 
     def _address(self, place: Place, cell: Cell, stream: int) -> Pointer:
         line = self.job.buffers[stream] + self._offset(place, self._line(cell), stream)
@@ -168,29 +191,51 @@ class Tile:
     # The sum
 
     def _sum(self, place: Place, sums: dict[Cell, Variable]) -> None:
-        job, margins = self.job, None
-        keys = [{self._line(self._key(cell, stream)): None for cell in sums} for stream in (A, B)]
+        """The operand with fewer values waits in registers while the other's pass through one."""
+        k, job, margins, used = self.k, self.job, None, self.k.var(0)
+        keys = [{cell: self._key(cell, stream) for cell in sums} for stream in (A, B)]
+        lines = tuple(
+            {line: self._address(place, line, s) for line in map(self._line, keys[s].values())}
+            for s in (A, B)
+        )
         if job.margins is not None:
-            keys[A] = {self._line(cell): None for cell in sums}
-            margins = {key: job.margins + self._offset(place, key, MARGINS) for key in keys[A]}
-        lines = tuple({key: self._address(place, key, s) for key in keys[s]} for s in (A, B))
-        self._sum_over(job.summed, place, _Cursor(place.starts, lines, margins), sums)
+            margins = {key: job.margins + self._offset(place, key, MARGINS) for key in lines[A]}
+        held, passing = sorted((B, A), key=lambda stream: len(set(keys[stream].values())))
 
-    def _sum_over(
-        self,
-        walks: Sequence[Walk],
-        place: Place,
-        cursor: _Cursor,
-        sums: dict[Cell, Variable],
-        count: Value | None = None,
-    ) -> None:
-        if cursor.margins and all(_is(self._stride(walk.axis, MARGINS), 0) for walk in walks):
-            cursor = self._padded(cursor, cursor.margins)
+        def operand(cursor: _Cursor, key: Cell, stream: int) -> Value:
+            if stream == A or self.panel is None:
+                return self._operand(place, cursor, key, stream)
+            return self.panel.at(used + key[-1] * self.lanes).load(self.lanes)
+
+        for cursor in self._terms(job.summed, _Cursor(place.starts, lines, margins), place):
+            waiting = {
+                key: operand(cursor, key, held) for key in dict.fromkeys(keys[held].values())
+            }
+            for key in dict.fromkeys(keys[passing].values()):
+                value = operand(cursor, key, passing)
+                for cell in (cell for cell in sums if keys[passing][cell] == key):
+                    accumulate(k, sums[cell], value, waiting[keys[held][cell]])
+            if self.panel is not None:
+                used += self.edges[-1].slots * self.lanes
+
+    def _operand(self, place: Place, cursor: _Cursor, key: Cell, stream: int) -> Value:
+        address = self._along(place, cursor.lines[stream][self._line(key)], key, stream)
+        ahead = self.job.code.prefetch if stream == B else 0
+        if ahead and key[-1] * self.lanes * self.type.bytes % CACHE_LINE == 0:
+            (address + ahead).prefetch()
+        return self._load(address, stream, cursor.count)
+
+    def _terms(
+        self, walks: Sequence[Walk], cursor: _Cursor, place: Place | None = None
+    ) -> Iterator[_Cursor]:
+        """The loops of the sum, with the cursor in each copy of their body."""
+        if place and cursor.margins and all(_is(self._stride(w.axis, MARGINS), 0) for w in walks):
+            cursor = self._padded(place, cursor, cursor.margins)
         if not walks:
-            self._multiply(place, cursor, sums, count)
+            yield cursor
             return
         axis = walks[0].axis
-        for offset, lanes in self._turns(walks[0], self.job.extents[axis] - cursor.starts[axis]):
+        for offset, count in self._turns(walks[0], self.job.extents[axis] - cursor.starts[axis]):
             starts = [s + offset if a == axis else s for a, s in enumerate(cursor.starts)]
             a, b, margin = (offset * self._stride(axis, stream) for stream in (A, B, MARGINS))
             lines = tuple(
@@ -198,7 +243,7 @@ class Tile:
                 for own, move in zip(cursor.lines, (a, b), strict=True)
             )
             margins = cursor.margins and {key: m + margin for key, m in cursor.margins.items()}
-            self._sum_over(walks[1:], place, _Cursor(starts, lines, margins), sums, lanes)
+            yield from self._terms(walks[1:], _Cursor(starts, lines, margins, count), place)
 
     def _turns(self, walk: Walk, left: Value) -> Iterator[tuple[Any, Value | None]]:
         """Each turn's offset; and how many lanes count, in a last vector that is not whole."""
@@ -218,47 +263,17 @@ class Tile:
             with k.when(whole < stop):
                 yield whole, stop - whole
 
-    def _padded(self, cursor: _Cursor, margins: dict[Cell, Value]) -> _Cursor:
+    def _padded(self, place: Place, cursor: _Cursor, margins: dict[Cell, Value]) -> _Cursor:
         """Lines of `a` that lie in the padding point at zeros instead."""
         assert self.zeros is not None
         lines = {}
         for key, line in cursor.lines[A].items():
-            is_inside = (margins[key] & OUTSIDE) == 0
-            lines[key] = Pointer(
-                self.k.select(is_inside, line.address, self.zeros.address), line.element
-            )
-        return _Cursor(cursor.starts, (lines, cursor.lines[B]), None)
-
-    def _multiply(
-        self, place: Place, cursor: _Cursor, sums: dict[Cell, Variable], count: Value | None
-    ) -> None:
-        """The operand with fewer values waits in registers while the other's pass through one."""
-        k, loaded = self.k, dict[tuple[int, Cell], Value]()
-
-        def key_of(cell: Cell, stream: int) -> Cell:
-            key = self._key(cell, stream)
-            if stream == A and self.job.margins is not None:  # each line has margins of its own
-                return (*cell[:-1], key[-1]) if self.vector else cell
-            return key
-
-        def operand(cell: Cell, stream: int) -> Value:
-            key = key_of(cell, stream)
-            if (stream, key) not in loaded:
-                address = self._along(place, cursor.lines[stream][self._line(key)], key, stream)
-                if stream == B and self.job.code.prefetch and self._starts_cache_line(key):
-                    (address + self.job.code.prefetch).prefetch()
-                loaded[stream, key] = self._load(address, stream, count)
-            return loaded[stream, key]
-
-        held, passing = sorted((B, A), key=lambda s: len({key_of(cell, s) for cell in sums}))
-        for cell in sums:
-            operand(cell, held)
-        for cell in sorted(sums, key=lambda cell: key_of(cell, passing)):
-            a, b, total = operand(cell, A), operand(cell, B), sums[cell]
-            total.set(k.multiply_add(a, b, total) if self.type.kind == "float" else a * b + total)
-
-    def _starts_cache_line(self, key: Cell) -> bool:
-        return key[-1] * self.lanes * self.type.bytes % 64 == 0
+            chosen = self.k.select((margins[key] & OUTSIDE) == 0, line.address, self.zeros.address)
+            lines[key] = Pointer(chosen, line.element)
+        if self.vector:  # only now, so that one choice serves all the channels
+            column = place.offsets[self.vector.axis][0][A]
+            lines = {key: line + column for key, line in lines.items()}
+        return cursor._replace(lines=(lines, cursor.lines[B]), margins=None)
 
     # The result
 
@@ -336,6 +351,10 @@ class Tile:
             start = out + offsets[index]
             for lane in k.range(first, self.lanes):
                 (start + lane * stride).store(spilled[index * self.lanes + lane])
+
+
+def accumulate(k: Builder, total: Variable, a: Value, b: Value) -> None:
+    total.set(k.multiply_add(a, b, total) if total.type.kind == "float" else a * b + total)
 
 
 def _is(stride: Any, number: int) -> bool:

@@ -72,10 +72,10 @@ def tune(
 
 
 def _candidates(contraction: Contraction) -> Iterator[Schedule]:
-    is_packed = choosing.repays_packing(contraction)
+    source = choosing.supply(contraction)
     for choice in choosing.choices(contraction, host_target())[:TILES]:
         for scale in DEPTH_SCALES:
-            yield schedule_of(choosing.blocked(contraction, choice, is_packed, scale))
+            yield schedule_of(choosing.blocked(contraction, choice, source, scale))
 
 
 def _seconds(run: Callable[[], Any]) -> float:

@@ -107,13 +107,14 @@ def _is_interleaved(image: View) -> bool:
 
 
 def _can_check_margins(work: Workspace, job: Convolution, directives: Directives) -> bool:
-    channels = job.w.shape[3]
+    channels = job.w.shape[0 if job.is_depthwise else 3]
     outline = Outline(work.name, loops_for(directives), directives or ())
     return (
         not work.target.is_gpu
         and (outline.vector is None or outline.roots[outline.vector] in ("c", "rc"))
         and _is_interleaved(job.x)
-        and (job.is_depthwise or FEW_CHANNELS <= channels <= ZERO_BYTES // job.x.dtype.itemsize)
+        and (job.is_depthwise or channels >= FEW_CHANNELS)
+        and channels * job.x.dtype.itemsize <= ZERO_BYTES
         and all(each.size + each.span + abs(each.before) < MAX_MARGIN for each in job.windows)
     )
 
@@ -131,7 +132,7 @@ def contraction_of(job: Convolution, directives: Directives) -> Contraction:
         loop(down.outputs, a=xy * down.stride, out=oy, margins=my * down.stride),
         loop(across.outputs, a=xx * across.stride, out=ox, margins=mx * across.stride),
     ]
-    if loops_for(directives) is CONV_LOOPS:
+    if loops_for(directives) is CONV_LOOPS or (directives is None and job.is_depthwise):
         outer = [axis(name, part) for name, part in zip("nyx", pixels, strict=True)]
     else:  # either one part or all three, so that a batch of one needs no kernel of its own
         is_even = len(merged := merge(pixels)) == 1 and margins is None
@@ -144,9 +145,9 @@ def contraction_of(job: Convolution, directives: Directives) -> Contraction:
         outer = [*[axis("(group)", group)] * (groups > 1), *outer, columns]
     taps = loop(across.taps, a=xx * across.dilation, b=wx, margins=mx * across.dilation)
     terms = loop(channels, a=xc if channels > 1 else size, b=wr)
-    if 1 < channels < FEW_CHANNELS and len(row := merge([taps, terms])) == 1:
-        if not mentions(directives or (), "rx") or loops_for(directives) is PIXEL_LOOPS:
-            taps, terms = loop(1), row[0]
+    is_ours = loops_for(directives) is PIXEL_LOOPS or not mentions(directives or (), "rx")
+    if 1 < channels < FEW_CHANNELS and is_ours and len(row := merge([taps, terms])) == 1:
+        taps, terms = loop(1), row[0]
     sums = (
         reduction("ry", loop(down.taps, a=xy * down.dilation, b=wy, margins=my * down.dilation)),
         reduction("rx", taps),

@@ -1,0 +1,88 @@
+"""Products on every device, against float64."""
+
+import numpy as np
+import pytest
+
+import stook
+from stook.dense.gpu import LARGE_TILE
+from tests.arrays import small_numbers
+from tests.dense import oracle
+from tests.dense.oracle import assert_close, normal
+from tests.devices import put, read
+
+
+def on(device, *arrays):
+    return [stook.asarray(array, device=device) for array in arrays]
+
+
+@pytest.mark.representative
+def test_tiles_with_ragged_edges(device, rng):
+    a, b, bias = normal(rng, 2, 9, 35), normal(rng, 2, 35, 34), normal(rng, 34)
+    x, y, z = on(device, a, b, bias)
+    result = stook.matmul(x, y, bias=z, activation="relu")
+    assert_close(read(result, device), oracle.matmul(a, b, bias, "relu"))
+
+
+@pytest.mark.representative
+def test_a_padded_depthwise_convolution(device, rng):
+    x, w = normal(rng, 1, 4, 5, 3), normal(rng, 3, 3, 1, 3)
+    result = stook.conv2d(*on(device, x, w), padding=1, groups=3)
+    assert_close(read(result, device), oracle.conv2d(x, w, padding=((1, 1), (1, 1)), groups=3))
+
+
+def test_the_operator_reads_transposes_where_they_lie(device, rng):
+    a, b = normal(rng, 37, 70), normal(rng, 131, 37)
+    x, y = on(device, a, b)
+    before = stook.stats()
+    result = x.T @ y.T
+    assert (stook.stats().uploads, stook.stats().downloads) == (before.uploads, before.downloads)
+    assert_close(read(result, device), oracle.matmul(a.T, b.T))
+
+
+def test_the_operator_in_place(device, rng):
+    a = normal(rng, 3, 3)
+    (x,) = on(device, a.copy())
+    same = x
+    x @= x
+    assert x is same
+    assert_close(read(x, device), oracle.matmul(a, a))
+
+
+def test_random_products(device, rng):
+    for _ in range(3):
+        a, b, bias = oracle.random_matmul(rng)
+        bias_there = None if bias is None else put(rng, bias, device)
+        result = stook.matmul(put(rng, a, device), put(rng, b, device), bias=bias_there)
+        assert_close(read(result, device), np.asarray(oracle.matmul(a, b, bias)))
+
+
+def test_a_grouped_strided_convolution_with_packed_weights(device, rng):
+    x, w, bias = normal(rng, 2, 6, 9, 8), normal(rng, 10, 3, 3, 2), normal(rng, 10)
+    options = {"stride": (2, 1), "dilation": (1, 2), "groups": 2, "layout": "NCHW"}
+    options |= {"padding": ((1, 0), (0, 2)), "activation": "gelu"}
+    x_there, w_there, bias_there = on(device, x, w, bias)
+    packed = stook.pack(stook.conv2d, x_there, w_there, **options)
+    w_there *= 0
+    result = stook.conv2d(x_there, packed, bias_there, **options)
+    assert_close(read(result, device), oracle.conv2d(x, w, bias, **options))
+
+
+@pytest.mark.parametrize("dtype", ["int16", "float16", "complex128"])
+def test_other_dtypes(device, rng, dtype):
+    a, b = small_numbers(rng, (5, 7), dtype), small_numbers(rng, (7, 2), dtype)
+    x, y = on(device, a, b)
+    np.testing.assert_array_equal(read(x @ y, device), a @ b, strict=True)
+
+
+def test_an_empty_sum_gives_the_bias_even_if_that_is_a_host_number(device):
+    a, b = on(device, np.ones((5, 0), np.float32), np.ones((0, 6), np.float32))
+    assert read(stook.matmul(a, b, bias=np.float32(2)), device).tolist() == [[2.0] * 6] * 5
+    assert read(b @ stook.zeros((6, 3), np.float32, device=device), device).shape == (0, 3)
+
+
+def test_the_plan_has_local_tiles(gpu):
+    a = stook.empty((100, 100), np.float32, device=gpu)
+    plan = stook.plan(stook.matmul, a, a)
+    assert (plan.kernel, plan.loads_per_fma) == ("contract_tiles", 2 / LARGE_TILE)
+    assert "local memory" in str(plan)
+    assert "__shared__" in plan.source("cuda")

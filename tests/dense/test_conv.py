@@ -1,0 +1,184 @@
+import numpy as np
+import pytest
+
+import stook
+from stook.dense import choosing, winograd
+from stook.runtime.cpu import compiler
+from stook.runtime.cpu.targets import PORTABLE
+from stook.runtime.program import all_steps
+from tests.arrays import guarded, relaid, small_numbers
+from tests.dense import oracle
+from tests.dense.oracle import assert_close, normal
+
+ONE = ((1, 1), (1, 1))
+
+
+def relative_error(result, expected):
+    return np.linalg.norm(result - expected) / np.linalg.norm(expected)
+
+
+def test_random_convolutions(rng, tune, small_tasks):
+    tune(choosing, DEPTH_BYTES=160, BLOCK_ROWS=12, RESIDENT_BYTES=0, PACKING_ROWS=40)
+    for _ in range(16):
+        x, w, bias, options = oracle.random_conv(rng)
+        result = stook.conv2d(relaid(rng, x), relaid(rng, w), bias, **options)
+        assert_close(result, oracle.conv2d(x, w, bias, **options))
+
+
+@pytest.mark.parametrize(("channels", "groups", "stride"), [(20, 1, 1), (37, 37, 1), (37, 37, 2)])
+def test_padding_needs_no_copy_and_reads_nothing_outside(rng, channels, groups, stride):
+    x, w = normal(rng, 2, 5, 7, channels), guarded(normal(rng, 3, 3, channels // groups, channels))
+    options = {"padding": ((2, 1), (4, 3)), "groups": groups, "stride": (stride, stride)}
+    assert "map_rows" not in str(stook.plan(stook.conv2d, x, w, **options))
+    for at_end in (True, False):
+        result = stook.conv2d(guarded(x, at_end), w, **options)
+        assert_close(result, oracle.conv2d(x, w, **options))
+
+
+@pytest.mark.parametrize(
+    ("padding", "stride", "sides"),
+    [("same", 1, ((1, 2), (0, 1))), ("same", 2, ((1, 1), (0, 1))), ("valid", 1, ((0, 0), (0, 0))),
+     (2, 1, ((2, 2), (2, 2))), ([1, (0, 2)], 1, ((1, 1), (0, 2)))],
+)  # fmt: skip
+def test_the_spellings_of_padding(rng, padding, stride, sides):
+    x, w = normal(rng, 1, 6, 7, 16), normal(rng, 4, 2, 16, 16)
+    result = stook.conv2d(x, w, padding=padding, stride=stride)
+    assert_close(result, oracle.conv2d(x, w, padding=sides, stride=(stride, stride)))
+
+
+def test_vast_padding_and_dilation_cost_only_what_is_read(rng):
+    x, w = normal(rng, 1, 4, 5, 2), normal(rng, 3, 3, 2, 3)
+    centre = oracle.conv2d(x, w[1:2, 1:2])
+    assert_close(stook.conv2d(x, w, padding="same", dilation=10**9), centre)
+    result = stook.conv2d(x, w, padding=10**9, stride=10**9)
+    expected = np.zeros((1, 3, 3, 3))
+    expected[0, 1, 1] = oracle.conv2d(x, w)[0, 0, 0]
+    assert_close(result, expected)
+
+
+@pytest.mark.parametrize(
+    ("x", "w"),
+    [((0, 4, 4, 2), (3, 3, 2, 5)), ((1, 4, 4, 0), (3, 3, 0, 5)), ((1, 4, 4, 2), (3, 3, 2, 0)),
+     ((1, 0, 4, 16), (1, 3, 16, 5))],
+)  # fmt: skip
+def test_empty_arrays(x, w):
+    x, w, bias = np.ones(x), np.ones(w), np.arange(w[3], dtype=float)
+    expected = oracle.conv2d(x, w, bias, padding=ONE)
+    np.testing.assert_array_equal(stook.conv2d(x, w, bias, padding=1), expected, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float16", "complex64"])
+def test_other_dtypes(rng, dtype):
+    x, w, bias = (small_numbers(rng, shape, dtype) for shape in [(1, 4, 4, 3), (2, 2, 3, 8), 8])
+    expected = oracle.conv2d(x, w, bias, padding=ONE).astype(dtype)
+    np.testing.assert_array_equal(stook.conv2d(x, w, bias, padding=1), expected, strict=True)
+
+
+def test_channels_last_in_memory_stays_so(rng):
+    x, w = normal(rng, 2, 5, 5, 16).transpose(0, 3, 1, 2), normal(rng, 16, 16, 1, 1)
+    assert stook.conv2d(x, w, layout="NCHW").transpose(0, 2, 3, 1).flags.c_contiguous
+    assert stook.conv2d(x.copy(), w, layout="NCHW").flags.c_contiguous
+
+
+@pytest.mark.parametrize(
+    ("outputs", "groups", "layout", "dtype"),
+    [(2, 1, "NHWC", np.float32), (4, 1, "NHWC", np.float32), (4, 2, "NCHW", np.float64)],
+)
+def test_winograd_in_several_rounds(rng, tune, small_tasks, outputs, groups, layout, dtype):
+    tune(winograd, OUTPUTS=(outputs,), ROUND_BYTES=0, ROUND_TILES=5)
+    tune(winograd, plan_direct=lambda *arguments: None)  # so that the result is Winograd's own
+    for size, padding in (((9, 14), ((1, 0), (5, 2))), ((3, 3), ((0, 0), (0, 0)))):
+        x, w = normal(rng, 2, *size, 19 * groups, dtype=dtype), normal(rng, 3, 3, 19, 21 * groups)
+        if layout == "NCHW":
+            x, w = x.transpose(0, 3, 1, 2).copy(), w.transpose(3, 2, 0, 1).copy()
+        options = {"padding": padding, "groups": groups, "layout": layout, "activation": "elu"}
+        bias = normal(rng, 21 * groups)
+        result = stook.conv2d(guarded(x), guarded(w), bias, algorithm="winograd", **options)
+        assert_close(result, oracle.conv2d(x, w, bias, **options), dtype)
+
+
+@pytest.fixture
+def layer(rng):
+    x, w = normal(rng, 1, 32, 32, 64), normal(rng, 3, 3, 64, 64)
+    assert "F(4x4, 3x3)" in str(stook.plan(stook.conv2d, x, w))
+    return x, w
+
+
+def test_auto_takes_winograd_within_its_error(layer, threads):
+    result = stook.conv2d(*layer)
+    assert not np.array_equal(result, stook.conv2d(*layer, algorithm="direct"))
+    assert relative_error(result, oracle.conv2d(*layer)) < 2e-6
+    threads(5)
+    np.testing.assert_array_equal(stook.conv2d(*layer), result)
+
+
+def test_auto_stays_within_its_error_as_cancellation_grows(layer):
+    x, w = layer
+    w -= w.mean((0, 1))  # edge detectors, blind to the offset
+    for offset in (1, 2, 4, 8, 16):
+        assert relative_error(stook.conv2d(x + offset, w), oracle.conv2d(x + offset, w)) < 1e-5
+    np.testing.assert_array_equal(
+        stook.conv2d(x + 1000, w), stook.conv2d(x + 1000, w, algorithm="direct")
+    )
+
+
+@pytest.mark.parametrize("algorithm", ["auto", "winograd"])
+@pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan, 3e38])
+@pytest.mark.parametrize("operand", [0, 1])
+def test_infinities_and_nan_give_what_direct_gives(layer, algorithm, value, operand):
+    layer[operand][0, -1, -1, 5] = value
+    direct = stook.conv2d(*layer, algorithm="direct")
+    assert np.isfinite(direct).mean() > 0.9
+    np.testing.assert_array_equal(stook.conv2d(*layer, algorithm=algorithm), direct)
+
+
+@pytest.mark.parametrize("shape", [(1, 64, 64, 3), (1, 4, 4, 256)])
+def test_auto_stays_direct_where_transforms_would_cost_more(shape):
+    x, w = np.empty(shape, np.float32), np.empty((3, 3, shape[3], 256), np.float32)
+    assert "Winograd" not in str(stook.plan(stook.conv2d, x, w))
+
+
+@pytest.mark.parametrize("isa", ["neon", "avx512"])
+def test_every_kernel_compiles_for_other_processors(layer, isa):
+    (x, w), target = layer, PORTABLE[isa]
+    transposed = w.transpose(3, 0, 1, 2).copy().transpose(1, 2, 3, 0)
+    (call,) = stook.plan(stook.conv2d, x, transposed, padding=1, algorithm="winograd")._calls
+    kernels = {step.kernel for step in all_steps(call.program(target))}
+    assert {"transform_filters", "pack_panels", "contract"} < {kernel.name for kernel in kernels}
+    for kernel in kernels:
+        text = compiler.assembly(kernel.trace(target), target)
+        assert "\tcall" not in text
+        assert "\tbl\t" not in text
+
+
+@pytest.mark.parametrize(
+    ("w", "options", "error", "message"),
+    [
+        ((3, 3, 5, 8), {}, ValueError, r"\(1, 6, 6, 4\) and w has shape \(3, 3, 5, 8\)"),
+        ((3, 4, 8), {}, ValueError, r"\(3, 4, 8\), but NHWC takes"),
+        ((7, 3, 4, 8), {}, ValueError, "must fit inside"),
+        ((0, 3, 4, 8), {}, ValueError, "must have a tap"),
+        ((3, 3, 2, 7), {"groups": 2}, ValueError, "groups is 2"),
+        ((3, 3, 4, 8), {"groups": 0}, ValueError, "groups is 0"),
+        ((3, 3, 4, 8), {"bias": np.ones(3)}, ValueError, r"\(3,\).*needs \(8,\)"),
+        ((3, 3, 4, 8), {"stride": 0}, ValueError, "stride is 0"),
+        ((3, 3, 4, 8), {"stride": 1.0}, TypeError, "stride must be an integer"),
+        ((3, 3, 4, 8), {"stride": (1, 1, 1)}, ValueError, "or a pair"),
+        ((3, 3, 4, 8), {"dilation": 2**40}, ValueError, "dilation is"),
+        ((3, 3, 4, 8), {"padding": -1}, ValueError, "padding is -1"),
+        ((3, 3, 4, 8), {"padding": "full"}, ValueError, "'same', 'valid'"),
+        ((3, 3, 4, 8), {"padding": 10**6}, MemoryError, "bytes"),
+        ((3, 3, 4, 8), {"layout": "HWNC"}, ValueError, "'NHWC', 'NCHW'"),
+        ((3, 3, 4, 8), {"algorithm": "fft"}, ValueError, "'fft'"),
+        ((3, 3, 4, 8), {"algorithm": "winograd", "stride": 2}, ValueError, "Winograd needs"),
+        (
+            (3, 3, 4, 8),
+            {"algorithm": "winograd", "schedule": stook.Schedule()},
+            ValueError,
+            "implies",
+        ),
+    ],
+)
+def test_mistakes(w, options, error, message):
+    with pytest.raises(error, match=f"conv2d: .*{message}"):
+        stook.conv2d(np.ones((1, 6, 6, 4)), np.ones(w), **options)

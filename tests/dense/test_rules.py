@@ -1,0 +1,124 @@
+"""Tensors: gradients, forward mode, vmap and compilation, against PyTorch's own operators."""
+
+import functools
+
+import pytest
+import torch
+from torch.func import grad, jvp, vmap
+from torch.nn import functional
+from torch.testing import assert_close
+
+import stook
+from tests.dense import oracle
+
+
+def tensors(rng, *shapes):
+    return [torch.from_numpy(oracle.normal(rng, *shape, dtype=float)) for shape in shapes]
+
+
+def finish(activation, x):
+    return x if activation is None else getattr(functional, activation)(x)
+
+
+def torch_conv(x, w, bias=None, *, padding, layout, activation=None, **options):
+    if layout == "NHWC":
+        x, w = x.permute(0, 3, 1, 2), w.permute(3, 2, 0, 1)
+    y = torch.conv2d(functional.pad(x, (*padding[1], *padding[0])), w, bias, **options)
+    return finish(activation, y.permute(0, 2, 3, 1) if layout == "NHWC" else y)
+
+
+def assert_same_derivatives(rng, ours, theirs, operands, forward=True):
+    leaves = [operand.clone().requires_grad_() for operand in operands]
+    results = ours(*leaves), theirs(*leaves)
+    assert_close(*results)
+    (weights,) = tensors(rng, results[0].shape)
+    assert_close(*[torch.autograd.grad(y, leaves, weights.to(y.dtype)) for y in results])
+    if forward:
+        tangents = tuple(operand.flip(-1) for operand in operands)
+        assert_close(*[jvp(f, tuple(operands), tangents)[1] for f in (ours, theirs)])
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "bias", "activation"),
+    [
+        *[((5, 3), (3, 4), (4,), each) for each in oracle.ACTIVATIONS],
+        ((2, 1, 5, 3), (3, 3, 4), (5, 1), None),
+        ((2, 5, 3), (3,), (5,), None),
+        ((3,), (2, 3, 4), (1,), None),
+        ((3,), (3,), (), None),
+    ],
+)
+def test_matmul(rng, a, b, bias, activation):
+    def ours(a, b, bias):
+        return stook.matmul(a, b, bias=bias, activation=activation)
+
+    def theirs(a, b, bias):
+        return finish(activation, a @ b + bias)
+
+    operands = tensors(rng, a, b, bias)
+    assert_same_derivatives(rng, ours, theirs, operands, forward=bool(bias))
+    for axes in [(0, None, None), (None, 0, 0), (None, None, 0)] * (activation is None):
+        pairs = zip(operands, axes, strict=True)
+        batch = [each if axis is None else torch.stack([each, -2 * each]) for each, axis in pairs]
+        assert_close(vmap(ours, axes)(*batch), vmap(theirs, axes)(*batch))
+
+
+def test_complex_and_mixed_dtypes(rng):
+    a, b, c = tensors(rng, (5, 3), (3, 4), (3, 4))
+    operands = [a.float(), torch.complex(b, c)]
+    assert_same_derivatives(rng, stook.matmul, lambda a, b: a.to(b.dtype) @ b, operands)
+
+
+def test_random_convolutions(rng):
+    for _ in range(5):
+        *arrays, options = oracle.random_conv(rng, (1, 4, 16), (4, 9), float)
+        operands = [torch.from_numpy(array) for array in arrays if array is not None]
+        ours, theirs = (functools.partial(f, **options) for f in (stook.conv2d, torch_conv))
+        assert_same_derivatives(rng, ours, theirs, operands, forward=False)
+
+
+@pytest.mark.parametrize(("groups", "algorithm"), [(4, "direct"), (1, "winograd")])
+def test_depthwise_and_winograd_gradients(rng, groups, algorithm):
+    options = {
+        "padding": ((1, 3), (0, 1)),
+        "layout": "NHWC",
+        "groups": groups,
+        "activation": "silu",
+    }
+    ours = functools.partial(stook.conv2d, algorithm=algorithm, **options)
+    operands = tensors(rng, (2, 5, 6, 4), (3, 3, 4 // groups, 4), (4,))
+    assert_same_derivatives(rng, ours, functools.partial(torch_conv, **options), operands)
+
+
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
+def test_per_sample_gradients_ensembles_and_second_derivatives(rng, layout):
+    options = {"padding": ((1, 1), (1, 1)), "layout": layout, "stride": 2, "activation": "tanh"}
+    x, w, bias = tensors(rng, (3, 1, 2, 2, 2), (3, 2, 2, 2, 2), (3, 2))
+
+    def everything(conv):
+        gradients = grad(lambda *operands: conv(*operands, **options).square().sum(), (0, 1, 2))
+        penalty = grad(lambda x, w: sum(g.square().sum() for g in gradients(x, w, bias[0])), (0, 1))
+        per_sample = vmap(gradients, (0, None, None))(x, w[0], bias[0])
+        return per_sample, vmap(gradients, (None, 0, 0))(x[0], w, bias), penalty(x[0], w[0])
+
+    assert_close(everything(stook.conv2d), everything(torch_conv))
+
+
+def test_no_gradient_reaches_packed_weights(rng):
+    x, w = (each.requires_grad_() for each in tensors(rng, (5, 3), (3, 4)))
+    stook.matmul(x, stook.pack(stook.matmul, x, w)).sum().backward()
+    assert w.grad is None
+    assert_close(x.grad, w.sum(1).expand(5, 3))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiled_whole(rng, dynamic):
+    x, w, head = tensors(rng, (3, 5, 5, 4), (2, 2, 4, 4), (4, 4))
+    packed, schedule = stook.pack(stook.matmul, x, head), stook.Schedule().vectorize("c", 4)
+
+    def network(x, w):
+        y = stook.conv2d(x, w, padding=(1, 0), activation="relu", schedule=schedule)
+        return stook.matmul(stook.matmul(y, head), packed, bias=head[0], activation="gelu")
+
+    compiled = torch.compile(network, fullgraph=True, backend="aot_eager", dynamic=dynamic)
+    assert_same_derivatives(rng, compiled, network, [x, w], forward=False)
