@@ -4,7 +4,11 @@ import numpy as np
 import pytest
 
 import stook
+from stook.core.dispatch import invoke
+from stook.core.operation import Spelling
+from stook.dense.convolution import Convolve
 from stook.dense.gpu import LARGE_TILE
+from stook.dense.rehearsal import rehearse
 from tests.arrays import small_numbers
 from tests.dense import oracle
 from tests.dense.oracle import assert_close, normal
@@ -60,11 +64,21 @@ def test_a_grouped_strided_convolution_with_packed_weights(device, rng):
     x, w, bias = normal(rng, 2, 6, 9, 8), normal(rng, 10, 3, 3, 2), normal(rng, 10)
     options = {"stride": (2, 1), "dilation": (1, 2), "groups": 2, "layout": "NCHW"}
     options |= {"padding": ((1, 0), (0, 2)), "activation": "gelu"}
-    x_there, w_there, bias_there = on(device, x, w, bias)
+    x_there, w_there, bias_there = on(device, x, w.copy(), bias)
     packed = stook.pack(stook.conv2d, x_there, w_there, **options)
     w_there *= 0
     result = stook.conv2d(x_there, packed, bias_there, **options)
     assert_close(read(result, device), oracle.conv2d(x, w, bias, **options))
+
+
+def test_the_two_gradients_are_the_convolution_transposed(device, rng):
+    x, w, options = normal(rng, 2, 6, 7, 5), normal(rng, 3, 2, 5, 4), {"stride": 2, "padding": 1}
+    how = rehearse("test", stook.conv2d, x, w, **options).convolving
+    y = oracle.conv2d(x, w, stride=(2, 2), padding=((1, 1), (1, 1)))
+    gradient, spelling = normal(rng, *y.shape), Spelling("conv2d", Convolve())
+    for role, value, other in (("x", x, w), ("w", w, x)):
+        found = invoke(spelling, (how.plain(role),), tuple(on(device, other, gradient)))
+        assert np.vdot(read(found, device), value) == pytest.approx(np.vdot(y, gradient), abs=1e-3)
 
 
 @pytest.mark.parametrize("dtype", ["int16", "float16", "complex128"])

@@ -99,6 +99,7 @@ def test_empty_arrays(a, b):
     np.testing.assert_array_equal(stook.matmul(a, b, bias=1.0), a @ b + 1, strict=True)
 
 
+@pytest.mark.filterwarnings("ignore:invalid value encountered in matmul")
 def test_infinities_stay_in_their_row_and_column(rng):
     a, b = np.abs(normal(rng, 7, 37)), np.abs(normal(rng, 37, 19))
     a[6, 36], b[36, 18] = np.inf, np.nan
@@ -170,7 +171,7 @@ def test_mistakes(a, b, options, error, message):
     ],
 )
 def test_the_default_tile_fills_the_registers_without_spilling(isa, multiply):
-    a, target = np.empty((600, 600), np.float32), PORTABLE[isa]
+    a, target = np.empty((960, 960), np.float32), PORTABLE[isa]
     (call,) = stook.plan(stook.matmul, a, a)._calls
     step = call.program(target)[-1]
     assert not any("warning" in line for line in step.details.lines())

@@ -53,6 +53,7 @@ def test_other_options_than_it_was_packed_for_give_the_right_result(rng):
         for options in ({"layout": "NCHW"}, {"stride": (2, 2)}):
             assert_close(stook.conv2d(x, packed, **options), oracle.conv2d(x, w, **options))
         assert_close(stook.conv2d(x.astype(float), packed), oracle.conv2d(x, w), np.float64)
+        assert_close(stook.conv2d(x * 1j, packed), oracle.conv2d(x * 1j, w), np.complex64)
         assert_close(stook.matmul(x, packed), oracle.matmul(x, w))
 
 

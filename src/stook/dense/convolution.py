@@ -82,7 +82,9 @@ class Convolve(Fused[Convolving]):
                 for phase in input_gradient(work, job):
                     _plan(work, phase, how, None)
             else:
-                prepacked = Prepacked.find(how.fusion.form, site.operands[-1], purpose(how), out)
+                prepacked = Prepacked.find(
+                    how.fusion.form, site.operands[-1], purpose(how), site.result.dtype
+                )
                 _plan(work, job._replace(activation=how.fusion.activation), how, prepacked)
 
         return plan_product(

@@ -46,6 +46,8 @@ def work_of(products: int, lanes: int) -> int:
 
 def _vector_registers(accumulators: int, loads: tuple[int, int], target: Target) -> int:
     """The sums, the operand that waits, the one that passes, and without FMA the product."""
+    if target.isa == "neon":  # an FMA takes its scalar from a register, so all are loaded early
+        return accumulators + sum(loads)
     is_memory_operand = target.is_x86 and max(loads) >= accumulators
     return accumulators + min(loads) + (not is_memory_operand) + (target.isa == "baseline")
 

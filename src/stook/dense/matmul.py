@@ -106,7 +106,7 @@ class Matmul(Fused[Fusion]):
         a, b, *rest = site.operands
 
         def product(work: Workspace, a: View, b: View, bias: View | None, out: View) -> None:
-            prepacked = Prepacked.find(how.form, site.operands[-1], self.name, out)
+            prepacked = Prepacked.find(how.form, site.operands[-1], self.name, site.result.dtype)
             plan_contraction(work, contraction_of(a, b, bias, out, how), how.directives, prepacked)
 
         return plan_product(self.name, site, a, b, rest[0] if how.has_bias else None, product)

@@ -73,7 +73,7 @@ def arrange(
     reductions = [axis.name for axis in contraction.reductions]
     outline = Outline(name, [axis.name for axis in axes], directives, reductions)
     width = outline.width or target.lanes(contraction.type)
-    unrolled, levels, tile = _unrolled(outline), {}, []
+    unrolled, levels, tile = _unrolled(outline), dict[str, Level](), []
     for number, axis in enumerate(axes):
         side, own = _cut(outline, number, axis, unrolled, width)
         levels |= {level.name: level for level in own}

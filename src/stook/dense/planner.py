@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stook.core.operation import View
+from stook.core.operation import DType, View
 from stook.dense import choosing, gpu
 from stook.dense.contraction import A, B, Contraction, loop, reduction, size_of
 from stook.dense.lowering import lower
@@ -15,7 +15,7 @@ from stook.dense.nest import Nest, Side, arrange
 from stook.dense.packing import Panels, in_panels, plan_packing
 from stook.dense.schedule import Directive
 from stook.dense.tile import STAGED_BYTES
-from stook.dense.workspace import Workspace
+from stook.dense.workspace import Workspace, working_dtype
 from stook.ir import Buffer, Target
 
 # A transposed `a` has a cache line for each term, and is packed if this many columns will use it.
@@ -43,12 +43,12 @@ class Prepacked(NamedTuple):
     array: View
 
     @staticmethod
-    def find(text: str | None, array: View, purpose: str, like: View) -> Prepacked | None:
+    def find(text: str | None, array: View, purpose: str, dtype: DType) -> Prepacked | None:
         """None if they are of no use to this call, which then reads the plain snapshot."""
-        if text is None or array.dtype != like.dtype or not array.is_dense:
+        if text is None or dtype.kind == "c" or array.dtype != working_dtype(dtype):
             return None
         form = Form(*json.loads(text))
-        return Prepacked(form, array) if form.purpose == purpose else None
+        return Prepacked(form, array) if form.purpose == purpose and array.is_dense else None
 
     @property
     def panels(self) -> Panels:

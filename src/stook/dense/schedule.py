@@ -245,7 +245,8 @@ class Outline:
 
     def _check_unmarked(self, wish: str, loop: str, allowed: Sequence[str | None] = ()) -> None:
         self._check_known(loop)
-        marks = {"vectorised": [self.vector], "unrolled": self.unrolled, "parallel": self.threaded}
+        vectors = [self.vector] if self.vector else []
+        marks = {"vectorised": vectors, "unrolled": self.unrolled, "parallel": self.threaded}
         for mark, loops in marks.items():
             if loop in loops and loop not in allowed:
                 raise ValueError(f"{self.name}: {loop!r} is {mark}, so it cannot also be {wish}")

@@ -88,7 +88,7 @@ class _Cursor(NamedTuple):
     starts: list[Value]
     lines: tuple[dict[Cell, Pointer], ...]
     margins: dict[Cell, Value] | None
-    count: Value | None = None  # of the lanes that are terms, in a sum's last vector
+    lanes: Value | None = None  # those that are terms, in a sum's last vector
 
 
 class Tile:
@@ -105,7 +105,7 @@ class Tile:
         """Copy what the tiles of these columns will read of `b`, in the order that they read it."""
         assert self.panel is not None
         row, used = self.cells[: self.edges[-1].slots], self.k.var(0)
-        lines = ({}, {row[0]: self._address(place, row[0], B)})
+        lines = (dict[Cell, Pointer](), {row[0]: self._address(place, row[0], B)})
         for cursor in self._terms(self.job.summed, _Cursor(place.starts, lines, None)):
             for cell in row:
                 self.panel.at(used).store(self._operand(place, cursor, cell, B))
@@ -170,7 +170,8 @@ class Tile:
         if self.vector is None:
             return line
         slots = place.offsets[self.vector.axis]
-        return line + (slots[cell[-1]][stream] - slots[0][stream])
+        distance: Value = slots[cell[-1]][stream] - slots[0][stream]
+        return line + distance
 
     def _load(self, address: Pointer, stream: int, count: Value | None = None) -> Value:
         """A vector, or a scalar to broadcast. Lanes from `count` on are zero."""
@@ -223,7 +224,7 @@ class Tile:
         ahead = self.job.code.prefetch if stream == B else 0
         if ahead and key[-1] * self.lanes * self.type.bytes % CACHE_LINE == 0:
             (address + ahead).prefetch()
-        return self._load(address, stream, cursor.count)
+        return self._load(address, stream, cursor.lanes)
 
     def _terms(
         self, walks: Sequence[Walk], cursor: _Cursor, place: Place | None = None

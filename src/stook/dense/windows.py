@@ -163,7 +163,7 @@ class _Run(NamedTuple):
 
     target: int
     source: int
-    count: int
+    length: int
     step: int
 
 
@@ -176,7 +176,7 @@ def _padded(work: Workspace, job: Convolution, order: tuple[int, ...]) -> Convol
     copy = work.array((x.shape[0], down.size, across.size, x.shape[3]), x.dtype, order)
     if len(rows) == len(columns) == 1:
         for dimension, run in ((1, rows[0]), (2, columns[0])):
-            end = run.target + run.count
+            end = run.target + run.length
             work.clear(sliced(copy, dimension, 0, run.target))
             work.clear(sliced(copy, dimension, end, copy.shape[dimension] - end))
     else:
@@ -184,8 +184,8 @@ def _padded(work: Workspace, job: Convolution, order: tuple[int, ...]) -> Convol
     for runs in itertools.product(rows, columns):
         source, target = x, copy
         for dimension, run in enumerate(runs, 1):
-            source = sliced(source, dimension, run.source, run.count, run.step)
-            target = sliced(target, dimension, run.target, run.count)
+            source = sliced(source, dimension, run.source, run.length, run.step)
+            target = sliced(target, dimension, run.target, run.length)
         work.assign(target, source)
     return job._replace(x=copy, windows=(down, across))
 

@@ -207,7 +207,7 @@ def transform_filters(
         energies.address.of(code.type)[index] = k.fold(Value.__add__, squares.get())
 
 
-def _load(code: Code, address: Pointer, stride: Value) -> Value:
+def _load(code: Code, address: Pointer, stride: Size) -> Value:
     if code.is_contiguous:
         return address.of(code.type).load(code.lanes)
     return address.of(code.type).gather([lane * stride for lane in range(code.lanes)])
