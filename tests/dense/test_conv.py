@@ -74,6 +74,23 @@ def test_other_dtypes(rng, dtype):
     np.testing.assert_array_equal(stook.conv2d(x, w, bias, padding=1), expected, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("taps", "filters", "sign"),
+    [(1, 21, "vectorised yxi"), (3, 70, "transpose_blocks"), (3, 2, "vectors of")],
+)
+def test_planar_images_and_few_filters(rng, taps, filters, sign):
+    x, w, bias = (
+        normal(rng, 2, 67, 9, 11),
+        normal(rng, filters, 67, taps, taps),
+        normal(rng, filters),
+    )
+    options = {"padding": ((taps // 2,) * 2,) * 2, "layout": "NCHW"}
+    expected = oracle.conv2d(x, w, bias, **options)
+    options |= {"algorithm": "direct", "out": guarded(np.empty(expected.shape, np.float32))}
+    assert sign in str(stook.plan(stook.conv2d, x, w, bias, **options))
+    assert_close(stook.conv2d(guarded(x), guarded(w), bias, **options), expected)
+
+
 def test_channels_last_in_memory_stays_so(rng):
     x, w = normal(rng, 2, 5, 5, 16).transpose(0, 3, 1, 2), normal(rng, 16, 16, 1, 1)
     assert stook.conv2d(x, w, layout="NCHW").transpose(0, 2, 3, 1).flags.c_contiguous
@@ -120,6 +137,13 @@ def test_auto_stays_within_its_error_as_cancellation_grows(layer):
     np.testing.assert_array_equal(
         stook.conv2d(x + 1000, w), stook.conv2d(x + 1000, w, algorithm="direct")
     )
+
+
+def test_auto_stays_within_its_error_where_the_transforms_magnify_most(rng, tune):
+    tune(winograd, OUTPUTS=(4,), _STEPS_COST=-(10**9))
+    x, w = np.zeros((1, 16, 16, 1024), np.float32), np.zeros((3, 3, 1024, 16), np.float32)
+    x[:, 2::4, 2::4], w[0, 0] = normal(rng, 4, 4, 1024), normal(rng, 1024, 16)
+    assert 1e-6 < relative_error(stook.conv2d(x, w), oracle.conv2d(x, w)) < 1e-5
 
 
 @pytest.mark.parametrize("algorithm", ["auto", "winograd"])

@@ -178,6 +178,6 @@ def test_the_default_tile_fills_the_registers_without_spilling(isa, multiply):
     assert step.details.registers >= (28 if isa in ("avx512", "neon") else 14)
     blocks = re.split(r"\n\.LBB", compiler.assembly(step.kernel.trace(target), target))
     hottest = max(blocks, key=lambda block: len(re.findall(multiply, block)))
-    assert len(re.findall(multiply, hottest)) == choosing.UNROLL * step.details.nest.accumulators
+    assert len(re.findall(multiply, hottest)) >= 2 * step.details.nest.accumulators
     if isa != "baseline":
         assert not re.search(r"mm\d+, -?\d*\(%rsp\)|st[rp]\tq.*\[sp", hottest)

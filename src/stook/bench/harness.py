@@ -90,7 +90,8 @@ def race(
         for number in range(rounds):
             for name in names if number % 2 else reversed(names):
                 turns[name].append(_turn(runs[name]))
-                time.sleep(rests.get(name, 0))
+                if name in rests:
+                    time.sleep(rests[name])
     finally:
         gc.enable()
     return {name: statistics.median(turns[name]) for name in names} | far_behind

@@ -30,7 +30,8 @@ RESIDENT_BYTES = 32 << 10
 # rows, or any with a small `b`, all get one tile, so that a changing batch does not compile.
 FEW_ROWS = 8
 SMALL_BYTES = 64 << 10
-UNROLL = 4
+# The innermost loop is unrolled to hide its own upkeep. Any longer, and LLVM spills as it reorders.
+MAX_UNROLL, UNROLLED_FMAS = 4, 48
 _TASKS_PER_THREAD = 4
 _INNER_DEPTH = 4  # blocks: each visit to such a tile ends by adding up every vector's lanes
 
@@ -63,7 +64,7 @@ def choices(contraction: Contraction, target: Target, will_be_packed: bool = Fal
 def _form(contraction: Contraction, target: Target, will_be_packed: bool) -> str:
     if contraction.is_depthwise:
         return "depthwise"
-    if will_be_packed or contraction.margins is not None:
+    if will_be_packed:
         return "outer"
     rows, columns, last = contraction.rows, contraction.columns, contraction.axes[-1]
     size, lanes = contraction.dtype.itemsize, target.lanes(contraction.type)
@@ -116,6 +117,7 @@ def blocked(
         else DEPTH_BYTES // size * (_INNER_DEPTH if form == "inner" else 1)
     )
     most = PANEL_BYTES // (width * size) if is_staged else most
+    most = min(most, contraction.longest_chain or most)
     directives, outside, inside, depth = _cut_sum(contraction, choice, int(most * depth_scale))
 
     block_columns = max(BLOCK_BYTES // (depth * size * width), 1)
@@ -144,7 +146,7 @@ def _cut_sum(
     reductions, depth = contraction.reductions, 1
     if choice.form == "depthwise" and contraction.depth <= most:
         names = [axis.name for axis in reductions]
-        short = [axis.name for axis in reductions if 1 < axis.extent <= UNROLL]
+        short = [axis.name for axis in reductions if 1 < axis.extent <= MAX_UNROLL]
         return [("unroll", *short)] if short else [], [], names, max(contraction.depth, 1)
     cut = len(reductions) - 1
     while cut > 0 and depth * reductions[cut].extent <= most:
@@ -155,7 +157,9 @@ def _cut_sum(
     outside = [*(axis.name for axis in reductions[:cut]), f"{name}_block"]
     inside = [axis.name for axis in reductions[cut:]]
     if choice.form != "depthwise":
-        last, factor = inside[-1], choice.shape.lanes if choice.form == "inner" else UNROLL
+        m, n, lanes = choice.shape
+        unroll = MAX_UNROLL if m * n * MAX_UNROLL <= UNROLLED_FMAS else MAX_UNROLL // 2
+        last, factor = inside[-1], lanes if choice.form == "inner" else unroll
         directives.append(("split", last, last, f"{last}i", factor))
         directives += [("unroll", f"{last}i")] * (choice.form != "inner")
         inside.append(f"{last}i")

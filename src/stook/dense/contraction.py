@@ -68,6 +68,7 @@ class Contraction(NamedTuple):
     activation: str | None = None
     margins: int | None = None  # at the first position, if `a` is read as if padded with zeros
     packed: tuple[bool, bool] = (False, False)  # whether a, and b, lie in panels as wide as a tile
+    longest_chain: int | None = None  # of additions, where rounding matters more than usual
 
     @property
     def type(self) -> Type:

@@ -208,12 +208,27 @@ def matmul(
     `bias` broadcasts to the result. `activation` is "relu", "elu", "gelu", "silu" or "tanh".
     `b` may come from `stook.pack`.
     """
-    is_plain = bias is None and activation is None and schedule is None and out is None
-    if is_plain and type(a) is ndarray and (result := shortcut(MATMUL, _PLAIN, a, b)) is not None:
-        return result
+    if type(a) is ndarray and schedule is None:
+        if bias is None and activation is None and out is None:
+            result = shortcut(MATMUL, _PLAIN, a, b)
+        else:
+            result = _on_ndarrays(a, b, bias, activation, out)
+        if result is not None:
+            return result
     operands, form = operands_of(a, b, bias)
     text = None if schedule is None else text_of("matmul", schedule)
     return _matmul(*operands, options=(activation, text, form), out=out)
+
+
+def _on_ndarrays(a: Array, b: Array, bias: Any, activation: Any, out: Any) -> Array | None:
+    """Straight to the plan: for a small layer the steps in between cost as much as the product."""
+    if type(b) is not ndarray:
+        return None
+    operands = (a, b) if bias is None else (a, b, bias)
+    return invoke(MATMUL, (activation, None, None, NUMPY), operands, out)
+
+
+_on_ndarrays._torchdynamo_inline = lambda *arguments: None  # type: ignore[attr-defined]
 
 
 @public

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from stook.core.operation import CACHE_LINE
 from stook.dense.contraction import Axis, Contraction
+from stook.dense.transposing import transposed
 from stook.ir import Address, Buffer, Builder, Pointer, Size, Step, Type, Value
 from stook.primitives.groups import Space
 from stook.primitives.loops import Loop, ceil_div, merge, task_work
@@ -160,19 +161,5 @@ def _transpose_run(
         for position in k.range(start, stop, lanes):
             term = k.min(position, copy.terms.extent - lanes)
             square = [(source.at(term) + lane * stride).load(lanes) for lane in range(lanes)]
-            for row, value in enumerate(_transposed(k, square)):
+            for row, value in enumerate(transposed(k, square)):
                 panel.at(((term + row) * code.slots + slot) * lanes).store(value)
-
-
-def _transposed(k: Builder, rows: list[Value]) -> list[Value]:
-    """Swaps the off-diagonal blocks of each size in turn."""
-    lanes, block = len(rows), 1
-    while block < lanes:
-        low = [lane + lanes - block if lane & block else lane for lane in range(lanes)]
-        high = [lane + block for lane in low]
-        rows = [
-            k.blend(rows[row & ~block], rows[row | block], high if row & block else low)
-            for row in range(lanes)
-        ]
-        block *= 2
-    return rows

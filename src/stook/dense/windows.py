@@ -84,14 +84,48 @@ def plan_direct(
 ) -> None:
     out = job.out
     if job.x.size and out.size and not work.target.is_gpu and directives is None:
+        if (planar := _planar(job)) is not None:
+            plan_contraction(work, planar)
+            return
         job = with_channels_last(work, job)
-        if job.is_depthwise and job.w.strides[0] != job.w.dtype.itemsize:
-            job = job._replace(w=work.copy(job.w, order=(1, 2, 0, 3, 4)))
+        job = job if prepacked else _with_weights_for_vectors(work, job)
     if out.size and not _can_check_margins(work, job, directives):
         job = _padded(work, job, job.x.order)
     plan_contraction(work, contraction_of(job, directives), directives, prepacked)
     if job.out is not out:
         work.assign(out, job.out)
+
+
+def _planar(job: Convolution) -> Contraction | None:
+    """A 1x1 convolution of whole planes is weights times planes, with no change of layout."""
+    x, w, bias, out, windows, activation = job
+    is_pointwise = all(each == Window(each.size, each.size, 1, 1, 1, 0) for each in windows)
+    pixels = merge(loop(x.shape[d], b=x.strides[d], out=out.strides[d]) for d in (1, 2))
+    size, bc = x.dtype.itemsize, bias.strides[0] if bias else 0
+    if (
+        not is_pointwise
+        or w.shape[0] > 1
+        or [each.strides[1:3] for each in pixels] != [(size, size)]
+    ):
+        return None
+    axes = (
+        axis("n", loop(x.shape[0], b=x.strides[0], out=out.strides[0])),
+        axis("c", loop(w.shape[4], a=w.strides[4], out=out.strides[3], bias=bc)),
+        axis("yx", *pixels),
+        reduction("rc", loop(w.shape[3], a=w.strides[3], b=x.strides[3])),
+    )
+    buffers = (w.buffer, x.buffer, out.buffer, bias.buffer if bias else None)
+    return Contraction(axes, buffers, out.dtype, activation)
+
+
+def _with_weights_for_vectors(work: Workspace, job: Convolution) -> Convolution:
+    """Where vectors will not run along the filters, and so packing would not help."""
+    w, lanes = job.w, work.target.vector_bytes // job.w.dtype.itemsize
+    if job.is_depthwise and w.strides[0] != w.dtype.itemsize:
+        return job._replace(w=work.copy(w, order=(1, 2, 3, 4, 0)))
+    if 2 * w.shape[4] <= lanes <= w.shape[3] // 2 and w.strides[3] != w.dtype.itemsize:
+        return job._replace(w=work.copy(w, order=(0, 4, 1, 2, 3)))
+    return job
 
 
 def with_channels_last(work: Workspace, job: Convolution) -> Convolution:

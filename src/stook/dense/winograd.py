@@ -24,6 +24,7 @@ OUTPUTS = (2, 4)
 TOLERANCE = 1e-5  # on the relative L2 error, for "auto"
 # The error on data without cancellation, in units of the dtype's epsilon, with a margin.
 _ERRORS = {2: 7.0, 4: 32.0}
+_LONGEST_CHAIN = 128  # the error grows with its square root, so it is the same for any channels
 # The transformed tiles of one round should stay in the last cache,
 ROUND_BYTES = 4 << 20
 # but be enough to repay reading all the transformed filters.
@@ -87,7 +88,8 @@ def _products(
         axis("c", loop(filters, b=size, out=size)),
         reduction("rc", loop(channels, a=size, b=filters * size)),
     )
-    return Contraction(axes, (patches[0], Buffer(0), sums[0], None), job.out.dtype)
+    buffers = (patches[0], Buffer(0), sums[0], None)
+    return Contraction(axes, buffers, job.out.dtype, longest_chain=_LONGEST_CHAIN)
 
 
 class _Layout(NamedTuple):
