@@ -143,8 +143,8 @@ def _reference(settings: Settings, algorithm: str, wanted: Sequence[str]) -> Con
             )
             rivals["PyTorch, fused ReLU"] = lambda: _AsNHWC(fused(1, "relu", [], ""))
     if "Halide" in wanted and not peers.on_cuda and (halide := peers.load("halide")):
-        # Schedule (a) needs 25 vector registers. Halide's own app takes 3 by 4 where there are 16.
-        for vectors, pixels in ((4, 5), (3, 4), (2, 5)):
+        # Schedule (a) needs 25 vector registers. The other two fit in 16.
+        for vectors, pixels in ((4, 5), (3, 4), (2, 6)):
             name = f"Halide, {vectors} vectors by {pixels}"
             rivals[name] = _with_halide(halide, x, w, bias, vectors, pixels)
     operands = peers.ours(x, w, bias)
