@@ -78,7 +78,7 @@ def draw_schedules(path):
     figure = Figure(figsize=(8, 2.8), layout="constrained")
     axes = figure.subplots()
     axes.bar_label(axes.barh(list(shares), [100 * s for s in shares.values()]), fmt=" %.0f%%")
-    axes.axvline(100, color="black", linewidth=1)
+    axes.axvline(100, color="silver", linewidth=1, zorder=0)
     axes.margins(x=0.1)
     axes.invert_yaxis()
     axes.set(title="The reference layer", xlabel="% of the FMA peak, counting direct products")
