@@ -20,6 +20,8 @@ BLOCK_BYTES = 256 << 10
 BLOCK_ROWS = 192
 # A `b` that is read where it lies, from beyond the cache, is read so many rows abreast.
 STREAMED_DEPTH = 64
+# Under a single row of `a` only bandwidth counts: few rows, each read in runs as long as can be.
+SWEPT_DEPTH = 8
 # From this many rows on, a copy of `b` in panels repays itself. Each task makes its own, in its
 # first cache, unless the rows are so many that tasks would repeat each other's.
 STAGING_ROWS, PACKING_ROWS = 9, 257
@@ -108,22 +110,22 @@ def blocked(
         rows, columns = columns, rows
     width = n if form == "inner" else n * lanes
     is_staged = form == "outer" and source == "staged"
-    streams = form == "transposed" or (
-        form == "outer" and source == "in place" and is_streamed(contraction)
-    )
-    most = (
-        STREAMED_DEPTH
-        if streams
-        else DEPTH_BYTES // size * (_INNER_DEPTH if form == "inner" else 1)
-    )
-    most = PANEL_BYTES // (width * size) if is_staged else most
+    is_in_place = form == "outer" and source == "in place"
+    streams = form == "transposed" or (is_in_place and is_streamed(contraction))
+    sweeps = streams and rows.extent == 1
+    if streams:
+        most = SWEPT_DEPTH if sweeps else STREAMED_DEPTH
+    elif is_staged:
+        most = PANEL_BYTES // (width * size)
+    else:
+        most = DEPTH_BYTES // size * (_INNER_DEPTH if form == "inner" else 1)
     most = min(most, contraction.longest_chain or most)
     directives, outside, inside, depth = _cut_sum(contraction, choice, int(most * depth_scale))
 
     block_columns = max(BLOCK_BYTES // (depth * size * width), 1)
     block_rows = ceil_div(PACKING_ROWS if is_staged else BLOCK_ROWS, m)
     sides = (rows, m, block_rows), (columns, width, block_columns)
-    tiles = _block(contraction, sides, lanes, is_staged)
+    tiles = _block(contraction, sides, lanes, is_staged, 1 if sweeps else _TASKS_PER_THREAD)
     r, c = rows.name, columns.name
     for name, edge, count in ((r, m, tiles[0]), (c, width, tiles[1])):
         directives.append(("split", name, f"{name}_tile", f"{name}i", edge))
@@ -167,14 +169,18 @@ def _cut_sum(
 
 
 def _block(
-    contraction: Contraction, sides: Sequence[tuple[Axis, int, int]], lanes: int, is_staged: bool
+    contraction: Contraction,
+    sides: Sequence[tuple[Axis, int, int]],
+    lanes: int,
+    is_staged: bool,
+    tasks_per_thread: int,
 ) -> list[int]:
     """The tiles in a task along each (axis, tile's edge, most tiles). No sum depends on them."""
     tiles = [ceil_div(axis.extent, edge) for axis, edge, _ in sides]
     blocks = [ceil_div(count, most) for count, (_, _, most) in zip(tiles, sides, strict=True)]
     affordable = work_of(size_of(contraction.axes), lanes) // (2 * MIN_TASK_WORK)
     threads, batches = get_num_threads(), size_of(contraction.batches)
-    wanted = min(affordable, _TASKS_PER_THREAD * threads if threads > 1 else 1)
+    wanted = min(affordable, tasks_per_thread * threads if threads > 1 else 1)
     while batches * blocks[0] * blocks[1] < wanted and blocks != tiles:
         lengths = [(tiles[i] > blocks[i]) * sides[i][0].extent / blocks[i] for i in range(2)]
         longer = int(lengths[1] > (0 if is_staged else lengths[0]))

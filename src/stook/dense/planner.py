@@ -87,7 +87,8 @@ def plan_contraction(
             panels = panels._replace(buffer=work.array((elements,), contraction.dtype).buffer)
             work.steps.append(plan_packing(contraction, stream, panels))
             contraction, _ = in_panels(contraction, stream, panels)
-    streams = not contraction.packed[B] and choosing.is_streamed(contraction)
+    is_in_place = not contraction.packed[B] and contraction.rows.extent > 1
+    streams = is_in_place and choosing.is_streamed(contraction)
     prefetch = PREFETCH_BYTES if streams and packable_side(contraction, nest, B) else 0
     work.steps.append(lower(contraction, nest, work.target, prefetch, is_staged))
 
