@@ -1,0 +1,181 @@
+"""`explain`: checks its arguments, cuts the rows into tasks, and runs them here or elsewhere."""
+
+from __future__ import annotations
+
+import collections
+import warnings
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from stook.core.arguments import as_int, check_choice
+from stook.shapley.coalitions import all_pairs
+from stook.shapley.explanation import Explanation, explanation_of
+from stook.shapley.games import BackgroundGame, Game, Model
+from stook.shapley.options import as_positive_real, as_seed, progress_bar
+from stook.shapley.players import as_players
+from stook.shapley.rows import Rows, with_background
+from stook.shapley.solving import Solution, Solver
+from stook.shapley.surrogate import Surrogate, SurrogateGame
+
+METHODS = ("auto", "exact", "kernel", "leverage")
+DEFAULT_BUDGET, DEFAULT_BUDGET_A_PLAYER = 2048, 8
+TOLERANCE_BUDGET = 1 << 16  # the default with a tolerance, which should be what stops the work
+MAX_EXACT_PLAYERS = 24
+MAX_SAMPLED_BUDGET, MAX_DESIGN_SIZE = 1 << 20, 1 << 27  # budget * players; 2 GB or so of matrices
+
+# Larger tasks spread Python's fixed costs; smaller ones feed more workers and need less memory.
+_TASKS, _TASK_WORTHS = 16, 1 << 15
+_TASKS_IN_FLIGHT = 1024
+_NAME = "explain"
+
+
+def explain(
+    model: Any,
+    x: Any,
+    background: Any = None,
+    *,
+    method: str = "auto",
+    budget: int | None = None,
+    tolerance: float | None = None,
+    groups: Any = None,
+    weights: Any = None,
+    seed: int | tuple[int, ...] | None = None,
+    batch_size: int | None = None,
+    executor: Any = None,
+    progress: bool | None = None,
+) -> Explanation:
+    """Each player's share of `model(x)`, less the model's mean over `background`.
+
+    >>> model = lambda x: x[:, 0] * x[:, 1] + x[:, 2]
+    >>> stook.shapley.explain(model, np.ones((1, 3)), np.zeros((1, 3))).values.round(9).tolist()
+    [[0.5, 0.5, 1.0]]
+
+    model       any callable from rows to (rows,) or (rows, outputs), or a fitted `Surrogate`
+    x           rows: an array, a tensor or a pandas frame, which is also what the model gets
+    background  the rows that hidden players take their values from, in proportion to `weights`
+    method      "exact", "kernel", "leverage" or "auto"; all are exact if the budget allows
+    budget      the most coalitions for one row, besides the empty and the full one
+    tolerance   stop at a row once none of its standard errors is above this
+    groups      lists of columns, a dict of them, or an array of labels: each group is one player
+    batch_size  the most rows in one call of the model
+    executor    a `concurrent.futures.Executor` or a Dask client to share the rows between
+    """
+    check_choice(_NAME, "method", method, METHODS)
+    tolerance = None if tolerance is None else as_positive_real(_NAME, "tolerance", tolerance)
+    if executor is not None and not hasattr(executor, "submit"):
+        raise TypeError(
+            f"{_NAME}: executor must be a concurrent.futures.Executor or a Dask client, "
+            f"not {executor!r}"
+        )
+    seeds = as_seed(_NAME, seed)
+    rows, game = _as_game(model, x, background, groups, weights, batch_size)
+    budget = _as_budget(budget, method, tolerance, game, rows)
+    solver = Solver(game, method, budget, None if method == "exact" else tolerance, seeds)
+
+    worths = (2 + min(budget, 2 * all_pairs(game.players.number))) * len(game.base)
+    size = max(1, min(-(-len(rows) // _TASKS), _TASK_WORTHS // worths))
+    tasks = (rows[start : start + size] for start in range(0, len(rows), size))
+    parts = [Solution.zeros(0, game)]
+    with progress_bar(progress, "explaining", len(rows)) as advance:
+        with closing(_run(solver, tasks, executor)) as results:
+            for part in results:
+                parts.append(part)
+                advance(len(part.values))
+    values, std_errors, evaluations = map(np.concatenate, zip(*parts, strict=True))
+
+    if tolerance is not None and (worst := std_errors.max(initial=0)) > tolerance:
+        warnings.warn(
+            f"{_NAME}: a budget of {budget} left a standard error of {worst:.3g}, "
+            f"above the tolerance {tolerance:g}",
+            stacklevel=2,
+        )
+    return explanation_of(rows, game, values, std_errors, evaluations)
+
+
+def _as_game(
+    model: Any, x: Any, background: Any, groups: Any, weights: Any, batch_size: int | None
+) -> tuple[Rows, Game]:
+    if isinstance(model, Surrogate):
+        for what, given in (("background", background), ("groups", groups), ("weights", weights)):
+            if given is not None:
+                raise ValueError(
+                    f"{_NAME}: a Surrogate takes no {what}; it hides its own players itself"
+                )
+        game = SurrogateGame(_NAME, model, batch_size)
+        return game.fitted.encoder.as_rows(_NAME, "x", x), game
+    if background is None:
+        raise ValueError(
+            f"{_NAME}: a model needs a background, the rows that hidden columns take their "
+            "values from; try a few dozen training rows"
+        )
+    rows, others = with_background(_NAME, x, background)
+    players = as_players(_NAME, groups, rows)
+    return rows, BackgroundGame(Model(_NAME, model, rows, batch_size), others, weights, players)
+
+
+def _as_budget(budget: Any, method: str, tolerance: float | None, game: Game, x: Rows) -> int:
+    players = game.players.number
+    everything = 2 * all_pairs(players)
+    if method == "exact":
+        active = int(game.matter(x).sum(axis=1).max(initial=1))
+        if active > MAX_EXACT_PLAYERS:
+            raise ValueError(
+                f'{_NAME}: method "exact" takes up to {MAX_EXACT_PLAYERS} players, not {active}; '
+                'use groups, or method "auto"'
+            )
+        needed = 2 * all_pairs(active)
+        if budget is not None and as_int(_NAME, "budget", budget) < needed:
+            raise ValueError(
+                f'{_NAME}: budget is {budget}, but method "exact" needs {needed} for '
+                f"{active} players"
+            )
+        return needed
+    least, most = min(2 * players, everything), min(MAX_SAMPLED_BUDGET, MAX_DESIGN_SIZE // players)
+    if least > most:
+        raise ValueError(
+            f"{_NAME}: {players} players are too many; use groups, such as superpixels"
+        )
+    if budget is None:
+        usual = DEFAULT_BUDGET if tolerance is None else TOLERANCE_BUDGET
+        return min(max(usual, DEFAULT_BUDGET_A_PLAYER * players), most)
+    count = as_int(_NAME, "budget", budget)
+    is_exact = count >= everything and players <= MAX_EXACT_PLAYERS and tolerance is None
+    if not (is_exact or least <= min(count, everything) <= most):
+        raise ValueError(
+            f"{_NAME}: budget is {count}, but must be from {least} to {most} for {players} players"
+        )
+    return count
+
+
+def _run(solver: Solver, tasks: Iterable[Rows], executor: Any) -> Generator[Solution]:
+    """The tasks are the same wherever they run, and so are the model's batches and the results."""
+    if executor is None:
+        yield from map(solver, tasks)
+        return
+    shared: Any = solver
+    options = {}
+    if hasattr(executor, "scatter"):  # Dask: the model travels to each worker once
+        options = {"pure": False}
+        shared = executor.submit(_identity, solver, **options)
+    pending: collections.deque[Any] = collections.deque()
+    try:
+        for task in tasks:
+            pending.append(executor.submit(_solve, shared, task, **options))
+            if len(pending) >= _TASKS_IN_FLIGHT:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        for future in pending:
+            future.cancel()
+
+
+def _identity(solver: Solver) -> Solver:
+    return solver
+
+
+def _solve(solver: Solver, x: Rows) -> Solution:
+    return solver(x)

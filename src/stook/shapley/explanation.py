@@ -1,0 +1,107 @@
+"""The result of explaining rows."""
+
+from __future__ import annotations
+
+import importlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from stook.core.operation import Array, NDArray
+from stook.shapley import plots
+from stook.shapley.games import Game
+from stook.shapley.rows import Rows, on_host
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Explanation:
+    """`values[row].sum(axis=0) + base_values[row]` is the prediction for that row.
+
+    values         (rows, players), or (rows, players, outputs)
+    base_values    (rows,), or (rows, outputs): the prediction with every player hidden
+    std_errors     like `values`; 0 where they are exact
+    feature_names  one for each player
+    evaluations    (rows,): the coalitions evaluated, besides the empty and the full one
+    """
+
+    values: Array
+    base_values: Array
+    std_errors: Array
+    feature_names: list[str]
+    evaluations: NDArray
+    _cells: NDArray = field(kw_only=True)  # (rows, columns): what was explained
+    _owners: NDArray = field(kw_only=True)
+
+    def __repr__(self) -> str:
+        axes = zip(self.values.shape, ("rows", "players", "outputs"), strict=False)
+        return f"Explanation({', '.join(f'{name}={size}' for size, name in axes)})"
+
+    def to_shap(self) -> Any:
+        """The same as a `shap.Explanation`, for shap's plots."""
+        shap = _optional("to_shap", "shap")
+        return shap.Explanation(
+            values=on_host(self.values),
+            base_values=on_host(self.base_values),
+            data=self._player_cells(),
+            feature_names=list(self.feature_names),
+            error_std=on_host(self.std_errors),
+        )
+
+    def plot(
+        self, row: int | None = None, output: int | None = None, *, top: int = 15, ax: Any = None
+    ) -> Any:
+        """Draws each player's mean importance, or one row's waterfall; for pictures, heat maps.
+
+        Without `output`, a row shows its largest one and the mean shows all. Past the `top`
+        players, the rest are drawn as one. Returns the Matplotlib figure, which is `ax`'s if given.
+        """
+        pyplot = _optional("plot", "matplotlib.pyplot")
+        values, std_errors = (np.atleast_3d(on_host(a)) for a in (self.values, self.std_errors))
+        bases = on_host(self.base_values).reshape(len(values), values.shape[2])
+        subject = plots.Subject(
+            values,
+            std_errors,
+            bases,
+            self.feature_names,
+            self._player_cells(),
+            self._cells,
+            self._owners,
+        )
+        return plots.draw(pyplot, subject, row, output, top, ax)
+
+    def _player_cells(self) -> NDArray | None:
+        """(rows, players): each player's own cell; NaN for a group of several."""
+        owners = self._owners.ravel()
+        _, first, counts = np.unique(owners, return_index=True, return_counts=True)
+        if (counts > 1).all():
+            return None
+        cells = self._cells[:, first]
+        if (counts > 1).any():
+            cells = np.where(counts > 1, np.nan, cells.astype(object))
+        if cells.dtype.hasobject and all(isinstance(cell, int | float) for cell in cells.flat):
+            return cells.astype(np.float64)
+        return cells
+
+
+def explanation_of(
+    x: Rows, game: Game, values: NDArray, std_errors: NDArray, evaluations: NDArray
+) -> Explanation:
+    """From host arrays that end with an axis of outputs, whatever the model returns."""
+    bases = np.tile(game.base, (len(x), 1))
+    values, bases, std_errors = (
+        x.as_result(array.reshape(*array.shape[:-1], *game.output_shape))
+        for array in (values, bases, std_errors)
+    )
+    names, owners = list(game.players.names), game.players.owners
+    return Explanation(
+        values, bases, std_errors, names, evaluations, _cells=x.cells.copy(), _owners=owners
+    )
+
+
+def _optional(name: str, module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise ImportError(f"{name}: this needs {package}; pip install {package}") from error

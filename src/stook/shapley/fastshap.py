@@ -1,0 +1,318 @@
+"""A network that learns to give a surrogate's Shapley values in one pass."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import stook
+from stook.core.operation import Array, NDArray
+from stook.random import Generator
+from stook.shapley import saving, training
+from stook.shapley.explaining import explain
+from stook.shapley.explanation import Explanation, explanation_of
+from stook.shapley.losses import scaled_difference, squared_difference
+from stook.shapley.modules import Module, check_module, device_for
+from stook.shapley.networks import Network, Perceptron, filled, generator_on
+from stook.shapley.options import Seed, as_positive, as_seed
+from stook.shapley.rows import Rows, on_host
+from stook.shapley.surrogate import Fitted, Surrogate, SurrogateGame, fitted_of
+from stook.shapley.training import Regimen, blocks
+
+_CHECKED_ROWS = 32  # more would steady `error`, and each costs about 64 rows of an epoch
+
+_centre = stook.fuse(lambda mask, share: mask - share)
+_target = stook.fuse(lambda worth, share, whole, base: worth - base - share * (whole - base))
+
+
+class _Trained(NamedTuple):
+    network: Network
+    surrogate: Fitted  # to notice if that is fitted again
+    std_errors: NDArray  # (players, outputs): the root mean square error on the checked rows
+
+
+class FastSHAP:
+    """Gives a row's Shapley values under `surrogate`, for the price of one pass of a network.
+
+    hidden   the widths of the built-in network's layers
+    network  a PyTorch module to train instead: `network(x)` returns (rows, players, outputs)
+
+    After `fit`, `error` says how far to trust it: the mean, over a few validation rows, of the
+    squared distance from `explain`'s values over their squared length.
+    """
+
+    __module__ = "stook.shapley"  # what pickles record
+
+    def __init__(
+        self,
+        surrogate: Surrogate,
+        hidden: tuple[int, ...] = (128, 128),
+        *,
+        network: Any = None,
+        seed: int | tuple[int, ...] | None = None,
+    ) -> None:
+        name = "FastSHAP"
+        if not isinstance(surrogate, Surrogate):
+            raise TypeError(
+                f"{name}: surrogate must be a Surrogate, not {type(surrogate).__name__}; "
+                "try Surrogate().fit(model, x_train)"
+            )
+        if network is not None:
+            check_module(name, "network", network)
+            device_for(name, surrogate.device, network)
+        self.surrogate, self.network = surrogate, network
+        self.hidden, self._seed = training.as_widths(name, hidden), as_seed(name, seed)
+        self.history: list[float] = []
+        self.error: float | None = None
+        self._trained: _Trained | None = None
+
+    def fit(
+        self,
+        x_train: Any,
+        x_val: Any = None,
+        *,
+        epochs: int = 200,
+        batch_size: int = 32,
+        samples: int = 32,
+        paired: bool = True,
+        learning_rate: float = 1e-3,
+        patience: int = 10,
+        progress: bool | None = None,
+    ) -> FastSHAP:
+        """Learns from `samples` Shapley masks a row, and returns this explainer.
+
+        With `paired`, half of those are the others' complements. The rest is as for
+        `Surrogate.fit`.
+        """
+        name = "FastSHAP.fit"
+        fitted = fitted_of(name, self.surrogate)
+        regimen = Regimen.checked(name, epochs, batch_size, learning_rate, patience, progress)
+        samples = as_positive(name, "samples", samples)
+        if paired and samples % 2:
+            raise ValueError(f"{name}: samples is {samples}, but must be even when paired")
+        if fitted.players.number < 2:
+            raise ValueError(f"{name}: there is 1 player, but there must be 2 or more")
+        rows = fitted.encoder.as_rows(name, "x_train", x_train)
+        parts = training.split(name, rows, x_val, fitted.encoder, self._seed)
+        network = self._new_network(fitted)
+        task = Attribution(fitted, network, parts, regimen.batch_size, samples, paired, self._seed)
+        history = training.train(name, task, regimen, self._seed)
+        # Stored before the check, so that a Ctrl-C there loses nothing.
+        unknown = np.full((fitted.players.number, fitted.outputs), math.nan)
+        self._trained, self.history, self.error = _Trained(network, fitted, unknown), history, None
+        self._check(self._trained, parts[1])
+        return self
+
+    def _sizes(self, fitted: Fitted) -> tuple[int, ...]:
+        return fitted.features, *self.hidden, fitted.outputs * fitted.players.number
+
+    def _new_network(self, fitted: Fitted) -> Network:
+        if self.network is None:
+            seed = (*self._seed, training.WEIGHTS)
+            return Perceptron(self._sizes(fitted), "relu", fitted.device, seed)
+        players, outputs = fitted.players.number, fitted.outputs
+        results = [(players, outputs), *[(players,)] * (outputs == 1)]
+        shape = fitted.encoder.network_shape
+        return Module("FastSHAP", self.network, shape, results, fitted.device)
+
+    def _check(self, trained: _Trained, validation: Rows) -> None:
+        seed = (*self._seed, training.CHECK)
+        chosen = Generator(seed).sample(1, len(validation), min(_CHECKED_ROWS, len(validation)))
+        x = validation[chosen[0]].for_model()
+        slow, fast = explain(self.surrogate, x, seed=seed, progress=False), self.explain(x)
+        truth, found = (np.atleast_3d(on_host(each.values)) for each in (slow, fast))
+        squares, lengths = (found - truth) ** 2, (truth**2).sum(axis=(1, 2))
+        self.error = float(np.mean(squares.sum(axis=(1, 2)) / np.maximum(lengths, 1e-37)))
+        self._trained = trained._replace(std_errors=np.sqrt(squares.mean(axis=0)))
+
+    def _ready(self, name: str) -> _Trained:
+        if self._trained is None:
+            raise ValueError(f"{name}: the explainer is not fitted; call its fit(x_train) first")
+        if self._trained.surrogate is not self.surrogate._fitted:
+            raise ValueError(f"{name}: the surrogate was fitted again; fit the explainer again too")
+        return self._trained
+
+    def explain(self, x: Any) -> Explanation:
+        """The values sum to the surrogate's prediction less its base value.
+
+        `std_errors` has each player's root mean square error on the rows that gave `error`.
+        """
+        name = "FastSHAP.explain"
+        network, fitted, std_errors = self._ready(name)
+        game, rows = SurrogateGame(name, self.surrogate, None), fitted.encoder.as_rows(name, "x", x)
+        values = np.empty((len(rows), *std_errors.shape))
+        for block in blocks(len(rows), fitted.input_floats):
+            features = fitted.encode(name, rows[block])
+            raw = np.asarray(_shares(fitted, network, features)).mT * np.float64(fitted.about.scale)
+            whole = fitted.worth(name, features, np.ones((len(features), fitted.players.number)))
+            values[block] = raw + (whole - game.base - raw.sum(axis=1))[:, None] / raw.shape[1]
+        if not np.isfinite(values).all():
+            raise ValueError(f"{name}: the network returned NaN; does a row have one?")
+        errors = np.tile(std_errors, (len(rows), 1, 1))
+        return explanation_of(rows, game, values, errors, np.zeros(len(rows), np.int64))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """With the surrogate, for `stook.shapley.load`. The file is replaced whole or not at all."""
+        trained = self._ready("FastSHAP.save")
+        surrogate = self.surrogate._record(trained.surrogate)
+        saving.write(path, {"surrogate": surrogate, "explainer": self._record(trained)})
+
+    def _record(self, trained: _Trained) -> saving.Record:
+        facts = {
+            "hidden": self.hidden if self.network is None else None,
+            "seed": self._seed,
+            "history": self.history,
+            "error": self.error,
+            "std_errors": trained.std_errors.tolist(),
+        }
+        return saving.Record(facts, trained.network.arrays())
+
+    def _adopt(self, record: saving.Record) -> None:
+        facts, fitted = record.facts, fitted_of("load", self.surrogate)
+        std_errors = np.array(facts["std_errors"], np.float64)
+        saving.require(std_errors.shape == (fitted.players.number, fitted.outputs), "errors")
+        if self.network is None:
+            saving.require_weights(record, self._sizes(fitted))
+        self._trained = _Trained(self._new_network(fitted), fitted, std_errors)
+        self._trained.network.assign(record.arrays)
+        self.history, self.error = list(map(float, facts["history"])), facts["error"]
+
+    def __getstate__(self) -> tuple[int, dict[str, Any], Any]:
+        record = self._trained and tuple(self._record(self._ready("pickle")))
+        options = {"surrogate": self.surrogate, "hidden": self.hidden, "network": self.network}
+        return saving.FORMAT, options | {"seed": self._seed}, record
+
+    def __setstate__(self, state: tuple[int, Mapping[str, Any], Any]) -> None:
+        saving.check_format("unpickle", state[0])
+        FastSHAP.__init__(self, **state[1])
+        if state[2]:
+            self._adopt(saving.Record(*state[2]))
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    network: Any = None,
+    surrogate_network: Any = None,
+    device: str | None = None,
+) -> Any:
+    """The `FastSHAP` or `Surrogate` that was saved at `path`. No code in the file is run.
+
+    Of a PyTorch module the file has only the weights, so pass a new one like it to receive them.
+    """
+    records = saving.read(path)
+    if "explainer" not in records and surrogate_network is None:
+        network, surrogate_network = None, network
+    for what, module in (("network", network), ("surrogate_network", surrogate_network)):
+        if module is not None:
+            check_module("load", what, module)
+    device = device_for("load", device, network if surrogate_network is None else surrogate_network)
+    try:
+        options = _options(records["surrogate"], "surrogate_network", surrogate_network)
+        surrogate = Surrogate(**options, device=device)
+        surrogate._adopt(records["surrogate"])
+        if "explainer" not in records:
+            return surrogate
+        explainer = FastSHAP(surrogate, **_options(records["explainer"], "network", network))
+        explainer._adopt(records["explainer"])
+    except (KeyError, IndexError, TypeError, OverflowError) as error:
+        raise ValueError(f"load: {path} is damaged ({error!r})") from None
+    except ValueError as error:
+        raise ValueError(f"load: {path}: {error}") from None
+    return explainer
+
+
+def _options(record: saving.Record, what: str, module: Any) -> dict[str, Any]:
+    hidden = record.facts["hidden"]
+    if hidden is None and module is None:
+        raise ValueError(f"it has the weights of a PyTorch module; pass one like it as {what}=")
+    if hidden is not None and module is not None:
+        raise ValueError(f"it has a built-in network, so it takes no {what}=")
+    return {"hidden": hidden or (), "network": module, "seed": tuple(record.facts["seed"])}
+
+
+def _shares(fitted: Fitted, network: Network, features: Array) -> Array:
+    """The network's own (rows, outputs, players), before they are made to sum right."""
+    parts = [
+        network.predict(network.inputs(features[rows]))
+        for rows in blocks(len(features), fitted.row_floats)
+    ]
+    return stook.concatenate(parts).reshape(len(features), fitted.outputs, fitted.players.number)
+
+
+class Attribution:
+    """The explainer's `Task`: make the values of a mask's players sum to what the mask gains.
+
+    Adding (total - sum(values)) / players to each value makes them sum to the total. That is linear,
+    so it moves to the other side of the loss, out of the training step: with share = mean(mask),
+
+        loss = ((mask - share) . values - (worth(mask) - base - share * total)) ** 2
+    """
+
+    def __init__(
+        self,
+        fitted: Fitted,
+        network: Network,
+        parts: tuple[Rows, Rows],
+        batch: int,
+        samples: int,
+        paired: bool,
+        seed: Seed,
+    ) -> None:
+        self._fitted, self.network, self._samples, self._paired = fitted, network, samples, paired
+        self._players, self._batch = fitted.players.number, min(batch, len(parts[0]))
+        self._row_floats = samples * max(self._players, fitted.outputs) + fitted.features
+        network.start(self._batch)
+        features, held_out = (fitted.encode("FastSHAP.fit", part) for part in parts)
+        self._base = fitted.predict(features[:1], filled((1, self._players), 0, fitted.device))
+        self._train = features, self._whole(features)
+        generator = generator_on(fitted.device, (*seed, training.VALIDATION))
+        self._validation = [
+            (each, *self._questions(each, self._whole(each), generator))
+            for each in (held_out[rows] for rows in blocks(len(held_out), self._row_floats))
+        ]
+        self._validation_masks = len(held_out) * samples
+
+    def _whole(self, features: Array) -> Array:
+        everyone = filled((len(features), self._players), 1, self._fitted.device)
+        return self._fitted.predict(features, everyone)
+
+    def _questions(
+        self, features: Array, whole: Array, generator: Generator
+    ) -> tuple[Array, Array]:
+        """New centred masks (rows, samples, players), and targets (rows, outputs, samples)."""
+        rows, samples = len(features), self._samples
+        masks = generator.shapley_masks(rows * samples, self._players, paired=self._paired)
+        worths = self._fitted.predict(features, masks).reshape(rows, samples, -1)
+        shares = stook.mean(masks, axis=1).reshape(rows, samples, 1)
+        by_output = (each.transpose(0, 2, 1) for each in (worths, shares, whole[:, None]))
+        targets = _target(*by_output, self._base.T).copy("C")
+        return _centre(masks.reshape(rows, samples, -1), shares), targets
+
+    def epoch(self, generator: Generator, rate: float) -> None:
+        network, batch, factor = self.network, self._batch, 1 / (self._batch * self._samples)
+        order = generator.permutations(1, len(self._train[0]))[0]
+        for block in blocks(len(order), self._row_floats, batch):
+            features, whole = (stook.take(each, order[block], axis=0) for each in self._train)
+            masks, targets = self._questions(features, whole, generator)
+            inputs, by_player = network.inputs(features), masks.transpose(0, 2, 1)
+            for start in range(0, len(features), batch):
+                rows = slice(start, start + batch)
+                values = network.forward(inputs[rows]).reshape(batch, -1, self._players)
+                gains = stook.matmul(values, by_player[rows])
+                gradient = stook.matmul(
+                    scaled_difference(gains, targets[rows], factor), masks[rows]
+                )
+                network.learn(gradient.reshape(batch, -1), rate)
+
+    def validation_loss(self) -> float:
+        total = 0
+        for features, masks, targets in self._validation:
+            values = _shares(self._fitted, self.network, features)
+            gains = stook.matmul(values, masks.transpose(0, 2, 1))
+            total = total + stook.sum(squared_difference(gains, targets))
+        return float(total) / self._validation_masks * self._fitted.about.scale**2

@@ -1,0 +1,64 @@
+"""The options that `explain` and both `fit`s share: counts, seeds and progress bars."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from stook.core.arguments import as_int
+
+Seed = tuple[int, ...]
+
+
+def as_positive(name: str, what: str, value: Any) -> int:
+    count = as_int(name, what, value)
+    if count < 1:
+        raise ValueError(f"{name}: {what} is {count}, but must be 1 or more")
+    return count
+
+
+def as_positive_real(name: str, what: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name}: {what} must be a number, not {value!r}")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name}: {what} is {value}, but must be finite and above 0")
+    return float(value)
+
+
+def as_seed(name: str, seed: Any) -> Seed:
+    """A tuple, so that each use can add a number of its own. None draws a new one."""
+    if seed is None:
+        return (secrets.randbits(63),)
+    parts = tuple(as_int(name, "seed", p) for p in (seed if isinstance(seed, tuple) else (seed,)))
+    if any(part < 0 for part in parts):
+        raise ValueError(f"{name}: seed is {seed}, but must be 0 or more")
+    return parts
+
+
+@contextmanager
+def progress_bar(wanted: bool | None, title: str, total: int) -> Iterator[Callable[..., None]]:
+    """Gives `advance(steps, note="")`. None shows the bar in a terminal or a notebook."""
+    if wanted is not None and not wanted:
+        yield lambda steps, note="": None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    with progress.Progress(
+        progress.TextColumn(title),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        console=console,
+        transient=wanted is None,
+        disable=not (wanted or console.is_terminal or console.is_jupyter),
+        redirect_stdout=False,
+    ) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda steps, note="": bar.update(task, advance=steps, description=note)

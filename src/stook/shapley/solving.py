@@ -1,0 +1,139 @@
+"""Explains a few rows: the task that runs here or on an executor's worker."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import stook
+from stook.core.operation import NDArray
+from stook.random import Generator
+from stook.shapley import estimators
+from stook.shapley.coalitions import all_pairs, design
+from stook.shapley.estimators import Regression
+from stook.shapley.games import Game
+from stook.shapley.options import Seed
+from stook.shapley.rows import Rows
+
+# With a tolerance: fewer pairs in the first round would stop on standard errors that are noise.
+_FIRST_PAIRS, _FIRST_PAIRS_A_PLAYER = 32, 3
+_KEPT_REGRESSION_BYTES = 256 << 20
+
+
+class Solution(NamedTuple):
+    values: NDArray  # (rows, players, outputs)
+    std_errors: NDArray
+    evaluations: NDArray  # (rows,)
+
+    @classmethod
+    def zeros(cls, rows: int, game: Game) -> Solution:
+        shape = (rows, game.players.number, len(game.base))
+        return cls(np.zeros(shape), np.zeros(shape), np.zeros(rows, np.int64))
+
+
+@dataclass
+class Solver:
+    game: Game
+    method: str
+    budget: int
+    tolerance: float | None
+    seed: Seed
+    _regressions: dict[Any, Regression] = field(default_factory=dict)
+
+    def __call__(self, x: Rows) -> Solution:
+        """Players that cannot matter get 0, and leave the budget to the others."""
+        solution, matter = Solution.zeros(len(x), self.game), self.game.matter(x)
+        totals = self.game.predict(x) - self.game.base
+        counts = matter.sum(axis=1)
+        for players in np.unique(counts[counts > 0]).tolist():
+            rows = np.flatnonzero(counts == players)
+            seated = np.nonzero(matter[rows])[1].reshape(len(rows), players)
+            part = x if len(rows) == len(x) else x[rows]
+            if rounds := self._rounds(players):
+                seated = np.take_along_axis(seated, self._shuffles(part, players), axis=1)
+                found = self._sample(_Table(self.game, part, seated), totals[rows], rounds)
+            else:
+                found = self._enumerate(_Table(self.game, part, seated), totals[rows])
+            solution.values[rows[:, None], seated] = found.values
+            solution.std_errors[rows[:, None], seated] = found.std_errors
+            solution.evaluations[rows] = found.evaluations
+        return solution
+
+    def _rounds(self, players: int) -> tuple[int, ...]:
+        """The number of pairs after each round; none if all coalitions are evaluated at once."""
+        last = min(self.budget // 2, all_pairs(players))
+        pairs = max(_FIRST_PAIRS, _FIRST_PAIRS_A_PLAYER * players) if self.tolerance else last
+        rounds = []
+        while pairs < last:
+            rounds.append(pairs)
+            pairs *= 2
+        return () if not rounds and last == all_pairs(players) else (*rounds, last)
+
+    def _shuffles(self, x: Rows, players: int) -> NDArray:
+        """All rows share a design, but seat their players at random, so their errors are unrelated.
+
+        A row's seating follows from its content, so it is the same alone and among others.
+        """
+        return np.concatenate(
+            [Generator(self.seed).permutations(1, players, first_row=n) for n in x.fingerprints()]
+        )
+
+    def _enumerate(self, table: _Table, totals: NDArray) -> Solution:
+        rows, bits = np.arange(len(totals)), 1 << np.arange(table.seats)
+        count = 2 * all_pairs(table.seats)
+        worths = table.worths(rows, count, lambda numbers: (numbers[:, None] + 1) & bits != 0)
+        parts = [np.zeros_like(totals)[:, None], worths - self.game.base, totals[:, None]]
+        values = estimators.exact(np.concatenate(parts, axis=1))
+        return Solution(values, np.zeros_like(values), np.full(len(rows), count))
+
+    def _sample(self, table: _Table, totals: NDArray, rounds: tuple[int, ...]) -> Solution:
+        shape = (len(totals), table.seats, totals.shape[1])
+        found = Solution(np.zeros(shape), np.zeros(shape), np.zeros(len(totals), np.int64))
+        rows, halves = np.arange(len(totals)), np.zeros((len(totals), 0, totals.shape[1]))
+        for number, pairs in enumerate(rounds, 1):
+            # The swaps of "auto" are slow enough to be worth sharing between seeds.
+            key = (table.seats, rounds[:number], self.method)
+            chosen = design(*key, (0,) if self.method == "auto" else self.seed)
+            new = chosen.masks[halves.shape[1] :]
+            both = np.concatenate([new, ~new])
+            worths = table.worths(rows, len(both), lambda n, both=both: stook.take(both, n, axis=0))
+            halves = np.concatenate([halves, np.subtract(*np.split(worths, 2, axis=1)) / 2], axis=1)
+            regression = self._regressions.get(key) or self._keep(key, Regression(chosen))
+            values, std_errors = regression.fit(halves, totals[rows], self.method == "auto")
+            found.values[rows], found.std_errors[rows] = values, std_errors
+            found.evaluations[rows] = 2 * pairs
+            goes_on = std_errors.max(axis=(1, 2)) > (self.tolerance or np.inf)
+            rows, halves = rows[goes_on], halves[goes_on]
+            if len(rows) == 0:
+                break
+        return found
+
+    def _keep(self, key: Any, regression: Regression) -> Regression:
+        kept = self._regressions  # replaced, never changed: threads may share a solver
+        is_full = sum(each.nbytes for each in kept.values()) > _KEPT_REGRESSION_BYTES
+        self._regressions = {key: regression} | ({} if is_full else kept)
+        return regression
+
+
+class _Table:
+    """Rows whose players have taken seats: `seated[row, seat]` is a player. Masks are of seats."""
+
+    def __init__(self, game: Game, x: Rows, seated: NDArray) -> None:
+        self._game, self._worth, self.seats = game, game.on(x), seated.shape[1]
+        # A player that cannot matter may follow any seat.
+        self._seat_of = np.zeros((len(x), game.players.number), np.int32)
+        np.put_along_axis(self._seat_of, seated, np.arange(self.seats), axis=1)
+
+    def worths(self, rows: NDArray, count: int, masks: Callable[..., NDArray]) -> NDArray:
+        """(rows, count, outputs), where `masks(numbers)` gives some of the `count` coalitions."""
+        found = np.empty((len(rows) * count, len(self._game.base)))
+        for start in range(0, len(found), self._game.batch):
+            stop = min(start + self._game.batch, len(found))
+            which, numbers = np.divmod(np.arange(start, stop), count)
+            seats = stook.take(self._seat_of, rows[which], axis=0)
+            shown = stook.take_along_axis(masks(numbers), seats, axis=1)
+            found[start:stop] = self._worth(rows[which], shown)
+        return found.reshape(len(rows), count, found.shape[1])

@@ -1,0 +1,315 @@
+"""A network that learns what a model predicts when only some players are shown."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import stook
+from stook.core.arguments import check_choice
+from stook.core.operation import Array, NDArray, Shape
+from stook.random import Generator
+from stook.shapley import saving, training
+from stook.shapley.encoding import Encoder
+from stook.shapley.games import Model
+from stook.shapley.losses import LINKS, choose_link
+from stook.shapley.modules import Module, check_module, device_for
+from stook.shapley.networks import Network, Perceptron, generator_on, place
+from stook.shapley.options import Seed, as_positive, as_seed
+from stook.shapley.players import Players, as_players
+from stook.shapley.rows import Rows, as_rows, on_host
+from stook.shapley.training import Regimen, blocks
+
+# Few validation rows are each masked several times, or noise would choose the best epoch.
+_VALIDATION_MASKS, _MAX_MASKS_A_ROW = 4096, 16
+_MODULE_FLOATS_A_FEATURE = 8  # a guess at the memory that a user's network needs for a row
+
+_hide = stook.fuse(lambda shown, x: stook.where(shown != 0, x, 0))
+
+
+class Description(NamedTuple):
+    """What `fit` learns besides the weights. The network predicts (output - shift) / scale."""
+
+    encoder: Encoder
+    players: Players
+    link: str
+    output_shape: Shape
+    shift: NDArray
+    scale: float
+
+
+class Fitted:
+    """A surrogate's network, and the arrays that mask its inputs. All stay on its device."""
+
+    def __init__(
+        self, about: Description, hidden: Shape, module: Any, device: str, seed: Seed
+    ) -> None:
+        self.about, self.encoder, self.players = about, about.encoder, about.players
+        self.outputs, self.link, self.device = len(about.shift), LINKS[about.link], device
+        owners = self.players.owners.ravel()[self.encoder.sources]
+        self.features, self._is_module = len(owners), module is not None
+        is_direct = np.array_equal(owners, np.arange(self.players.number))
+        self._owners = None if is_direct else place(owners, device)
+        self.network: Network
+        if module is None:
+            sizes = (self.features + self.players.number, *hidden, self.outputs)
+            self.network = Perceptron(sizes, "elu", device, (*seed, training.WEIGHTS))
+            self.input_floats, self.row_floats = sizes[0], max(sizes)
+        else:
+            results = [(self.outputs,), *[()] * (self.outputs == 1)]
+            self.network = Module("Surrogate", module, self.encoder.network_shape, results, device)
+            self.input_floats = 2 * self.features
+            self.row_floats = _MODULE_FLOATS_A_FEATURE * self.features
+
+    def encode(self, name: str, x: Rows) -> Array:
+        return place(self.encoder.encode(name, x), self.device)
+
+    def inputs(self, features: Array, masks: Array) -> Array:
+        """`masks` is (rows, players), where each row of `features` has the same number in turn."""
+        shown = masks if self._owners is None else stook.take(masks, self._owners, axis=1)
+        kept = _hide(shown.reshape(len(features), -1, self.features), features[:, None])
+        return self.network.inputs(kept.reshape(shown.shape), shown if self._is_module else masks)
+
+    def predict(self, features: Array, masks: Array) -> Array:
+        """(masks, outputs), before the shift and scale."""
+        each = len(masks) // len(features)
+        parts = []
+        for rows in blocks(len(features), each * self.row_floats):
+            inputs = self.inputs(features[rows], masks[rows.start * each : rows.stop * each])
+            parts.append(self.network.predict(inputs))
+        return self.link.predict(parts[0] if len(parts) == 1 else stook.concatenate(parts))
+
+    def worth(self, name: str, features: Array, masks: NDArray) -> NDArray:
+        """The same in the model's units, with the masks and the result on the host."""
+        found = np.asarray(self.predict(features, place(masks.astype(np.float32), self.device)))
+        if not np.isfinite(found).all():
+            raise ValueError(
+                f"{name}: the surrogate's network returned NaN; did a row show it one?"
+            )
+        return np.asarray(found.astype(np.float64) * self.about.scale + self.about.shift)
+
+
+class Surrogate:
+    """Predicts a model's mean output, given only the players that a mask shows.
+
+    hidden   the widths of the built-in network's layers
+    groups   as for `explain`
+    network  a PyTorch module to train instead: `network(x, mask)` returns logits, where hidden
+             entries of `x` are 0 and `mask` has its shape
+    device   where to train and predict; by default the CPU, or where `network` is
+    """
+
+    __module__ = "stook.shapley"  # what pickles record
+
+    def __init__(
+        self,
+        hidden: tuple[int, ...] = (128, 128),
+        *,
+        groups: Any = None,
+        network: Any = None,
+        device: str | None = None,
+        seed: int | tuple[int, ...] | None = None,
+    ) -> None:
+        name = "Surrogate"
+        if network is not None:
+            check_module(name, "network", network)
+        self.hidden, self.network = training.as_widths(name, hidden), network
+        self.device = device_for(name, device, network)
+        self.history: list[float] = []
+        self._groups, self._seed = groups, as_seed(name, seed)
+        self._fitted: Fitted | None = None
+
+    def fit(
+        self,
+        model: Any,
+        x_train: Any,
+        x_val: Any = None,
+        *,
+        epochs: int = 100,
+        batch_size: int = 64,
+        loss: str = "auto",
+        learning_rate: float = 1e-3,
+        patience: int = 10,
+        progress: bool | None = None,
+    ) -> Surrogate:
+        """Learns `model`'s outputs from rows under random masks, and returns this surrogate.
+
+        `loss` is "kl" for probabilities, "mse" for anything else, or "auto". Without `x_val`, a
+        tenth of the rows is held out. Training stops after `patience` epochs with no better
+        validation loss, or at Ctrl-C, and keeps the best epoch. `history` has those losses.
+        """
+        name = "Surrogate.fit"
+        check_choice(name, "loss", loss, ("auto", "kl", "mse"))
+        regimen = Regimen.checked(name, epochs, batch_size, learning_rate, patience, progress)
+        rows = as_rows(name, "x_train", x_train)
+        players = as_players(name, self._groups, rows)
+        encoder = Encoder.fit(name, rows, keeps_arrays=self.network is not None)
+        parts = training.split(name, rows, x_val, encoder, self._seed)
+        teacher = Model(name, model, rows, None)
+        outputs = [teacher.predict(part) for part in parts]
+
+        link = choose_link(name, loss, np.concatenate(outputs))
+        shift, scale = np.zeros(outputs[0].shape[1]), 1.0
+        if link == "identity":
+            shift = outputs[0].mean(axis=0)
+            scale = float((outputs[0] - shift).std()) or 1.0
+        about = Description(encoder, players, link, teacher.output_shape or (), shift, scale)
+        fitted = Fitted(about, self.hidden, self.network, self.device, self._seed)
+        examples = [
+            _Examples(fitted.encode(name, x), place(np.float32((y - shift) / scale), self.device))
+            for x, y in zip(parts, outputs, strict=True)
+        ]
+        task = _Imitation(fitted, examples[0], examples[1], regimen.batch_size, self._seed)
+        self.history = training.train(name, task, regimen, self._seed)
+        self._fitted = fitted
+        return self
+
+    def __call__(self, x: Any, masks: Any) -> Array:
+        """Predictions for `masks` (rows, players), where nonzero shows a player.
+
+        One row of either goes with every row of the other.
+        """
+        name = "Surrogate"
+        fitted = fitted_of(name, self)
+        rows, shown = fitted.encoder.as_rows(name, "x", x), np.atleast_2d(on_host(masks))
+        players, count = fitted.players.number, len(shown) if len(rows) == 1 else len(rows)
+        if shown.dtype.kind not in "biufV" or shown.shape not in ((count, players), (1, players)):
+            raise ValueError(
+                f"{name}: masks is {shown.dtype} of shape {np.shape(masks)}, but must be numbers "
+                f"of shape {(count, players)} or {(players,)}"
+            )
+        found = np.zeros((0, fitted.outputs))
+        if count:
+            shown = np.broadcast_to(shown != 0, (count, players))
+            found = fitted.worth(name, fitted.encode(name, rows), shown)
+        return rows.as_result(found.reshape(count, *fitted.about.output_shape))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """For `stook.shapley.load`. The file is replaced whole or not at all."""
+        saving.write(path, {"surrogate": self._record(fitted_of("save", self))})
+
+    def _record(self, fitted: Fitted) -> saving.Record:
+        about, encoder = fitted.about, fitted.encoder
+        facts = {
+            "hidden": self.hidden if self.network is None else None,
+            "seed": self._seed,
+            "history": self.history,
+            "encoder": encoder.facts(),
+            "players": about.players.names,
+            "link": about.link,
+            "output_shape": about.output_shape,
+            "shift": about.shift.tolist(),
+            "scale": about.scale,
+            "owners": about.players.owners.tolist(),
+        }
+        return saving.Record(facts, fitted.network.arrays())
+
+    def _adopt(self, record: saving.Record) -> None:
+        facts = record.facts
+        encoder = Encoder.from_facts(facts["encoder"])
+        players = Players(np.array(facts["owners"], np.int64), list(map(str, facts["players"])))
+        shift, shape = np.array(facts["shift"], np.float64), tuple(facts["output_shape"])
+        saving.require(players.owners.size == np.prod(encoder.shape), "players")
+        saving.require(np.array_equal(np.unique(players.owners), range(players.number)), "players")
+        saving.require(shift.shape == (shape or (1,)), "outputs")
+        if self.network is None:
+            inputs = len(encoder.sources) + players.number
+            saving.require_weights(record, (inputs, *self.hidden, len(shift)))
+        about = Description(encoder, players, facts["link"], shape, shift, float(facts["scale"]))
+        self._fitted = Fitted(about, self.hidden, self.network, self.device, self._seed)
+        self._fitted.network.assign(record.arrays)
+        self._groups, self.history = players, list(map(float, facts["history"]))
+
+    def __getstate__(self) -> tuple[int, dict[str, Any], Any]:
+        record = self._fitted and tuple(self._record(self._fitted))
+        groups = None if record else self._groups
+        options = {"groups": groups, "network": self.network, "device": self.device}
+        return saving.FORMAT, options | {"hidden": self.hidden, "seed": self._seed}, record
+
+    def __setstate__(self, state: tuple[int, Mapping[str, Any], Any]) -> None:
+        saving.check_format("unpickle", state[0])
+        Surrogate.__init__(self, **state[1])
+        if state[2]:
+            self._adopt(saving.Record(*state[2]))
+
+
+def fitted_of(name: str, surrogate: Surrogate) -> Fitted:
+    if surrogate._fitted is None:
+        raise ValueError(f"{name}: the surrogate is not fitted; call its fit(model, x_train) first")
+    return surrogate._fitted
+
+
+class SurrogateGame:
+    """A `Game` for `explain`."""
+
+    def __init__(self, name: str, surrogate: Surrogate, batch_size: int | None) -> None:
+        self._name, self._surrogate = name, surrogate
+        fitted = self.fitted
+        self.players, self.output_shape = fitted.players, fitted.about.output_shape
+        self.batch = max(1, training.BLOCK_FLOATS // fitted.input_floats)
+        if batch_size is not None:
+            self.batch = as_positive(name, "batch_size", batch_size)
+        blank = place(np.zeros((1, fitted.features), np.float32), fitted.device)
+        self.base: NDArray = fitted.worth(name, blank, np.zeros((1, self.players.number)))[0]
+
+    @property
+    def fitted(self) -> Fitted:
+        return fitted_of(self._name, self._surrogate)
+
+    def predict(self, x: Rows) -> NDArray:
+        worth, everyone = self.on(x), self.matter(x)
+        batches = np.split(np.arange(len(x)), range(self.batch, len(x), self.batch))
+        return np.concatenate([worth(rows, everyone[rows]) for rows in batches])
+
+    def matter(self, x: Rows) -> NDArray:
+        return np.ones((len(x), self.players.number), bool)
+
+    def on(self, x: Rows) -> Callable[[NDArray, NDArray], NDArray]:
+        fitted = self.fitted
+        features = fitted.encode(self._name, x)
+        return lambda rows, masks: fitted.worth(self._name, stook.take(features, rows, 0), masks)
+
+
+class _Examples(NamedTuple):
+    features: Array
+    targets: Array
+
+
+class _Imitation:
+    """The surrogate's `Task`: match the model's output for the whole row, under uniform masks."""
+
+    def __init__(
+        self, fitted: Fitted, train: _Examples, validation: _Examples, batch: int, seed: Seed
+    ) -> None:
+        self._fitted, self._train, self._validation, self._seed = fitted, train, validation, seed
+        self.network, self._batch = fitted.network, min(batch, len(train.features))
+        self.network.start(self._batch)
+
+    def epoch(self, generator: Generator, rate: float) -> None:
+        fitted, network, batch = self._fitted, self.network, self._batch
+        order = generator.permutations(1, len(self._train.features))[0]
+        for block in blocks(len(order), fitted.input_floats, batch):
+            features, targets = (stook.take(each, order[block], axis=0) for each in self._train)
+            masks = generator.uniform_masks(len(features), fitted.players.number)
+            inputs = fitted.inputs(features, masks)
+            for start in range(0, len(features), batch):
+                logits = network.forward(inputs[start : start + batch])
+                gradient = fitted.link.gradient(logits, targets[start : start + batch], 1 / batch)
+                network.learn(gradient, rate)
+
+    def validation_loss(self) -> float:
+        fitted, (features, targets) = self._fitted, self._validation
+        generator = generator_on(fitted.device, (*self._seed, training.VALIDATION))
+        each = min(-(-_VALIDATION_MASKS // len(features)), _MAX_MASKS_A_ROW)
+        total = 0
+        for rows in blocks(len(features), each * fitted.row_floats):
+            masks = generator.uniform_masks(len(features[rows]) * each, fitted.players.number)
+            logits = self.network.predict(fitted.inputs(features[rows], masks))
+            losses = fitted.link.losses(
+                logits.reshape(-1, each, fitted.outputs), targets[rows, None]
+            )
+            total = total + stook.sum(losses)
+        return float(total) / (len(features) * each) * fitted.about.scale**2
