@@ -133,11 +133,7 @@ def _as_budget(budget: Any, method: str, tolerance: float | None, game: Game, x:
                 f"{active} players"
             )
         return needed
-    least, most = min(2 * players, everything), min(MAX_SAMPLED_BUDGET, MAX_DESIGN_SIZE // players)
-    if least > most:
-        raise ValueError(
-            f"{_NAME}: {players} players are too many; use groups, such as superpixels"
-        )
+    least, most = min(2 * players, everything), most_budget(players)
     if budget is None:
         usual = DEFAULT_BUDGET if tolerance is None else TOLERANCE_BUDGET
         return min(max(usual, DEFAULT_BUDGET_A_PLAYER * players), most)
@@ -148,6 +144,13 @@ def _as_budget(budget: Any, method: str, tolerance: float | None, game: Game, x:
             f"{_NAME}: budget is {count}, but must be from {least} to {most} for {players} players"
         )
     return count
+
+
+def most_budget(players: int, name: str = _NAME) -> int:
+    most = min(MAX_SAMPLED_BUDGET, MAX_DESIGN_SIZE // players)
+    if most < 2 * players:
+        raise ValueError(f"{name}: {players} players are too many; use groups, such as superpixels")
+    return most
 
 
 def _run(solver: Solver, tasks: Iterable[Rows], executor: Any) -> Generator[Solution]:

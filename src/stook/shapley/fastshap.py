@@ -13,9 +13,9 @@ import stook
 from stook.core.operation import Array, NDArray
 from stook.random import Generator
 from stook.shapley import saving, training
-from stook.shapley.explaining import explain
+from stook.shapley.explaining import explain, most_budget
 from stook.shapley.explanation import Explanation, explanation_of
-from stook.shapley.losses import scaled_difference, squared_difference
+from stook.shapley.losses import squared_difference
 from stook.shapley.modules import Module, check_module, device_for
 from stook.shapley.networks import Network, Perceptron, filled, generator_on
 from stook.shapley.options import Seed, as_positive, as_seed
@@ -23,7 +23,8 @@ from stook.shapley.rows import Rows, on_host
 from stook.shapley.surrogate import Fitted, Surrogate, SurrogateGame, fitted_of
 from stook.shapley.training import Regimen, blocks
 
-_CHECKED_ROWS = 32  # more would steady `error`, and each costs about 64 rows of an epoch
+# `error` comes from this many rows, at a budget that makes `explain` far the more accurate.
+_CHECKED_ROWS, _CHECK_BUDGET, _CHECK_BUDGET_A_PLAYER = 32, 512, 16
 
 _centre = stook.fuse(lambda mask, share: mask - share)
 _target = stook.fuse(lambda worth, share, whole, base: worth - base - share * (whole - base))
@@ -96,6 +97,7 @@ class FastSHAP:
             raise ValueError(f"{name}: samples is {samples}, but must be even when paired")
         if fitted.players.number < 2:
             raise ValueError(f"{name}: there is 1 player, but there must be 2 or more")
+        most_budget(fitted.players.number, name)
         rows = fitted.encoder.as_rows(name, "x_train", x_train)
         parts = training.split(name, rows, x_val, fitted.encoder, self._seed)
         network = self._new_network(fitted)
@@ -123,7 +125,10 @@ class FastSHAP:
         seed = (*self._seed, training.CHECK)
         chosen = Generator(seed).sample(1, len(validation), min(_CHECKED_ROWS, len(validation)))
         x = validation[chosen[0]].for_model()
-        slow, fast = explain(self.surrogate, x, seed=seed, progress=False), self.explain(x)
+        players = trained.surrogate.players.number
+        budget = min(max(_CHECK_BUDGET, _CHECK_BUDGET_A_PLAYER * players), most_budget(players))
+        slow = explain(self.surrogate, x, budget=budget, seed=seed, progress=False)
+        fast = self.explain(x)
         truth, found = (np.atleast_3d(on_host(each.values)) for each in (slow, fast))
         squares, lengths = (found - truth) ** 2, (truth**2).sum(axis=(1, 2))
         self.error = float(np.mean(squares.sum(axis=(1, 2)) / np.maximum(lengths, 1e-37)))
@@ -294,7 +299,7 @@ class Attribution:
         return _centre(masks.reshape(rows, samples, -1), shares), targets
 
     def epoch(self, generator: Generator, rate: float) -> None:
-        network, batch, factor = self.network, self._batch, 1 / (self._batch * self._samples)
+        network, batch = self.network, self._batch
         order = generator.permutations(1, len(self._train[0]))[0]
         for block in blocks(len(order), self._row_floats, batch):
             features, whole = (stook.take(each, order[block], axis=0) for each in self._train)
@@ -303,10 +308,8 @@ class Attribution:
             for start in range(0, len(features), batch):
                 rows = slice(start, start + batch)
                 values = network.forward(inputs[rows]).reshape(batch, -1, self._players)
-                gains = stook.matmul(values, by_player[rows])
-                gradient = stook.matmul(
-                    scaled_difference(gains, targets[rows], factor), masks[rows]
-                )
+                misses = stook.matmul(values, by_player[rows]) - targets[rows]
+                gradient = stook.matmul(misses, masks[rows])
                 network.learn(gradient.reshape(batch, -1), rate)
 
     def validation_loss(self) -> float:

@@ -18,7 +18,6 @@ class Link(NamedTuple):
     """Each link is its loss's own, so the gradient for the logits is prediction - target."""
 
     predict: Callable[[Array], Array]
-    gradient: Callable[[Array, Array, float], Array]  # of logits, targets and a factor
     losses: Callable[[Array, Array], Array]  # of logits and targets; the sum is what counts
 
 
@@ -38,21 +37,12 @@ def _binary_divergence(logit: Array, p: Array) -> Array:
     return _divergence(log_q, p) + _divergence(log_q - logit, 1 - p)
 
 
-scaled_difference = stook.fuse(lambda a, b, factor: (a - b) * factor)
 squared_difference = stook.fuse(lambda a, b: (a - b) * (a - b))
 
 LINKS = {
-    "softmax": Link(
-        stook.softmax,
-        lambda logits, targets, factor: scaled_difference(stook.softmax(logits), targets, factor),
-        lambda logits, targets: _divergence(stook.log_softmax(logits), targets),
-    ),
-    "sigmoid": Link(
-        _sigmoid,
-        stook.fuse(lambda logit, target, factor: (_sigmoid(logit) - target) * factor),
-        _binary_divergence,
-    ),
-    "identity": Link(lambda logits: logits, scaled_difference, squared_difference),
+    "softmax": Link(stook.softmax, lambda logits, p: _divergence(stook.log_softmax(logits), p)),
+    "sigmoid": Link(_sigmoid, _binary_divergence),
+    "identity": Link(lambda logits: logits, squared_difference),
 }
 
 

@@ -36,7 +36,7 @@ class Network(Protocol):
         """As `predict`, for one training batch. The result lasts until the next call."""
 
     def learn(self, gradient: Array, rate: float) -> None:
-        """One step of Adam, given the loss's gradient with respect to what `forward` gave."""
+        """One step of Adam, given any fixed multiple of the gradient for what `forward` gave."""
 
     def snapshot(self) -> Any:
         """A copy of the weights that stays on the device."""
@@ -66,17 +66,16 @@ def generator_on(device: str, seed: Seed) -> Generator:
 # The gradient before an activation, from the one after it and the activation's result.
 _THROUGH = {
     "relu": stook.fuse(lambda gradient, y: stook.where(y > 0, gradient, 0)),
-    "elu": stook.fuse(lambda gradient, y: gradient * (stook.minimum(y, 0) + 1)),
+    "elu": stook.fuse(lambda gradient, y: gradient + gradient * stook.minimum(y, 0)),
 }
 
 
 @stook.fuse
-def _adam(weights: Any, gradient: Any, mean: Any, square: Any, rate: Any, root: Any) -> Any:
-    # The tiny term keeps a dead unit's averages from decaying into denormals, which are slow.
-    gradient = gradient + 1e-16
-    mean = BETAS[0] * mean + (1 - BETAS[0]) * gradient
-    square = BETAS[1] * square + (1 - BETAS[1]) * gradient * gradient
-    return weights - rate * mean / (stook.sqrt(square) * root + EPSILON), mean, square
+def _adam(weights: Any, gradient: Any, mean: Any, square: Any, rate: Any, epsilon: Any) -> Any:
+    """The averages are kept as plain decaying sums; `rate` and `epsilon` make up for that."""
+    gradient = gradient + epsilon * epsilon  # or a dead unit's sums would decay to slow denormals
+    mean, square = BETAS[0] * mean + gradient, BETAS[1] * square + gradient * gradient
+    return weights - rate * mean / (stook.sqrt(square) + epsilon), mean, square
 
 
 class Perceptron:
@@ -148,9 +147,9 @@ class Perceptron:
             gradient = through(stook.matmul(gradient, self._transposed[below]), self._hidden[below])
         stook.matmul(self._inputs.T, gradient, out=self._gradients[0])
         self._steps += 1
-        rate, root = rate / (1 - BETAS[0] ** self._steps), (1 - BETAS[1] ** self._steps) ** -0.5
-        state = weights, mean, square = self._weights, self._mean, self._square
-        _adam(weights, self._gradient, mean, square, rate, root, out=state)
+        to_mean, to_square = ((1 - beta) / (1 - beta**self._steps) for beta in BETAS)
+        state, root = (self._weights, self._mean, self._square), to_square**-0.5
+        _adam(state[0], self._gradient, *state[1:], rate * to_mean * root, EPSILON * root, out=state)
 
     def snapshot(self) -> Array:
         return self._weights.copy()

@@ -296,8 +296,8 @@ class _Imitation:
             masks = generator.uniform_masks(len(features), fitted.players.number)
             inputs = fitted.inputs(features, masks)
             for start in range(0, len(features), batch):
-                logits = network.forward(inputs[start : start + batch])
-                gradient = fitted.link.gradient(logits, targets[start : start + batch], 1 / batch)
+                rows = slice(start, start + batch)
+                gradient = fitted.link.predict(network.forward(inputs[rows])) - targets[rows]
                 network.learn(gradient, rate)
 
     def validation_loss(self) -> float:
