@@ -15,7 +15,6 @@ from stook.random import Generator
 from stook.shapley import saving, training
 from stook.shapley.explaining import explain, most_budget
 from stook.shapley.explanation import Explanation, explanation_of
-from stook.shapley.losses import squared_difference
 from stook.shapley.modules import Module, check_module, device_for
 from stook.shapley.networks import Network, Perceptron, filled, generator_on
 from stook.shapley.options import Seed, as_positive, as_seed
@@ -27,7 +26,7 @@ from stook.shapley.training import Regimen, blocks
 _CHECKED_ROWS, _CHECK_BUDGET, _CHECK_BUDGET_A_PLAYER = 32, 512, 16
 
 _centre = stook.fuse(lambda mask, share: mask - share)
-_target = stook.fuse(lambda worth, share, whole, base: worth - base - share * (whole - base))
+_offset = stook.fuse(lambda worth, share, whole, base: base + share * (whole - base) - worth)
 
 
 class _Trained(NamedTuple):
@@ -255,7 +254,7 @@ class Attribution:
     Adding (total - sum(values)) / players to each value makes them sum to the total. That is linear,
     so it moves to the other side of the loss, out of the training step: with share = mean(mask),
 
-        loss = ((mask - share) . values - (worth(mask) - base - share * total)) ** 2
+        loss = ((mask - share) . values + offset) ** 2,  offset = base + share * total - worth(mask)
     """
 
     def __init__(
@@ -289,33 +288,33 @@ class Attribution:
     def _questions(
         self, features: Array, whole: Array, generator: Generator
     ) -> tuple[Array, Array]:
-        """New centred masks (rows, samples, players), and targets (rows, outputs, samples)."""
+        """New centred masks (rows, samples, players), and offsets (rows, outputs, samples)."""
         rows, samples = len(features), self._samples
         masks = generator.shapley_masks(rows * samples, self._players, paired=self._paired)
         worths = self._fitted.predict(features, masks).reshape(rows, samples, -1)
         shares = stook.mean(masks, axis=1).reshape(rows, samples, 1)
         by_output = (each.transpose(0, 2, 1) for each in (worths, shares, whole[:, None]))
-        targets = _target(*by_output, self._base.T).copy("C")
-        return _centre(masks.reshape(rows, samples, -1), shares), targets
+        offsets = _offset(*by_output, self._base.T).copy("C")
+        return _centre(masks.reshape(rows, samples, -1), shares), offsets
 
     def epoch(self, generator: Generator, rate: float) -> None:
         network, batch = self.network, self._batch
         order = generator.permutations(1, len(self._train[0]))[0]
         for block in blocks(len(order), self._row_floats, batch):
             features, whole = (stook.take(each, order[block], axis=0) for each in self._train)
-            masks, targets = self._questions(features, whole, generator)
+            masks, offsets = self._questions(features, whole, generator)
             inputs, by_player = network.inputs(features), masks.transpose(0, 2, 1)
             for start in range(0, len(features), batch):
                 rows = slice(start, start + batch)
                 values = network.forward(inputs[rows]).reshape(batch, -1, self._players)
-                misses = stook.matmul(values, by_player[rows]) - targets[rows]
+                misses = stook.matmul(values, by_player[rows], bias=offsets[rows])
                 gradient = stook.matmul(misses, masks[rows])
                 network.learn(gradient.reshape(batch, -1), rate)
 
     def validation_loss(self) -> float:
         total = 0
-        for features, masks, targets in self._validation:
+        for features, masks, offsets in self._validation:
             values = _shares(self._fitted, self.network, features)
-            gains = stook.matmul(values, masks.transpose(0, 2, 1))
-            total = total + stook.sum(squared_difference(gains, targets))
+            misses = stook.matmul(values, masks.transpose(0, 2, 1), bias=offsets)
+            total = total + stook.sum(misses * misses)
         return float(total) / self._validation_masks * self._fitted.about.scale**2

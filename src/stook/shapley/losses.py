@@ -37,12 +37,10 @@ def _binary_divergence(logit: Array, p: Array) -> Array:
     return _divergence(log_q, p) + _divergence(log_q - logit, 1 - p)
 
 
-squared_difference = stook.fuse(lambda a, b: (a - b) * (a - b))
-
 LINKS = {
     "softmax": Link(stook.softmax, lambda logits, p: _divergence(stook.log_softmax(logits), p)),
     "sigmoid": Link(_sigmoid, _binary_divergence),
-    "identity": Link(lambda logits: logits, squared_difference),
+    "identity": Link(lambda logits: logits, stook.fuse(lambda a, b: (a - b) * (a - b))),
 }
 
 

@@ -1,0 +1,74 @@
+import io
+import sys
+
+import matplotlib
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib import pyplot
+
+from stook.shapley import explain, superpixels
+from tests.shapley.games import animal_model, animals, bumpy_pair
+
+matplotlib.use("agg")
+
+
+@pytest.fixture(autouse=True)
+def _close_figures():
+    yield
+    pyplot.close("all")
+
+
+def labels(figure):
+    return [label.get_text() for label in figure.axes[0].get_yticklabels()]
+
+
+def test_importance_and_waterfall(rng):
+    x = rng.normal(size=(5, 7))
+    e = explain(bumpy_pair, x, np.zeros(7), budget=40, seed=0)
+    sizes, figure = np.abs(e.values[..., 1]).mean(0), e.plot(output=1)
+    np.testing.assert_allclose([bar.get_width() for bar in figure.axes[0].patches], -np.sort(-sizes))
+    assert labels(figure)[0] == f"x{sizes.argmax()}"
+    assert len(e.plot().axes[0].patches) == 14
+
+    figure = e.plot(-1, top=3)
+    top, *_, rest = figure.axes[0].patches
+    assert labels(figure)[-1] == "4 others"
+    assert top.get_x() + top.get_width() == pytest.approx(bumpy_pair(x)[-1].max())
+    assert rest.get_x() == pytest.approx(e.base_values[-1, bumpy_pair(x)[-1].argmax()])
+    with pytest.raises(IndexError, match="plot: row 5 is out of range for 5 rows"):
+        e.plot(5)
+
+
+def test_names_and_cells_are_plain_text():
+    frame = pd.DataFrame({r"$\oops^$": [1.5, 2], "b": ["$_$", "x"]})
+    e = explain(lambda rows: rows.iloc[:, 0], frame, frame)
+    for row, shown in [(None, list(frame)), (0, [r"$\oops^$ = 1.5", "b = $_$"])]:
+        figure = e.plot(row)
+        figure.savefig(io.BytesIO())  # as formulas, neither would parse
+        assert labels(figure) == shown
+
+
+@pytest.mark.parametrize("shape", [(3, 4, 6), (24,)])
+def test_heat_maps(rng, shape):
+    x, groups = rng.normal(size=(2, *shape)), superpixels((4, 6), 2)
+    e = explain(lambda x: x.reshape(len(x), -1).sum(1), x, np.zeros(shape), groups=groups)
+    np.testing.assert_allclose(e.plot(1).axes[0].images[0].get_array(), e.values[1][groups])
+    np.testing.assert_allclose(e.plot().axes[0].images[0].get_array(), abs(e.values).mean(0)[groups])
+
+
+def test_shaps_own_plots(rng):
+    shap = pytest.importorskip("shap")
+    frame = animals(rng)
+    e = explain(animal_model, frame.iloc[:8], frame.iloc[:8])
+    converted = e.to_shap()
+    assert np.array_equal(converted[:, "bill"].values, e.values[:, 1])
+    assert converted.data[0, 2] == frame["year"].iloc[0]
+    shap.plots.waterfall(converted[0], show=False)
+    shap.plots.beeswarm(converted, show=False)
+
+
+def test_without_shap(monkeypatch):
+    monkeypatch.setitem(sys.modules, "shap", None)
+    with pytest.raises(ImportError, match="pip install shap"):
+        explain(bumpy_pair, np.ones(4), np.zeros(4)).to_shap()
