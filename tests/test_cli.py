@@ -31,7 +31,7 @@ def test_the_quick_benchmark_reports_every_group(tmp_path, capsys, monkeypatch):
     assert "[bold]$x^$: 3 rows" in printed
     assert "Which spelling wins" in printed
     assert files[1].read_bytes().startswith(b"\x89PNG")
-    assert [len(suite["groups"]) for suite in report["suites"].values()] == [3, 5, 3, 3, 3, 3]
+    assert [len(suite["groups"]) for suite in report["suites"].values()] == [3, 5, 3, 3, 1]
     case = report["suites"]["gather"]["groups"][0]["cases"][-1]
     assert case["ratio"] == case["seconds"][case["fastest_peer"]] / case["seconds"]["stook"]
     assert "torch.index_select" in case["with_out"]["seconds"]

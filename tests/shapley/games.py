@@ -8,7 +8,9 @@ import numpy as np
 
 def by_definition(worth, players):
     """`worth(mask)` is that of one coalition."""
-    worths = {mask: worth(np.array(mask)) for mask in itertools.product([False, True], repeat=players)}
+    worths = {
+        mask: worth(np.array(mask)) for mask in itertools.product([False, True], repeat=players)
+    }
     values = [0] * players
     for mask, without in worths.items():
         for player in np.flatnonzero(~np.array(mask)):
@@ -52,7 +54,9 @@ def animals(rng, rows=60):
             "island": some_missing(pd.Series(rng.choice(["Dream", "Biscoe"], rows))),
             "bill": some_missing(pd.Series(rng.normal(40, 5, rows), dtype="float32")),
             "year": rng.integers(2007, 2010, rows),
-            "sex": some_missing(pd.Series(pd.Categorical(rng.choice(["m", "f"], rows), ["m", "f"]))),
+            "sex": some_missing(
+                pd.Series(pd.Categorical(rng.choice(["m", "f"], rows), ["m", "f"]))
+            ),
             "eggs": some_missing(pd.Series(rng.integers(0, 3, rows), dtype="Int64")),
             "seen": pd.to_datetime(rng.integers(0, 999, rows), unit="D", utc=True),
         }
@@ -62,4 +66,6 @@ def animals(rng, rows=60):
 def animal_model(frame):
     is_dream = frame["island"].isin(["Dream"]).to_numpy()
     bill = frame["bill"].fillna(30).to_numpy(float)
-    return is_dream * bill / 10 + frame["sex"].cat.codes.to_numpy() * frame["eggs"].isna().to_numpy()
+    return (
+        is_dream * bill / 10 + frame["sex"].cat.codes.to_numpy() * frame["eggs"].isna().to_numpy()
+    )

@@ -168,7 +168,9 @@ def test_batches_are_bounded_and_the_model_may_ruin_them(rng, batch_size):
         result, rows[:] = bumpy_pair(rows), np.nan
         return result
 
-    np.testing.assert_allclose(explain(model, x, background, batch_size=batch_size).values, expected)
+    np.testing.assert_allclose(
+        explain(model, x, background, batch_size=batch_size).values, expected
+    )
     assert max(sizes) <= batch_size
 
 
@@ -209,7 +211,9 @@ def test_extreme_cases(rng):
     usual = explain(bumpy, x, background, budget=40, seed=0)
     for unit in (1e-200, 1e200):
         e = explain(lambda x, unit=unit: unit * bumpy(x), x, background, budget=40, seed=0)
-        np.testing.assert_allclose([e.values, e.std_errors], unit * np.array([usual.values, usual.std_errors]))
+        np.testing.assert_allclose(
+            [e.values, e.std_errors], unit * np.array([usual.values, usual.std_errors])
+        )
 
 
 def test_progress(capsys):
@@ -225,7 +229,11 @@ def test_progress(capsys):
         ({"model": lambda x: x[1:, 0]}, ValueError, r"returned shape \(2,\) for 3 rows"),
         ({"model": lambda x: x[:, :, None]}, ValueError, r"must return \(3,\) or \(3, outputs\)"),
         ({"model": lambda x: x[:, : len(x)]}, ValueError, r"must return \(1, 3\)"),
-        ({"model": lambda x: np.where(x[:, 0] > x[:, 1], np.nan, 0)}, ValueError, r"NaN for the row \[1. 0."),
+        (
+            {"model": lambda x: np.where(x[:, 0] > x[:, 1], np.nan, 0)},
+            ValueError,
+            r"NaN for the row \[1. 0.",
+        ),
         ({"model": lambda x: np.full(len(x), "cat")}, TypeError, "must return real numbers"),
         ({"model": lambda x: None}, TypeError, "must return real numbers"),
         ({"model": 3}, TypeError, "model must be callable"),

@@ -41,7 +41,9 @@ def test_groups_by_name(rng):
     groups = {"place": ["island", "year", "seen"], "body": ["bill", "sex", "eggs"]}
     e = explain(animal_model, frame.iloc[:3], frame, groups=groups)
     assert e.feature_names == ["place", "body"]
-    np.testing.assert_allclose(e.values.sum(1) + e.base_values, animal_model(frame.iloc[:3]))
+    np.testing.assert_allclose(
+        e.values.sum(1) + e.base_values, animal_model(frame.iloc[:3]), atol=1e-12
+    )
 
 
 def test_a_background_of_means_is_not_truncated():

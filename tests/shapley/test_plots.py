@@ -27,7 +27,9 @@ def test_importance_and_waterfall(rng):
     x = rng.normal(size=(5, 7))
     e = explain(bumpy_pair, x, np.zeros(7), budget=40, seed=0)
     sizes, figure = np.abs(e.values[..., 1]).mean(0), e.plot(output=1)
-    np.testing.assert_allclose([bar.get_width() for bar in figure.axes[0].patches], -np.sort(-sizes))
+    np.testing.assert_allclose(
+        [bar.get_width() for bar in figure.axes[0].patches], -np.sort(-sizes)
+    )
     assert labels(figure)[0] == f"x{sizes.argmax()}"
     assert len(e.plot().axes[0].patches) == 14
 
@@ -54,7 +56,9 @@ def test_heat_maps(rng, shape):
     x, groups = rng.normal(size=(2, *shape)), superpixels((4, 6), 2)
     e = explain(lambda x: x.reshape(len(x), -1).sum(1), x, np.zeros(shape), groups=groups)
     np.testing.assert_allclose(e.plot(1).axes[0].images[0].get_array(), e.values[1][groups])
-    np.testing.assert_allclose(e.plot().axes[0].images[0].get_array(), abs(e.values).mean(0)[groups])
+    np.testing.assert_allclose(
+        e.plot().axes[0].images[0].get_array(), abs(e.values).mean(0)[groups]
+    )
 
 
 def test_shaps_own_plots(rng):

@@ -12,7 +12,7 @@ from tests.shapley.games import animal_model, animals
 
 SAVED = Path(__file__).parent.parent / "saved"
 ROWS = [[1.0, "a", 0.5], [np.nan, "b", -1.0]]
-VALUES = None
+VALUES = [[1.2059, -0.3516, 0.2605], [0.6151, -0.2048, -0.5316]]
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +93,8 @@ def test_other_files_are_refused(tmp_path, explainer):
     explainer.save(path := tmp_path / "f.npz")
     whole = path.read_bytes()
     np.savez(path, header=np.array([print], object))
-    flipped = whole[:5000] + bytes([whole[5000] ^ 1]) + whole[5001:]
+    place = whole.index(explainer._trained.network.arrays()["weights"].tobytes())
+    flipped = whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :]
     for content in (b"", whole[:-99], flipped, pickle.dumps(explainer), path.read_bytes()):
         path.write_bytes(content)
         with pytest.raises(ValueError, match="is damaged, or was not saved by"):

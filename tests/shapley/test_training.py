@@ -59,7 +59,9 @@ def test_fastshap_learns_the_values_and_knows_its_error(fitted, paired):
     e, truth = f.explain(X[900:932]), explain(fitted, X[900:932]).values
     assert f.error == pytest.approx(np.mean(list(map(relative_error, e.values, truth))), rel=1e-3)
     assert f.error < 0.05
-    np.testing.assert_allclose(e.values.sum(1) + e.base_values, fitted(X[900:932], np.ones(4)), atol=1e-6)
+    np.testing.assert_allclose(
+        e.values.sum(1) + e.base_values, fitted(X[900:932], np.ones(4)), atol=1e-6
+    )
     np.testing.assert_allclose(e.std_errors[0] ** 2, ((e.values - truth) ** 2).mean(0), rtol=1e-2)
     assert f.explain(X[:0]).values.shape == (0, 4, 3)
 

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 import stook
-from stook.bench import conv, device, gather, matmul, sampling, scatter, sparse, training
+from stook.bench import conv, device, gather, matmul, sampling, scatter, shapley, sparse, training
 from stook.bench.harness import Result, measure
 from stook.bench.peers import Peers
 from stook.bench.suite import Contest, Figure, Settings, Suite
@@ -23,6 +23,7 @@ SUITES: dict[str, Callable[[Settings], Suite]] = {
     "matmul": matmul.suite,
     "conv": conv.suite,
     "torch": training.suite,
+    "shapley": shapley.suite,
 }
 _HOST_ONLY = ("np.", "NumPy", "SciPy")  # how the names of peers that cannot use a GPU begin
 

@@ -149,7 +149,9 @@ class Perceptron:
         self._steps += 1
         to_mean, to_square = ((1 - beta) / (1 - beta**self._steps) for beta in BETAS)
         state, root = (self._weights, self._mean, self._square), to_square**-0.5
-        _adam(state[0], self._gradient, *state[1:], rate * to_mean * root, EPSILON * root, out=state)
+        _adam(
+            state[0], self._gradient, *state[1:], rate * to_mean * root, EPSILON * root, out=state
+        )
 
     def snapshot(self) -> Array:
         return self._weights.copy()
