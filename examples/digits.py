@@ -1,0 +1,79 @@
+"""Explains a classifier of handwritten digits, with convolutional networks and superpixels.
+
+    python examples/digits.py [--picture digits.png]
+
+This needs PyTorch, scikit-learn and Matplotlib.
+"""
+
+import argparse
+
+import numpy as np
+import torch
+from matplotlib import pyplot
+from sklearn.datasets import load_digits
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import train_test_split
+from torch import nn
+
+from stook import shapley
+
+SHAPE, SQUARE, PLAYERS, CLASSES, SHOWN = (1, 8, 8), 2, 16, 10, 5
+
+
+def body(channels):
+    """From a picture to 256 features, with one position for each superpixel on the way."""
+    layers = nn.Conv2d(channels, 32, SQUARE, stride=SQUARE), nn.ELU(), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(32 * PLAYERS, 256), nn.ELU())
+
+
+class SurrogateNetwork(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(body(2), nn.Linear(256, CLASSES))
+
+    def forward(self, x, mask):
+        return self.layers(torch.cat([x, mask], dim=1))
+
+
+def explainer_network():
+    head = nn.Linear(256, PLAYERS * CLASSES), nn.Unflatten(1, (PLAYERS, CLASSES))
+    return nn.Sequential(body(1), *head)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--picture", default="digits.png")
+    parser.add_argument("--epochs", type=int, default=60, help="the most, for each network")
+    options = parser.parse_args()
+
+    x, y = load_digits(return_X_y=True)
+    x = np.float32(x / 16).reshape(-1, *SHAPE)
+    x_train, x_test, y_train, y_test = train_test_split(x, y, test_size=0.1, random_state=0)
+    classifier = LogisticRegression(max_iter=500).fit(x_train.reshape(-1, 64), y_train)
+
+    def model(pictures):
+        return classifier.predict_proba(pictures.reshape(-1, 64))
+
+    torch.manual_seed(0)
+    groups = shapley.superpixels(SHAPE, SQUARE)
+    surrogate = shapley.Surrogate(groups=groups, network=SurrogateNetwork(), seed=0)
+    surrogate.fit(model, x_train, epochs=options.epochs)
+    explainer = shapley.FastSHAP(surrogate, network=explainer_network(), seed=0)
+    explainer.fit(x_train, epochs=options.epochs)
+    print(f"FastSHAP's error after {len(explainer.history)} epochs: {explainer.error:.3f}")
+
+    explanations = {
+        "FastSHAP": explainer.explain(x_test[:SHOWN]),
+        "regression": shapley.explain(surrogate, x_test[:SHOWN], seed=0),
+    }
+    figure, axes = pyplot.subplots(2, SHOWN, figsize=(3.4 * SHOWN, 5.4), layout="constrained")
+    for line, (name, explanation) in zip(axes, explanations.items(), strict=True):
+        for row, ax in enumerate(line):
+            explanation.plot(row, output=y_test[row], ax=ax)
+            ax.set_title(f"{name}: why {y_test[row]}")
+    figure.savefig(options.picture)
+    print(f"wrote {options.picture}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""The example programs, and the benchmark's reader of the same table."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from stook.bench import census
+
+EXAMPLES = Path(__file__).parent.parent.parent / "examples"
+
+
+@pytest.fixture
+def table(tmp_path, rng):
+    lines = [
+        f"{age}, {job}, 7, BA, 13, Single, {job}, Own-child, White, Male, 0, 0, {hours}, Peru, "
+        + (">50K" if age + hours > 85 else "<=50K")
+        for age, hours, job in zip(
+            *rng.integers(20, 60, (2, 200)), rng.choice(["?", "Sales", "Army"], 200), strict=True
+        )
+    ]
+    (path := tmp_path / "adult.data").write_text("\n".join(lines) + "\n\n")
+    return path
+
+
+@pytest.mark.parametrize("name", ["census", "digits"])
+def test_examples(name, table, tmp_path, monkeypatch, capsys):
+    picture, arguments = tmp_path / "out.png", [str(table)] * (name == "census")
+    monkeypatch.setattr(sys, "argv", [name, *arguments, "--epochs=1", f"--picture={picture}"])
+    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    assert "FastSHAP's error" in capsys.readouterr().out
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_benchmark_reads_the_table(table):
+    data = census.read(table)
+    assert [part.shape for part in data] == [(127, 12), (127,), (33, 12), (40, 12)]
+    assert np.array_equal(data.labels, data.train[:, 0] + data.train[:, 10] > 85)
+    assert census.synthetic().train.shape == (20_838, 12)
+    table.write_text("age, job\n")
+    with pytest.raises(ValueError, match=r"line 1: .* is not a record"):
+        census.read(table)
