@@ -21,7 +21,8 @@ from stook.shapley.options import Seed
 _CROWDED = 4  # list all of a size's pairs if 1 in this many is wanted; else draw, and drop repeats
 _ATTEMPTS = 64  # draws that may fail to determine every player, as the smallest budgets often do
 # Swaps lower the error less with each sweep, and cost a few tenths of a second at these limits.
-_SWEEPS, _MAX_VISITS, _MAX_SWAP_WORK, _MAX_SWAP_PLAYERS = 4, 1200, 3 * 10**7, 128
+_SWEEPS, _MAX_VISITS, _MAX_SWAP_WORK = 4, 1200, 3 * 10**7
+_MAX_SWAP_PLAYERS, _MAX_SWAP_SIZE = 128, 1 << 18  # past these, too few pairs would be visited
 _GAIN_STEPS, _FORBIDDEN = 2.0**24, 2.0**44
 
 
@@ -35,9 +36,22 @@ def all_pairs(players: int) -> int:
     return (1 << (players - 1)) - 1
 
 
-@functools.lru_cache(maxsize=128)
 def design(players: int, rounds: tuple[int, ...], method: str, seed: Seed) -> Design:
     """`rounds[-1]` pairs, which begin with those of the design for `rounds[:-1]`."""
+    if method == "auto" and players <= _MAX_SWAP_PLAYERS and players * rounds[-1] <= _MAX_SWAP_SIZE:
+        return _improved_design(players, rounds)
+    return _drawn_design(players, rounds, method, seed)
+
+
+@functools.lru_cache(maxsize=128)
+def _improved_design(players: int, rounds: tuple[int, ...]) -> Design:
+    """Slow enough to share between seeds, which still choose each row's order of the players."""
+    drawn = _drawn_design(players, rounds, "auto", (0,))
+    better = _improved_by_swaps(drawn, first=(0, *rounds)[-2])
+    return drawn._replace(masks=better) if _determines_all(better) else drawn
+
+
+def _drawn_design(players: int, rounds: tuple[int, ...], method: str, seed: Seed) -> Design:
     none = np.zeros((0, players), bool)
     kept = design(players, rounds[:-1], method, seed).masks if len(rounds) > 1 else none
     counts = _allocate(players, rounds[-1], method)
@@ -59,12 +73,7 @@ def design(players: int, rounds: tuple[int, ...], method: str, seed: Seed) -> De
     sizes = masks.sum(axis=1) - 1
     weights = np.array([_kernel_mass(players, size) / n for size, n in counts.items()])[sizes]
     unseen = np.array([1 - n / _population(players, size) for size, n in counts.items()])[sizes]
-    drawn = Design(masks, weights / weights.mean(), unseen)
-    if method == "auto" and players <= _MAX_SWAP_PLAYERS:
-        better = _improved_by_swaps(drawn, len(kept))
-        if _determines_all(better):
-            return drawn._replace(masks=better)
-    return drawn
+    return Design(masks, weights / weights.mean(), unseen)
 
 
 def _population(players: int, size: int) -> int:
@@ -109,7 +118,7 @@ def _draw(generator: Generator, kept: NDArray, size: int, count: int) -> NDArray
         keys = np.packbits(found ^ found[:, :1], axis=1)  # the same for both halves of a pair
         _, first = np.unique(keys.view((np.void, keys.shape[1])), return_index=True)
         found = found[np.sort(first)]
-    return found[wanted - count : wanted]
+    return np.asarray(found[wanted - count : wanted])
 
 
 def _determines_all(masks: NDArray) -> bool:

@@ -37,7 +37,8 @@ def exact(gains: NDArray) -> NDArray:
     players = gains.shape[1].bit_length() - 1
     sizes = np.bitwise_count(np.arange(gains.shape[1]))
     joins = np.array([1 / (players * math.comb(players - 1, k)) for k in range(players)] + [0])
-    # value[i] = (sum over s with i of (joins[|s| - 1] + joins[|s|]) gains) - sum of joins[|s|] gains
+    # Coalition s adds joins[|s| - 1] * gain to its members, and takes joins[|s|] * gain from the
+    # rest. So take that from everyone, and give both to the members, one bit at a time.
     if_absent = (joins[sizes, None] * gains).sum(axis=1)
     either = (np.roll(joins, 1) + joins)[sizes, None] * gains
     values = np.empty((len(gains), players, gains.shape[2]))
@@ -59,6 +60,7 @@ class Regression:
     """
 
     def __init__(self, design: Design) -> None:
+        self.masks = design.masks
         self._pairs, self._players = design.masks.shape
         signs = np.where(design.masks, 1, -1).astype(np.int8)
         # One more player, always present, pads triples to the length of the longer terms.
@@ -73,7 +75,7 @@ class Regression:
 
     @property
     def nbytes(self) -> int:
-        return 3 * self._basis.nbytes
+        return 3 * int(self._basis.nbytes)
 
     def fit(self, halves: NDArray, totals: NDArray, with_interactions: bool) -> Estimate:
         """`halves` are the half differences, and `totals` (rows, outputs) the values' sums."""

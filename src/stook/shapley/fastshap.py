@@ -160,7 +160,7 @@ class FastSHAP:
         return explanation_of(rows, game, values, errors, np.zeros(len(rows), np.int64))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """With the surrogate, for `stook.shapley.load`. The file is replaced whole or not at all."""
+        """With its surrogate, for `load`. The file is replaced whole or not at all."""
         trained = self._ready("FastSHAP.save")
         surrogate = self.surrogate._record(trained.surrogate)
         saving.write(path, {"surrogate": surrogate, "explainer": self._record(trained)})
@@ -251,10 +251,11 @@ def _shares(fitted: Fitted, network: Network, features: Array) -> Array:
 class Attribution:
     """The explainer's `Task`: make the values of a mask's players sum to what the mask gains.
 
-    Adding (total - sum(values)) / players to each value makes them sum to the total. That is linear,
-    so it moves to the other side of the loss, out of the training step: with share = mean(mask),
+    Adding (total - sum(values)) / players to each value makes them sum to the total. That is
+    linear, so it moves into the masks and the targets, and out of the training step:
 
-        loss = ((mask - share) . values + offset) ** 2,  offset = base + share * total - worth(mask)
+        loss = ((mask - mean(mask)) . values + offset) ** 2
+        offset = base + mean(mask) * total - worth(mask)
     """
 
     def __init__(

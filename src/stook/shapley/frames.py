@@ -1,4 +1,4 @@
-"""Everything that touches pandas. Nobody has a frame unless it is loaded, so this never loads it."""
+"""Everything that touches pandas. Whoever has a frame has loaded it, so this never does."""
 
 from __future__ import annotations
 

@@ -26,9 +26,9 @@ def device_for(name: str, device: str | None, module: Any) -> str:
         first = None if module is None else next(module.parameters(), None)
         device = "cpu" if first is None else str(first.device)
     found = stook.empty(0, device=device).device
-    if module is not None and found != "cpu":
-        if not (found.startswith("cuda") and sys.modules["torch"].cuda.is_available()):
-            raise ValueError(f"{name}: PyTorch cannot run a network on {found} here")
+    is_usable = module is None or found == "cpu"
+    if not (is_usable or (found.startswith("cuda") and sys.modules["torch"].cuda.is_available())):
+        raise ValueError(f"{name}: PyTorch cannot run a network on {found} here")
     return found
 
 

@@ -76,7 +76,7 @@ def as_players(name: str, groups: Any, rows: Rows) -> Players:
     is_named = isinstance(groups, Mapping)
     positions = {label: position for position, label in enumerate(rows.labels or ())}
     owners, names = np.full(rows.columns, -1), list[str]()
-    for key, group in groups.items() if is_named else enumerate(groups):
+    for key, group in groups.items() if isinstance(groups, Mapping) else enumerate(groups):
         is_one = isinstance(group, str) or not isinstance(group, Iterable)
         members = [_position(name, c, positions, rows) for c in ([group] if is_one else group)]
         if not members:

@@ -48,7 +48,7 @@ class Rows:
         return self.columns * (8 if self.is_frame else int(self.data.dtype.itemsize))
 
     def for_model(self, data: Any = None) -> Any:
-        """`data` as the caller's own kind; by default a copy of these rows, which may be changed."""
+        """`data` as the caller's own kind; by default a copy of these rows, free to change."""
         data = intake.copy(self.data) if data is None else data
         return data if self._way_back is None else self._way_back(data)
 

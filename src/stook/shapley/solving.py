@@ -94,14 +94,11 @@ class Solver:
         found = Solution(np.zeros(shape), np.zeros(shape), np.zeros(len(totals), np.int64))
         rows, halves = np.arange(len(totals)), np.zeros((len(totals), 0, totals.shape[1]))
         for number, pairs in enumerate(rounds, 1):
-            # The swaps of "auto" are slow enough to be worth sharing between seeds.
-            key = (table.seats, rounds[:number], self.method)
-            chosen = design(*key, (0,) if self.method == "auto" else self.seed)
-            new = chosen.masks[halves.shape[1] :]
+            regression = self._regression(table.seats, rounds[:number])
+            new = regression.masks[halves.shape[1] :]
             both = np.concatenate([new, ~new])
             worths = table.worths(rows, len(both), lambda n, both=both: stook.take(both, n, axis=0))
             halves = np.concatenate([halves, np.subtract(*np.split(worths, 2, axis=1)) / 2], axis=1)
-            regression = self._regressions.get(key) or self._keep(key, Regression(chosen))
             values, std_errors = regression.fit(halves, totals[rows], self.method == "auto")
             found.values[rows], found.std_errors[rows] = values, std_errors
             found.evaluations[rows] = 2 * pairs
@@ -111,10 +108,13 @@ class Solver:
                 break
         return found
 
-    def _keep(self, key: Any, regression: Regression) -> Regression:
+    def _regression(self, players: int, rounds: tuple[int, ...]) -> Regression:
         kept = self._regressions  # replaced, never changed: threads may share a solver
+        if (players, rounds) in kept:
+            return kept[players, rounds]
+        regression = Regression(design(players, rounds, self.method, self.seed))
         is_full = sum(each.nbytes for each in kept.values()) > _KEPT_REGRESSION_BYTES
-        self._regressions = {key: regression} | ({} if is_full else kept)
+        self._regressions = {(players, rounds): regression} | ({} if is_full else kept)
         return regression
 
 

@@ -156,10 +156,11 @@ class Surrogate:
         if link == "identity":
             shift = outputs[0].mean(axis=0)
             scale = float((outputs[0] - shift).std()) or 1.0
+        outputs = [(each - shift) / scale for each in outputs]
         about = Description(encoder, players, link, teacher.output_shape or (), shift, scale)
         fitted = Fitted(about, self.hidden, self.network, self.device, self._seed)
         examples = [
-            _Examples(fitted.encode(name, x), place(np.float32((y - shift) / scale), self.device))
+            _Examples(fitted.encode(name, x), place(y.astype(np.float32), self.device))
             for x, y in zip(parts, outputs, strict=True)
         ]
         task = _Imitation(fitted, examples[0], examples[1], regimen.batch_size, self._seed)
