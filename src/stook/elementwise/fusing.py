@@ -16,15 +16,19 @@ from stook.core.operation import Spelling
 from stook.core.public import public
 from stook.elementwise.formulas import Graph, Symbol
 from stook.elementwise.mapping import MAX_OPERANDS, apply, apply_several, as_operands, spelling_for
+from stook.elementwise.promotion import UnfitError
 
 MAX_RESULTS = 15  # with the operands and scratch, what one native call takes
 MAX_NODES = 2048  # compile time grows faster than the formula
+_PLAIN_TYPES = frozenset((np.ndarray, float))  # arguments that skip what other kinds of array need
 
 
 class _Trace(NamedTuple):
     together: Spelling
     apart: tuple[Spelling, ...] | None  # one for each result, if the function returns a tuple
     numbers: tuple[Any, ...]  # those in the function's body, which follow its arguments
+    hints: tuple[Any, ...]  # those numbers as `as_operands` gives them
+    operands: tuple[Any, ...]
 
 
 class _Recording(Graph):
@@ -97,15 +101,22 @@ class Fused:
                 spelling_for("fuse", graph.formula(each)) for each in (results, *zip(results))
             )
             numbers = tuple(graph.numbers.values())
+            (_, _, *hints), operands = as_operands("fuse", numbers)
             self._traces[arguments, keywords] = _Trace(
-                together, tuple(apart) if is_tuple else None, numbers
+                together, tuple(apart) if is_tuple else None, numbers, tuple(hints), operands
             )
         return self._traces[arguments, keywords]
 
 
 @public
 def _run(*args: Any, token: str, keywords: str, out: Any) -> Any:
-    together, apart, numbers = Fused._all[token].trace(len(args), keywords)
+    together, apart, numbers, hints, constants = Fused._all[token].trace(len(args), keywords)
+    if _PLAIN_TYPES.issuperset(map(type, args)) and _is_plain_out(out, apart):
+        options, operands = as_operands("fuse", args)
+        try:
+            return invoke(together, options + hints, operands + constants, out)
+        except UnfitError:
+            pass  # the long way names the number
     if apart is None:
         return apply(together, (*args, *numbers), out)
     if out is not None and not (isinstance(out, tuple | list) and len(out) == len(apart)):
@@ -125,6 +136,12 @@ def _run(*args: Any, token: str, keywords: str, out: Any) -> Any:
     return tuple(
         intake.tensor_calls().copy_to("fuse", *pair) for pair in zip(outs, results, strict=True)
     )
+
+
+def _is_plain_out(out: Any, apart: tuple[Spelling, ...] | None) -> bool:
+    if apart is None:
+        return out is None or type(out) is np.ndarray
+    return type(out) is tuple and [*map(type, out)] == [np.ndarray] * len(apart)
 
 
 def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
