@@ -22,8 +22,8 @@ SHAPE, SQUARE, PLAYERS, CLASSES, SHOWN = (1, 8, 8), 2, 16, 10, 5
 
 def body(channels):
     """From a picture to 256 features, with one position for each superpixel on the way."""
-    layers = nn.Conv2d(channels, 32, SQUARE, stride=SQUARE), nn.ELU(), nn.Flatten()
-    return nn.Sequential(*layers, nn.Linear(32 * PLAYERS, 256), nn.ELU())
+    layers = nn.Conv2d(channels, 32, SQUARE, stride=SQUARE), nn.ReLU(), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(32 * PLAYERS, 256), nn.ReLU())
 
 
 class SurrogateNetwork(nn.Module):
@@ -43,7 +43,8 @@ def explainer_network():
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--picture", default="digits.png")
-    parser.add_argument("--epochs", type=int, default=60, help="the most, for each network")
+    parser.add_argument("--epochs", type=int, default=8, help="the most, for each network")
+    parser.add_argument("--blends", type=int, default=8000, help="pictures to train them on")
     options = parser.parse_args()
 
     x, y = load_digits(return_X_y=True)
@@ -54,12 +55,17 @@ def main():
     def model(pictures):
         return classifier.predict_proba(pictures.reshape(-1, 64))
 
+    # Neither network needs labels, so blends of two pictures are more to learn from.
+    rng = np.random.default_rng(0)
+    first, second = rng.choice(x_train, (2, options.blends))
+    blends = first + np.float32(rng.random((options.blends, 1, 1, 1)) / 3) * (second - first)
+
     torch.manual_seed(0)
     groups = shapley.superpixels(SHAPE, SQUARE)
     surrogate = shapley.Surrogate(groups=groups, network=SurrogateNetwork(), seed=0)
-    surrogate.fit(model, x_train, epochs=options.epochs)
+    surrogate.fit(model, blends, x_test, epochs=options.epochs, learning_rate=0.003)
     explainer = shapley.FastSHAP(surrogate, network=explainer_network(), seed=0)
-    explainer.fit(x_train, epochs=options.epochs)
+    explainer.fit(blends, x_test, epochs=options.epochs, learning_rate=0.002)
     print(f"FastSHAP's error after {len(explainer.history)} epochs: {explainer.error:.3f}")
 
     explanations = {

@@ -1,5 +1,6 @@
 """The example programs, and the benchmark's reader of the same table."""
 
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -7,7 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from stook.bench import census
+import stook
+from stook.bench import census, harness, shapley
+from stook.bench.peers import Peers
+from stook.bench.suite import Settings
 
 EXAMPLES = Path(__file__).parent.parent.parent / "examples"
 
@@ -27,7 +31,7 @@ def table(tmp_path, rng):
 
 @pytest.mark.parametrize("name", ["census", "digits"])
 def test_examples(name, table, tmp_path, monkeypatch, capsys):
-    picture, arguments = tmp_path / "out.png", [str(table)] * (name == "census")
+    picture, arguments = tmp_path / "out.png", [str(table) if name == "census" else "--blends=64"]
     monkeypatch.setattr(sys, "argv", [name, *arguments, "--epochs=1", f"--picture={picture}"])
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     assert "FastSHAP's error" in capsys.readouterr().out
@@ -42,3 +46,14 @@ def test_the_benchmark_reads_the_table(table):
     table.write_text("age, job\n")
     with pytest.raises(ValueError, match=r"line 1: .* is not a record"):
         census.read(table)
+
+
+def test_the_benchmarks_peer_reaches_our_loss(monkeypatch):
+    monkeypatch.setenv("NPROC", "")  # restores what `Peers` sets
+    monkeypatch.setattr(harness, "_ROUNDS", (1, 1))
+    monkeypatch.setattr(shapley, "_QUICK_ROWS", 1000)
+    figures = shapley.Bench(Settings(Peers(stook.get_num_threads()), quick=True)).training()
+    for figure in figures:
+        ours, theirs = map(float, re.findall(r"loss ([.\d]+)", figure.measured))
+        assert ours == pytest.approx(theirs, rel=0.3)
+    assert len(figures) == 2

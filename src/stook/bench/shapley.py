@@ -35,15 +35,16 @@ _TRUTH_BUDGET = 1 << 15  # stands in for exact values where there are too many p
 
 
 def suite(settings: Settings) -> Suite:
-    bench = _Bench(settings)
+    bench = Bench(settings)
     cases = [
         Case(f"{rows} rows of {players} features", functools.partial(bench.speed, rows, players))
-        for rows, players in settings.some([(4, 12), (1, 12), (64, 12), (16, 30)])
+        for rows, players in settings.some([(4, 12), (1, 12), (32, 12), (16, 30)])
     ]
     title = f"explain, a cheap model, {BACKGROUND} background rows, budget {BUDGET}"
-    probes = [bench.accuracy, bench.training]
+    probes = [bench.accuracy]
     if not settings.quick:
-        probes += [bench.accuracy_with_more_players, bench.converged, bench.sampler_shares]
+        probes += [bench.accuracy_with_more_players, bench.training, bench.converged]
+        probes += [bench.sampler_shares]
     return Suite([Group(title, "10x", cases)], probes)
 
 
@@ -53,7 +54,7 @@ def relative_error(found: NDArray, truth: NDArray) -> float:
     return float(np.mean(squares / lengths))
 
 
-class _Bench:
+class Bench:
     def __init__(self, settings: Settings) -> None:
         self._peers, self._quick = settings.peers, settings.quick
         path = os.environ.get("STOOK_CENSUS")
@@ -200,7 +201,8 @@ class _Bench:
         losses: dict[str, float] = {}
         runs = {OURS: ours} | ({"PyTorch": theirs} if theirs else {})
         noting = {n: lambda n=n: losses.__setitem__(n, runs[n]()) for n in runs}
-        noting[OURS]()  # compiles
+        for run in noting.values():
+            run()  # we compile, and PyTorch's first optimiser imports much
         seconds = race(noting, quick=True)
         sides = [f"{seconds[n] / epochs * 1e3:.0f} ms, loss {losses[n]:.3g}" for n in runs]
         measured = " against PyTorch's ".join(sides)

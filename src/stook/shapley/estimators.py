@@ -17,7 +17,7 @@ from stook.core.operation import NDArray
 from stook.shapley.coalitions import Design
 
 # Interactions. Fitting n of them takes n * n * pairs operations a row, so n grows slowly.
-_FEWEST_TERMS, MOST_TERMS, _PAIRS_A_TERM = 48, 256, 4
+_FEWEST_TERMS, _MOST_TERMS, _PAIRS_A_TERM = 48, 256, 4
 _CANDIDATES_A_TERM = 4
 _TWO_PASSES_UP_TO = 128  # pairs; past that the first ranking of the players is good enough
 # The prior: a term's variance is the product of its players' strengths. A strength is _SLOPE times
@@ -67,8 +67,9 @@ class Regression:
         self._signs = np.vstack([signs.T, np.ones(self._pairs, np.int8)])
         self._mean_sign, self._scale = signs.mean(axis=1), np.sqrt(design.weights)
         self._basis = (signs - self._mean_sign[:, None]) * (self._scale[:, None] / 2)
-        gram = self._basis.T @ self._basis + self._pairs / self._players**2
-        self._solver = np.linalg.solve(gram, self._basis.T)
+        self._gram = self._basis.T @ self._basis
+        # The basis is blind to a shift of all the values; the constant rules that out.
+        self._solver = np.linalg.inv(self._gram + self._pairs / self._players**2) @ self._basis.T
         self._sensitivity = self._solver**2 * design.unseen
         self._freedom = np.maximum(0, 1 - np.einsum("mp,pm->m", self._basis, self._solver))
         self._is_complete = not design.unseen.any()
@@ -107,43 +108,45 @@ class Regression:
         Each product's Shapley values are known, and so is the plain regression's error on it.
         Returns the sum of those errors, to add to the values, and the variance of what is left.
         """
-        terms, priors, noise = _likeliest_terms(values, self._pairs)
-        factors = stook.take(self._signs, np.moveaxis(terms, 2, 0), axis=0)
+        terms, shares, priors, noise = _likeliest_terms(values, self._pairs)
+        factors = stook.take(self._signs, terms.transpose(2, 0, 1), axis=0)
         products = _term_values(*factors, self._mean_sign, self._scale)  # (rows, terms, pairs)
         fitted = products @ self._solver.T
-        products -= fitted @ self._basis.T
-        is_member = np.zeros((*priors.shape, self._players + 1))
-        np.put_along_axis(is_member, terms, 1, axis=2)
-        is_member = is_member[..., :-1]
-        errors = 2 * (is_member / is_member.sum(axis=2, keepdims=True) - 1 / self._players) - fitted
+        errors = shares - fitted
 
-        gram = products @ products.mT
+        # The regression has taken its part of each product. The residuals have none of that.
+        gram = products @ products.mT - fitted @ self._gram @ fitted.mT
         np.einsum("rtt->rt", gram)[...] += noise / priors
         evidence = products @ residuals
         solved = np.linalg.solve(gram, np.concatenate([errors, evidence], axis=2))
-        spread, coefficients = np.split(solved, [self._players], axis=2)
+        spread, coefficients = solved[..., : self._players], solved[..., self._players :]
         left = (residuals**2).sum(axis=1) - (evidence * coefficients).sum(axis=1)
         variance = left[:, None] / max(1, self._pairs - self._players + 1)
         doubt = (errors * spread).sum(axis=1) + self._sensitivity.sum(axis=1)
         return errors.mT @ coefficients, variance * doubt[..., None]
 
 
-def _likeliest_terms(values: NDArray, pairs: int) -> tuple[NDArray, NDArray, NDArray]:
-    """For each row: terms (terms, 5), their prior variances, and that of all that is left out."""
+def _likeliest_terms(values: NDArray, pairs: int) -> tuple[NDArray, NDArray, NDArray, NDArray]:
+    """For each row: the terms' players (terms, 5), their Shapley values less the mean of those
+    (terms, players), their prior variances, and the variance of all the terms left out."""
     rows, players, _ = values.shape
-    count = min(max(pairs // _PAIRS_A_TERM, _FEWEST_TERMS), MOST_TERMS)
-    sizes = np.linalg.norm(values, axis=2) + np.finfo(float).tiny
+    count = min(max(pairs // _PAIRS_A_TERM, _FEWEST_TERMS), _MOST_TERMS)
+    sizes = np.sqrt((values * values).sum(axis=2)) + 1e-300
     shares = sizes / sizes.sum(axis=1, keepdims=True) + _FLOOR / players
-    ranking = np.argsort(-shares, axis=1, kind="stable")
+    row, ranking = np.arange(rows)[:, None], np.full((rows, players + 1), players)
+    ranking[:, :-1] = np.argsort(-shares, axis=1, kind="stable")
     strengths = np.ones((rows, players + 1))
-    strengths[:, :-1] = _CEILING * np.tanh(np.sort(shares)[:, ::-1] * (_SLOPE / _CEILING))
+    strengths[:, :-1] = _CEILING * np.tanh(shares[row, ranking[:, :-1]] * (_SLOPE / _CEILING))
     candidates = _candidates(players)[: _CANDIDATES_A_TERM * count]
-    priors = strengths[:, candidates.T].prod(axis=1)
+    priors = strengths.take(candidates.T, axis=1).prod(axis=1)
     best = np.argsort(-priors, axis=1, kind="stable")[:, :count]
-    kept = np.take_along_axis(priors, best, axis=1)
+    kept, terms = priors[row, best], ranking[row[..., None], candidates[best]]
     noise = (1 + _UNMODELLED) * priors.sum(axis=1) - kept.sum(axis=1)
-    ranking = np.concatenate([ranking, np.full((rows, 1), players)], axis=1)
-    return ranking[np.arange(rows)[:, None, None], candidates[best]], kept, noise[:, None]
+    # A product of signs goes from -1 to 1, which its three or five players share.
+    gains = np.zeros((*kept.shape, players + 1))
+    each = np.where(terms[..., -1:] == players, 2 / 3, 2 / 5)
+    gains[row[..., None], np.arange(kept.shape[1])[:, None], terms] = each
+    return terms, gains[..., :-1] - 2 / players, kept, noise[:, None]
 
 
 @functools.lru_cache(maxsize=128)
@@ -154,4 +157,4 @@ def _candidates(players: int) -> NDArray:
     terms = np.array([*((*triple, players, players) for triple in triples), *fives])
     strengths = np.append(_CEILING / np.arange(1, players + 1), 1)
     order = np.argsort(-strengths[terms].prod(axis=1), kind="stable")
-    return np.asarray(terms[order[: _CANDIDATES_A_TERM * MOST_TERMS]])
+    return np.asarray(terms[order[: _CANDIDATES_A_TERM * _MOST_TERMS]])

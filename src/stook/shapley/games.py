@@ -78,7 +78,7 @@ class Model:
             outputs = on_host(returned)
             if returned is None or outputs.dtype.kind in "cSU":
                 raise TypeError
-            return outputs.astype(np.float64)
+            return outputs.astype(np.float64)  # a copy: the model may reuse its memory
         except (TypeError, ValueError):
             kind = getattr(returned, "dtype", type(returned).__name__)
             raise TypeError(
@@ -130,7 +130,8 @@ class BackgroundGame:
             total = np.zeros((len(rows), len(self.base)))
             for start in range(0, len(self._background), most):
                 part = slice(start, start + most)
-                outputs = self._model(_mixed(x, rows, shown, self._background[part]))
+                others = self._background[part] if len(self._shares) > most else self._background
+                outputs = self._model(_mixed(x, rows, shown, others))
                 total += self._shares[part] @ outputs.reshape(len(rows), -1, len(self.base))
             return total
 

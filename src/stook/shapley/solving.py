@@ -48,12 +48,12 @@ class Solver:
         solution, matter = Solution.zeros(len(x), self.game), self.game.matter(x)
         totals = self.game.predict(x) - self.game.base
         counts = matter.sum(axis=1)
-        for players in np.unique(counts[counts > 0]).tolist():
+        for players in sorted(set(counts.tolist()) - {0}):
             rows = np.flatnonzero(counts == players)
             seated = np.nonzero(matter[rows])[1].reshape(len(rows), players)
             part = x if len(rows) == len(x) else x[rows]
             if rounds := self._rounds(players):
-                seated = np.take_along_axis(seated, self._shuffles(part, players), axis=1)
+                seated = stook.take_along_axis(seated, self._shuffles(part, players), axis=1)
                 found = self._sample(_Table(self.game, part, seated), totals[rows], rounds)
             else:
                 found = self._enumerate(_Table(self.game, part, seated), totals[rows])
@@ -98,7 +98,8 @@ class Solver:
             new = regression.masks[halves.shape[1] :]
             both = np.concatenate([new, ~new])
             worths = table.worths(rows, len(both), lambda n, both=both: stook.take(both, n, axis=0))
-            halves = np.concatenate([halves, np.subtract(*np.split(worths, 2, axis=1)) / 2], axis=1)
+            differences = worths[:, : len(new)] - worths[:, len(new) :]
+            halves = np.concatenate([halves, differences / 2], axis=1)
             values, std_errors = regression.fit(halves, totals[rows], self.method == "auto")
             found.values[rows], found.std_errors[rows] = values, std_errors
             found.evaluations[rows] = 2 * pairs
@@ -125,7 +126,7 @@ class _Table:
         self._game, self._worth, self.seats = game, game.on(x), seated.shape[1]
         # A player that cannot matter may follow any seat.
         self._seat_of = np.zeros((len(x), game.players.number), np.int32)
-        np.put_along_axis(self._seat_of, seated, np.arange(self.seats), axis=1)
+        self._seat_of[np.arange(len(x))[:, None], seated] = np.arange(self.seats)
 
     def worths(self, rows: NDArray, count: int, masks: Callable[..., NDArray]) -> NDArray:
         """(rows, count, outputs), where `masks(numbers)` gives some of the `count` coalitions."""
