@@ -139,6 +139,30 @@ def test_auto_stays_within_its_error_as_cancellation_grows(layer):
     )
 
 
+@pytest.mark.parametrize(
+    ("outlier", "scale", "activation"), [(-1e6, 1, "relu"), (1e4, 1e-28, None)]
+)
+def test_auto_stays_within_its_error_past_an_activation_and_an_underflow(
+    layer, outlier, scale, activation
+):
+    x, w = (np.abs(each) for each in layer[:2])
+    x[0, 5, 5] *= outlier
+    w[: 2 * (activation is None)] = 0
+    results = [
+        stook.conv2d(x * scale, w, activation=activation, algorithm=algorithm).astype("f8")
+        for algorithm in ("auto", "direct")
+    ]
+    assert relative_error(*results) < 1e-5
+
+
+def test_a_strided_gradient_is_copied_once():
+    torch = pytest.importorskip("torch")
+    x = torch.zeros(1, 3, 32, 32, requires_grad=True)
+    y = stook.conv2d(x, torch.zeros(64, 3, 8, 8), stride=8, layout="NCHW")
+    plan = stook.plan(torch.autograd.grad, y, x, torch.ones(y.shape))
+    assert len(plan._program) < 4 * 8 * 8
+
+
 def test_auto_stays_within_its_error_where_the_transforms_magnify_most(rng, tune):
     tune(winograd, OUTPUTS=(4,), _STEPS_COST=-(10**9))
     x, w = np.zeros((1, 16, 16, 1024), np.float32), np.zeros((3, 3, 1024, 16), np.float32)

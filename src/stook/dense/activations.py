@@ -36,7 +36,7 @@ def through(
         case "relu":
             return change.masked_fill(result <= 0, 0)
         case "elu":
-            return change * (result + 1).masked_fill(result > 0, 1)
+            return change * _elu_slope(result, argument)
         case "gelu":
             x = argument()
             density = (-0.5 * x * x).exp() / math.sqrt(2 * math.pi)
@@ -47,3 +47,10 @@ def through(
         case "tanh":
             return change * (1 - result * result)
     return change
+
+
+def _elu_slope(result: Tensor, argument: Callable[[], Tensor]) -> Tensor:
+    """result + 1 has the result's rounding error, which in half precision is most of it."""
+    if result.itemsize < 4:
+        return argument().clamp(max=0).exp()
+    return (result + 1).masked_fill(result > 0, 1)

@@ -170,6 +170,8 @@ def _check_size(name: str, nest: Nest) -> None:
         )
     # An unrolled loop is followed by one more copy of its body, for the turns left over.
     copies = math.prod(level.unroll + 1 for level in nest.summed if level.unroll > 1)
+    # A vector along a reduction may have to be gathered, and so counts for each of its lanes.
+    copies *= math.prod(level.lanes for level in nest.summed)
     if copies * nest.accumulators > MAX_UNROLLED_FMAS:
         raise ValueError(
             f"{name}: unrolling the reductions would write out {copies * nest.accumulators:,} "

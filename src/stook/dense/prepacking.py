@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -65,6 +66,9 @@ def pack(
     if not always as fast. No gradient reaches `w`.
     """
     w = w._weights if type(w) is Packed else w
+    if intake.is_tensor(w) and (torch := sys.modules["torch"]).is_inference_mode_enabled():
+        with torch.inference_mode(False):  # or no later call could keep them for its gradient
+            return pack(operation, x, w, *args, **options)
     call = rehearse("pack", operation, x, w, *args, **options)
     weights = intake.detached(intake.as_array("pack", w))
     weights = weights.contiguous().clone() if intake.is_tensor(weights) else weights.copy("C")

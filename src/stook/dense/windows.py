@@ -295,6 +295,8 @@ def input_gradient(work: Workspace, job: Convolution) -> Iterator[Convolution]:
     counts = (min(window.stride, window.size) for window in job.windows)
     if job.out.size == 0 or any(len(own) < n for own, n in zip(phases, counts, strict=True)):
         work.clear(job.x)
+    if math.prod(map(len, phases)) > 1 and not (work.target.is_gpu or _is_interleaved(job.out)):
+        job = job._replace(out=work.copy(job.out, order=CHANNELS_LAST))  # or each phase would
     for pair in itertools.product(*phases) if job.out.size and job.x.size else ():
         x, w = job.x, permuted(job.w, (0, 1, 2, 4, 3))
         for dimension, phase in enumerate(pair, 1):

@@ -20,6 +20,7 @@ from stook.ir import F64, I64, POINTER, Address, Builder, Pointer, Size, Type, V
 # Each comes with its negative, so that the two share their even and their odd terms. Of the pairs
 # that are exact in binary, these give the least error.
 _POINTS = {2: (1.0,), 4: (0.625, 1.5)}
+_SMALLEST_ENERGY = {32: 1e-25, 64: 1e-290}  # below it, too many of the squares may have underflowed
 
 Row = Sequence[float]
 
@@ -237,9 +238,12 @@ def transform_products(
             for x, y, value in _both_ways(interpolate, side, read):
                 with k.when((top + y < image.height) & (left + x < image.width), likely=True):
                     value = value if offset is None else value + offset
-                    energy.set(k.multiply_add(value, value, energy))
+                    result = activate(k, code.activation, value)
+                    energy.set(k.multiply_add(result, result, energy))
+                    if code.activation is not None:  # which may hide what is not finite
+                        energy.set(k.multiply_add(value, 0, energy))
                     pixel = corner.at(channel) + (y * image.strides[1] + x * image.strides[2])
-                    pixel.store(activate(k, code.activation, value))
+                    pixel.store(result)
     energies.of(code.type)[k.group] = k.fold(Value.__add__, energy.get())
 
 
@@ -264,4 +268,6 @@ def check_accuracy(
         products = total(patches, channel, lanes) * total(filters, channel, lanes)
         terms += k.fold(Value.__add__, products)
     found = total(results, 0)
-    k.fail_if(~((terms * scale.to(I64).view(F64) <= found) & (found < math.inf)))
+    ratio, smallest = scale.to(I64).view(F64), _SMALLEST_ENERGY[code.type.bits]
+    is_measured = (ratio == 0) | ((terms > smallest) & (found > smallest))
+    k.fail_if(~(is_measured & (terms * ratio <= found) & (found < math.inf)))
