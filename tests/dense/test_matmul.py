@@ -181,3 +181,9 @@ def test_the_default_tile_fills_the_registers_without_spilling(isa, multiply):
     assert len(re.findall(multiply, hottest)) >= 2 * step.details.nest.accumulators
     if isa != "baseline":
         assert not re.search(r"mm\d+, -?\d*\(%rsp\)|st[rp]\tq.*\[sp", hottest)
+
+
+def test_a_bias_that_would_wrap_is_refused():
+    ones = np.ones((2, 2), np.int8)
+    with pytest.raises(ValueError, match="matmul: bias 1000 does not fit int8"):
+        stook.matmul(ones, ones, bias=1000)

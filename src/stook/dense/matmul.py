@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from sys import modules
 from typing import Any
 
+import numpy as np
 from numpy import ndarray
 
-from stook.core.arguments import broadcast, holds
+from stook.core.arguments import as_values, broadcast, holds
 from stook.core.dispatch import invoke
 from stook.core.operation import (
     Array,
@@ -208,6 +209,8 @@ def matmul(
     `bias` broadcasts to the result. `activation` is "relu", "elu", "gelu", "silu" or "tanh".
     `b` may come from `stook.pack`.
     """
+    if type(bias) is int:
+        _check_fits(bias, a, b)
     if type(a) is ndarray and schedule is None:
         if bias is None and activation is None and out is None:
             result = shortcut(MATMUL, _PLAIN, a, b)
@@ -218,6 +221,13 @@ def matmul(
     operands, form = operands_of(a, b, bias)
     text = None if schedule is None else text_of("matmul", schedule)
     return _matmul(*operands, options=(activation, text, form), out=out)
+
+
+def _check_fits(bias: int, a: Any, b: Any) -> None:
+    """A number widens no dtype, so it must not wrap in one."""
+    dtypes = [getattr(each, "dtype", None) for each in (a, b)]
+    if all(isinstance(dtype, np.dtype) and dtype.kind in "iu" for dtype in dtypes):
+        as_values("matmul", "bias", bias, np.result_type(*dtypes))
 
 
 def _on_ndarrays(a: Array, b: Array, bias: Any, activation: Any, out: Any) -> Array | None:
