@@ -200,7 +200,8 @@ class Array(Resident, Operators):
         return bool(np.any(self == value))
 
     def __matmul__(self, other: Any) -> Any:
-        return matmul(self, other)
+        declines = getattr(other, "__array_ufunc__", True) is None  # as a sparse array does
+        return NotImplemented if declines else matmul(self, other)
 
     def __rmatmul__(self, other: Any) -> Any:
         return matmul(other, self)
