@@ -49,12 +49,19 @@ class Explanation:
         )
 
     def plot(
-        self, row: int | None = None, output: int | None = None, *, top: int = 15, ax: Any = None
+        self,
+        row: int | None = None,
+        output: int | None = None,
+        *,
+        top: int = 15,
+        ax: Any = None,
+        bars: bool = False,
     ) -> Any:
         """Draws each player's mean importance, or one row's waterfall; for pictures, heat maps.
 
         Without `output`, a row shows its largest one and the mean shows all. Past the `top`
-        players, the rest are drawn as one. Returns the Matplotlib figure, which is `ax`'s if given.
+        players, the rest are drawn as one. `bars` draws those for rows with several axes too.
+        Returns the Matplotlib figure, which is `ax`'s if given.
         """
         pyplot = _optional("plot", "matplotlib.pyplot")
         values, std_errors = (np.atleast_3d(on_host(a)) for a in (self.values, self.std_errors))
@@ -66,7 +73,7 @@ class Explanation:
             self.feature_names,
             self._player_cells(),
             self._cells,
-            self._owners,
+            self._owners.ravel() if bars else self._owners,
         )
         return plots.draw(pyplot, subject, row, output, top, ax)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from stook.shapley import saving, training
 from stook.shapley.explaining import explain, most_budget
 from stook.shapley.explanation import Explanation, explanation_of
 from stook.shapley.modules import Module, check_module, device_for
-from stook.shapley.networks import Network, Perceptron, filled, generator_on
+from stook.shapley.networks import Network, Perceptron, filled, generator_on, place
 from stook.shapley.options import Seed, as_positive, as_seed
 from stook.shapley.rows import Rows, on_host
 from stook.shapley.surrogate import Fitted, Surrogate, SurrogateGame, fitted_of
@@ -24,14 +25,19 @@ from stook.shapley.training import Regimen, blocks
 
 # `error` comes from this many rows, at a budget that makes `explain` far the more accurate.
 _CHECKED_ROWS, _CHECK_BUDGET, _CHECK_BUDGET_A_PLAYER = 32, 512, 16
+# Smaller gains, such as a rare event's, would drown in the network's noise, and are scaled up.
+_SMALLEST_SPREAD = 0.1
 
 _centre = stook.fuse(lambda mask, share: mask - share)
-_offset = stook.fuse(lambda worth, share, whole, base: base + share * (whole - base) - worth)
+_offset = stook.fuse(
+    lambda worth, share, whole, base, unit: (base + share * (whole - base) - worth) / unit
+)
 
 
 class _Trained(NamedTuple):
     network: Network
     surrogate: Fitted  # to notice if that is fitted again
+    units: NDArray  # for each output, what 1 from the network is worth to the surrogate
     std_errors: NDArray  # (players, outputs): the root mean square error on the checked rows
 
 
@@ -104,8 +110,12 @@ class FastSHAP:
         history = training.train(name, task, regimen, self._seed)
         # Stored before the check, so that a Ctrl-C there loses nothing.
         unknown = np.full((fitted.players.number, fitted.outputs), math.nan)
-        self._trained, self.history, self.error = _Trained(network, fitted, unknown), history, None
-        self._check(self._trained, parts[1])
+        self._trained = _Trained(network, fitted, task.units, unknown)
+        self.history, self.error = history, None
+        try:
+            self._check(self._trained, parts[1])
+        except KeyboardInterrupt:
+            warnings.warn(f"{name}: interrupted before `error` was measured", stacklevel=2)
         return self
 
     def _sizes(self, fitted: Fitted) -> tuple[int, ...]:
@@ -129,8 +139,9 @@ class FastSHAP:
         slow = explain(self.surrogate, x, budget=budget, seed=seed, progress=False)
         fast = self.explain(x)
         truth, found = (np.atleast_3d(on_host(each.values)) for each in (slow, fast))
-        squares, lengths = (found - truth) ** 2, (truth**2).sum(axis=(1, 2))
-        self.error = float(np.mean(squares.sum(axis=(1, 2)) / np.maximum(lengths, 1e-37)))
+        squares, scales = (found - truth) ** 2, trained.surrogate.about.scale**2
+        misses, lengths = ((each / scales).sum(axis=(1, 2)) for each in (squares, truth**2))
+        self.error = float(np.mean(misses / np.maximum(lengths, 1e-37)))
         self._trained = trained._replace(std_errors=np.sqrt(squares.mean(axis=0)))
 
     def _ready(self, name: str) -> _Trained:
@@ -146,12 +157,12 @@ class FastSHAP:
         `std_errors` has each player's root mean square error on the rows that gave `error`.
         """
         name = "FastSHAP.explain"
-        network, fitted, std_errors = self._ready(name)
+        network, fitted, units, std_errors = self._ready(name)
         game, rows = SurrogateGame(name, self.surrogate, None), fitted.encoder.as_rows(name, "x", x)
         values = np.empty((len(rows), *std_errors.shape))
         for block in blocks(len(rows), fitted.input_floats):
             features = fitted.encode(name, rows[block])
-            raw = np.asarray(_shares(fitted, network, features)).mT * np.float64(fitted.about.scale)
+            raw = np.asarray(_shares(fitted, network, features)).mT * (units * fitted.about.scale)
             whole = fitted.worth(name, features, np.ones((len(features), fitted.players.number)))
             values[block] = raw + (whole - game.base - raw.sum(axis=1))[:, None] / raw.shape[1]
         if not np.isfinite(values).all():
@@ -171,6 +182,7 @@ class FastSHAP:
             "seed": self._seed,
             "history": self.history,
             "error": self.error,
+            "units": trained.units.tolist(),
             "std_errors": trained.std_errors.tolist(),
         }
         return saving.Record(facts, trained.network.arrays())
@@ -181,7 +193,8 @@ class FastSHAP:
         saving.require(std_errors.shape == (fitted.players.number, fitted.outputs), "errors")
         if self.network is None:
             saving.require_weights(record, self._sizes(fitted))
-        self._trained = _Trained(self._new_network(fitted), fitted, std_errors)
+        units = np.broadcast_to(np.array(facts.get("units", 1), np.float64), fitted.outputs)
+        self._trained = _Trained(self._new_network(fitted), fitted, units, std_errors)
         self._trained.network.assign(record.arrays)
         self.history, self.error = list(map(float, facts["history"])), facts["error"]
 
@@ -275,6 +288,10 @@ class Attribution:
         features, held_out = (fitted.encode("FastSHAP.fit", part) for part in parts)
         self._base = fitted.predict(features[:1], filled((1, self._players), 0, fitted.device))
         self._train = features, self._whole(features)
+        gains = self._train[1] - self._base
+        spreads = np.sqrt(np.asarray(stook.mean(gains * gains, axis=0), np.float64))
+        self.units = np.where(spreads > 0, np.minimum(spreads / _SMALLEST_SPREAD, 1), 1)
+        self._units = place(self.units.astype(np.float32)[:, None], fitted.device)
         generator = generator_on(fitted.device, (*seed, training.VALIDATION))
         self._validation = [
             (each, *self._questions(each, self._whole(each), generator))
@@ -295,7 +312,7 @@ class Attribution:
         worths = self._fitted.predict(features, masks).reshape(rows, samples, -1)
         shares = stook.mean(masks, axis=1).reshape(rows, samples, 1)
         by_output = (each.transpose(0, 2, 1) for each in (worths, shares, whole[:, None]))
-        offsets = _offset(*by_output, self._base.T).copy("C")
+        offsets = _offset(*by_output, self._base.T, self._units).copy("C")
         return _centre(masks.reshape(rows, samples, -1), shares), offsets
 
     def epoch(self, generator: Generator, rate: float) -> None:
@@ -318,4 +335,5 @@ class Attribution:
             values = _shares(self._fitted, self.network, features)
             misses = stook.matmul(values, masks.transpose(0, 2, 1), bias=offsets)
             total = total + stook.sum(misses * misses)
-        return float(total) / self._validation_masks * self._fitted.about.scale**2
+        unit = np.mean((self.units * self._fitted.about.scale) ** 2)
+        return float(total) / self._validation_masks * float(unit)

@@ -44,9 +44,16 @@ def with_common_dtypes(x: Frame, background: Frame, leads: bool) -> tuple[Frame,
     columns = []
     for position in range(x.shape[1]):
         pair = [each.iloc[:, position].reset_index(drop=True) for each in (x, background)]
-        columns.append(_joined(pair, pair[0 if leads else 1].dtype))
+        columns.append(_joined(pair, _leading_dtype(*(each.dtype for each in pair), leads)))
     joined = _from_columns(columns, x.columns)
     return joined.iloc[: len(x)], joined.iloc[len(x) :]
+
+
+def _leading_dtype(own: Any, others: Any, leads: bool) -> Any:
+    """A row or two, on their own, often lose their dtype or know only their own categories."""
+    if hasattr(own, "categories") and hasattr(others, "categories"):
+        leads = leads and not own.categories.isin(others.categories).all()
+    return own if leads and own != np.dtype(object) else others
 
 
 def _joined(pair: Sequence[Any], dtype: Any) -> Any:

@@ -54,10 +54,17 @@ class Model:
             else as_positive(name, "batch_size", batch_size)
         )
         self.output_shape: Shape | None = None
+        self._row_bytes = like.row_bytes if batch_size is None else None
 
     def predict(self, x: Rows) -> NDArray:
-        starts = range(0, len(x), self.batch_size)
-        return np.concatenate([self(x[s : s + self.batch_size].for_model()) for s in starts])
+        size = self.batch_size
+        outputs = np.concatenate(
+            [self(x[s : s + size].for_model()) for s in range(0, len(x), size)]
+        )
+        if self._row_bytes is not None:  # a row's outputs may be far larger than it is
+            row_bytes = max(self._row_bytes, outputs[0].nbytes)
+            self.batch_size = max(MIN_BATCH_ROWS, BATCH_BYTES // row_bytes)
+        return outputs
 
     def __call__(self, batch: Any) -> NDArray:
         torch = sys.modules.get("torch")

@@ -45,9 +45,9 @@ LINKS = {
 
 
 def choose_link(name: str, loss: str, outputs: NDArray) -> str:
-    """One output within 0 and 1 is the probability of one class of two, unless it is tiny."""
+    """One output within 0 and 1 is the probability of one class of two, unless it barely moves."""
     low, high, sums = outputs.min(), outputs.max(), outputs.sum(axis=1)
-    is_single = outputs.shape[1] == 1
+    is_single, is_narrow = outputs.shape[1] == 1, high - low < _SLACK
     are_probabilities = low >= 0 and high <= 1 and (is_single or np.abs(sums - 1).max() <= _SLACK)
     if loss == "kl" and not are_probabilities:
         raise ValueError(
@@ -55,6 +55,6 @@ def choose_link(name: str, loss: str, outputs: NDArray) -> str:
             f"{low:.4g} to {high:.4g}, with sums from {sums.min():.4g} to {sums.max():.4g}; "
             'apply a softmax, or use "mse"'
         )
-    if loss == "mse" or not are_probabilities or (loss == "auto" and is_single and high < _SLACK):
+    if loss == "mse" or not are_probabilities or (loss == "auto" and is_single and is_narrow):
         return "identity"
     return "sigmoid" if is_single else "softmax"

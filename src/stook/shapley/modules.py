@@ -54,8 +54,14 @@ class Module:
         torch, rows = self._torch, len(inputs)
         tensor = torch.from_numpy(inputs) if self.device == "cpu" else torch.from_dlpack(inputs)
         parts = [part.reshape(rows, *self._shape).to(self._dtype) for part in tensor.unbind(1)]
-        result = self._module(*parts)
+        try:
+            result = self._module(*parts)
+        except RuntimeError as error:
+            error.add_note(f"{self._name} gives its network rows of shape {self._shape}")
+            raise
         wanted = [(rows, *shape) for shape in self._results]
+        if rows == 1 and torch.is_tensor(result) and result.shape in self._results:
+            result = result[None]  # a network that ends with squeeze()
         if not torch.is_tensor(result) or result.shape not in wanted:
             found = tuple(result.shape) if torch.is_tensor(result) else type(result).__name__
             raise ValueError(

@@ -10,6 +10,7 @@ import numpy as np
 
 from stook.core.arguments import as_shape
 from stook.core.operation import NDArray, Shape
+from stook.shapley import frames
 from stook.shapley.options import as_positive
 from stook.shapley.rows import Rows, on_host
 
@@ -64,6 +65,12 @@ def as_players(name: str, groups: Any, rows: Rows) -> Players:
         return Players(np.arange(rows.columns).reshape(rows.shape), columns)
     if isinstance(groups, Players) and groups.owners.size == rows.columns:  # a loaded surrogate's
         return groups
+    if (
+        frames.is_pandas(groups)
+        and rows.labels is not None
+        and set(groups.index) == set(rows.labels)
+    ):
+        groups = groups.loc[list(rows.labels)]
     if hasattr(groups, "dtype") or (
         isinstance(groups, Sequence) and all(isinstance(g, int | np.integer) for g in groups)
     ):

@@ -37,8 +37,8 @@ class Description(NamedTuple):
     players: Players
     link: str
     output_shape: Shape
-    shift: NDArray
-    scale: float
+    shift: NDArray  # for each output, as is the scale
+    scale: NDArray
 
 
 class Fitted:
@@ -145,6 +145,8 @@ class Surrogate:
         check_choice(name, "loss", loss, ("auto", "kl", "mse"))
         regimen = Regimen.checked(name, epochs, batch_size, learning_rate, patience, progress)
         rows = as_rows(name, "x_train", x_train)
+        if isinstance(self._groups, Players):  # a loaded one's, which know only positions
+            rows = fitted_of(name, self).encoder.as_rows(name, "x_train", x_train)
         players = as_players(name, self._groups, rows)
         encoder = Encoder.fit(name, rows, keeps_arrays=self.network is not None)
         parts = training.split(name, rows, x_val, encoder, self._seed)
@@ -152,10 +154,11 @@ class Surrogate:
         outputs = [teacher.predict(part) for part in parts]
 
         link = choose_link(name, loss, np.concatenate(outputs))
-        shift, scale = np.zeros(outputs[0].shape[1]), 1.0
+        shift, scale = np.zeros(outputs[0].shape[1]), np.ones(outputs[0].shape[1])
         if link == "identity":
             shift = outputs[0].mean(axis=0)
-            scale = float((outputs[0] - shift).std()) or 1.0
+            scale = outputs[0].std(axis=0)
+            scale[scale <= 1e-12 * np.abs(shift)] = 1  # constant, but for rounding
         outputs = [(each - shift) / scale for each in outputs]
         about = Description(encoder, players, link, teacher.output_shape or (), shift, scale)
         fitted = Fitted(about, self.hidden, self.network, self.device, self._seed)
@@ -203,7 +206,8 @@ class Surrogate:
             "link": about.link,
             "output_shape": about.output_shape,
             "shift": about.shift.tolist(),
-            "scale": about.scale,
+            "scale": about.scale.tolist(),
+            "is_grouped": self._groups is not None,
             "owners": about.players.owners.tolist(),
         }
         return saving.Record(facts, fitted.network.arrays())
@@ -219,10 +223,12 @@ class Surrogate:
         if self.network is None:
             inputs = len(encoder.sources) + players.number
             saving.require_weights(record, (inputs, *self.hidden, len(shift)))
-        about = Description(encoder, players, facts["link"], shape, shift, float(facts["scale"]))
+        scale = np.broadcast_to(np.array(facts["scale"], np.float64), shift.shape)
+        about = Description(encoder, players, facts["link"], shape, shift, scale)
         self._fitted = Fitted(about, self.hidden, self.network, self.device, self._seed)
         self._fitted.network.assign(record.arrays)
-        self._groups, self.history = players, list(map(float, facts["history"]))
+        self._groups = players if facts.get("is_grouped") else None
+        self.history = list(map(float, facts["history"]))
 
     def __getstate__(self) -> tuple[int, dict[str, Any], Any]:
         record = self._fitted and tuple(self._record(self._fitted))
@@ -313,4 +319,4 @@ class _Imitation:
                 logits.reshape(-1, each, fitted.outputs), targets[rows, None]
             )
             total = total + stook.sum(losses)
-        return float(total) / (len(features) * each) * fitted.about.scale**2
+        return float(total) / (len(features) * each) * float(np.mean(fitted.about.scale**2))
