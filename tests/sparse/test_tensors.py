@@ -1,5 +1,6 @@
 """Sparse arrays of tensors: interchange, gradients, `torch.func` and `torch.compile`."""
 
+import copy
 import pickle
 
 import numpy as np
@@ -188,3 +189,14 @@ def test_gradients_of_a_huge_matrix_stay_on_its_pattern():
     a = sparse.from_coo([[0, size - 1], [size - 1, 5]], values, (size, size))
     ((a @ a) @ torch.ones(size, dtype=torch.float64)).sum().backward()
     assert values.grad.tolist() == [3, 2]
+
+
+def test_values_that_are_a_parameter():
+    parameter = torch.nn.Parameter(torch.ones(9), requires_grad=False)
+    a = sparse.from_dense(torch.eye(9)).with_values(parameter)
+    a.values *= 2
+    twin, b = copy.deepcopy((parameter, a))
+    assert (b.values is twin, twin.tolist()) == (True, [2] * 9)
+    parameter.data = torch.ones(1)
+    with pytest.raises(ValueError, match=r"values have changed shape, from \(9,\) to \(1,\)"):
+        a.asformat("csc")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -40,7 +41,7 @@ class SparseArray:
     dense operand is a tensor.
     """
 
-    __slots__ = ("_is_direct", "_matrices", "_way_back")
+    __slots__ = ("_is_direct", "_parts", "_values_shape", "_way_back")
     __module__ = "stook.sparse"  # what pickles record
     __array_ufunc__ = None  # so NumPy's arrays leave their operators to us
 
@@ -49,8 +50,18 @@ class SparseArray:
             raise TypeError(
                 "a SparseArray is made by stook.sparse.from_dense, from_coo and their kin"
             )
-        self._matrices, self._way_back = matrices, way_back
+        self._parts, self._values_shape, self._way_back = matrices, matrices.values.shape, way_back
         self._is_direct = way_back is None and products.is_direct(matrices)
+
+    @property
+    def _matrices(self) -> Matrices:
+        """The values are the caller's own array, and the kernels count on its size."""
+        if self._parts.values.shape != self._values_shape:
+            raise ValueError(
+                f"a SparseArray's values have changed shape, from {tuple(self._values_shape)} to "
+                f"{tuple(self._parts.values.shape)}; make a new one"
+            )
+        return self._parts
 
     def _sparse(self, matrices: Matrices) -> SparseArray:
         return SparseArray(matrices, self._way_back)
@@ -141,6 +152,13 @@ class SparseArray:
     def values(self) -> Array:
         """(nnz, *blocksize, *dense axes), shared with this array."""
         return self._dense(self._matrices.upright_values)
+
+    @values.setter
+    def values(self, values: Array) -> None:
+        """Copied in, so that `a.values *= 2` works."""
+        own = self._matrices.upright_values
+        if values is not own:
+            own[...] = values
 
     def coords(self) -> Array:
         """A row for each sparse axis, and a column for each stored element, or cell of a block."""
@@ -260,7 +278,10 @@ class SparseArray:
         return interchange.as_linear_operator(self._matrices)
 
     def __array__(self, *args: Any, **kwargs: Any) -> NDArray:
-        raise TypeError("a SparseArray does not become dense by itself; use a.to_dense()")
+        raise TypeError(
+            "a SparseArray does not become dense by itself; use a.to_dense(), or beside a SciPy "
+            "array, from_scipy"
+        )
 
     # Arithmetic
 
@@ -341,6 +362,13 @@ class SparseArray:
         if state["requires_grad"]:
             a.values.requires_grad_()
         SparseArray.__init__(self, a)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> SparseArray:
+        """Values that are a model's parameter stay so in the model's copy."""
+        a = self._matrices
+        is_derived = intake.is_tensor(a.values) and not a.values.is_leaf
+        values = a.values.detach().clone() if is_derived else copy.deepcopy(a.values, memo)
+        return self._sparse(a.holding(values))
 
     def __copy__(self) -> SparseArray:
         return self._sparse(self._matrices.holding(intake.copy(self._matrices.values)))
