@@ -4,11 +4,18 @@ import pytest
 import torch
 
 import stook
+from stook import sparse
 
 IDS, MASK = torch.tensor([2, 0, 2, 1]), torch.tensor([[1, 0, 1], [0, 0, 1], [1, 1, 1], [0, 1, 0]])
 ROWS = stook.IndexDims((1,), (0,), (0,))
 SEGMENTS = stook.Segments(IDS, 3)
+PATTERN, OPERATOR = sparse.from_dense(MASK.double()), sparse.from_dense(MASK.double(), "csc")
 FUSED = stook.fuse(lambda a, b: (a * b, a / b))
+
+
+def holding(a):
+    return PATTERN.with_values(a.flatten()[: PATTERN.nnz])
+
 
 # Each takes two (4, 3) tensors of positive numbers.
 CALLS = {
@@ -39,9 +46,24 @@ CALLS = {
     "minimum": lambda a, b: stook.minimum(a, b),
     "where": lambda a, b: stook.where(MASK, a, b),
     "concatenate": lambda a, b: stook.concatenate([a, b], 1),
-    "matmul": lambda a, b: stook.matmul(a, b.T, activation="silu"),
-    "conv2d": lambda a, b: stook.conv2d(a.view(1, 2, 2, 3), b.view(2, 1, 3, 2), padding="same"),
     "fuse": lambda a, b: torch.stack(FUSED(a, b)),
+    "matmul": lambda a, b: stook.matmul(a, b.T, bias=b[:, 0], activation="gelu"),
+    "conv2d": lambda a, b: stook.conv2d(
+        a[None, ..., None], b.reshape(2, 2, 1, 3), b[0], padding=1, activation="tanh"
+    ),
+    "sparse.matmul": lambda a, b: sparse.matmul(holding(a), b.T, reduce="max"),
+    "sparse.sampled_matmul": lambda a, b: sparse.sampled_matmul(PATTERN, a, b[1:]).values,
+    "sparse.softmax": lambda a, b: sparse.softmax(holding(a * b)).to_dense(),
+    "sparse.SparseArray": lambda a, b: sparse.matmul(holding(a).mT, b) * sparse.matmul(OPERATOR, b.T).sum(),
+}
+# The shapes of their results depend on the data, or they copy a structure from outside.
+BUILDERS = {
+    "sparse.from_dense": lambda a: sparse.from_dense(a * MASK),
+    "sparse.from_coo": lambda a: sparse.from_coo(torch.stack([IDS, IDS]), a[:, 0], (3, 3)),
+    "sparse.from_padded": lambda a: sparse.from_padded(*holding(a).to_padded(), PATTERN.shape),
+    "sparse.from_block_diagonal": lambda a: sparse.from_block_diagonal(holding(a), [(4, 3)]),
+    "sparse.from_torch": lambda a: sparse.from_torch(holding(a).to_torch()),
+    "sparse.stack": lambda a: sparse.stack([holding(a), holding(a * a)])[[1, 0]],
 }
 # These take no tensor that has a gradient.
 OTHERS = {
@@ -58,11 +80,13 @@ OTHERS = {
     ),
     *("plan", "stats", "empty_cache", "get_num_threads", "set_num_threads"),
     *("Schedule", "pack", "tune", "vector_width"),
+    *("sparse.from_scipy", "sparse.load", "sparse.save"),
 }
 
 
 def test_the_table_is_complete():
-    assert set(stook.__all__) == CALLS.keys() | OTHERS
+    public = {*stook.__all__, *(f"sparse.{name}" for name in sparse.__all__)}
+    assert public == CALLS.keys() | BUILDERS.keys() | OTHERS
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -91,3 +115,32 @@ def test_each_transformation_agrees_with_finite_differences(rng, name):
     torch.testing.assert_close(
         gradient_of(torch.compile(loss, backend="aot_eager", fullgraph=True)), gradient
     )
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
+@pytest.mark.parametrize("name", BUILDERS)
+def test_gradients_pass_through_what_builds_a_sparse_array(rng, name):
+    def loss(a):
+        return BUILDERS[name](a).to_dense().sin().sum()
+
+    a = torch.tensor(rng.uniform(0.5, 2, (4, 3)), requires_grad=True)
+    assert torch.autograd.gradcheck(loss, (a,), fast_mode=True)
+    (gradient,) = torch.autograd.grad(loss(a), a)
+    torch._dynamo.reset()
+    torch.testing.assert_close(
+        torch.autograd.grad(torch.compile(loss, backend="aot_eager")(a), a)[0], gradient
+    )
+    if name != "sparse.from_torch":  # PyTorch's own sparse tensors do not work under torch.func
+        torch.testing.assert_close(torch.func.grad(loss)(a), gradient)
+
+
+def test_a_shuffle_passes_gradients_and_can_be_traced():
+    x, weights = torch.rand(4, 9, requires_grad=True), torch.arange(9.0)
+    ours, again, traced = (stook.random.Generator(5, like=x) for _ in range(3))
+    expected = stook.random.Generator(5).permuted(weights.expand(4, 9)).argsort().float()
+    assert torch.autograd.grad((ours.permuted(x) * weights).sum(), x)[0].equal(expected)
+    assert torch.func.grad(lambda x: (again.permuted(x) * weights).sum())(x).equal(expected)
+    compiled = torch.compile(
+        lambda x: (traced.permuted(x) * weights).sum(), backend="aot_eager", fullgraph=True
+    )
+    assert torch.autograd.grad(compiled(x), x)[0].equal(expected)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from stook.bench.suite import Case, Contest, Group, Run, Settings, Suite
 FEATURES, HIDDEN, HEADS, CLASSES = 500, 64, 8, 3
 PUBMED, QUICK, TINY = (19_717, 44_324), (2000, 4500), (30, 45)  # nodes, and undirected edges
 MODELS = ("GCN", "GraphSAGE", "GAT")
+RIVALS = ("Against the unchanged GCN", "Against a PyTorch CSR matrix")
 TOLERANCE = 1e-4
 _CHECKED_STEPS = 3  # so that the loss that is compared has been through the gradients
 
@@ -38,6 +40,11 @@ def suite(settings: Settings) -> Suite:
         [
             Group("Unchanged models", "mean 1.3x; none below 1x", [*cases(_steps, "a step")]),
             Group("Their indexing operators", "2.5x", [*cases(_operators, "its indexing")]),
+            Group(
+                "GCN on stook.sparse",
+                "3x the unchanged model; 1x a PyTorch CSR matrix",
+                [*cases(_sparse_steps, "a step", RIVALS)],
+            ),
             Group("A tiny graph", "0.87x (15% slower)", [tiny]),
         ]
     )
@@ -49,8 +56,11 @@ def _random_graph(nodes: int, edges: int) -> Graph:
     return Graph(f"a random graph of {nodes} nodes", (nodes, nodes), rows, columns)
 
 
-def _trainer(peers: Peers, model: str, graph: Graph) -> Run:
-    """Each call is a step of Adam, and gives its loss. All trainers start from the same weights."""
+def _trainer(peers: Peers, model: str, graph: Graph, adjacency: Any = None) -> Run:
+    """Each call is a step of Adam, and gives its loss. All trainers start from the same weights.
+
+    With a normalised `adjacency` matrix, a GCN's layers multiply by that.
+    """
     from torch_geometric import nn
 
     torch = peers.torch
@@ -62,9 +72,12 @@ def _trainer(peers: Peers, model: str, graph: Graph) -> Run:
     x, edges, labels = peers.tensors(values(nodes, FEATURES), edges, uniform_ids(CLASSES, nodes))
     optimiser = torch.optim.Adam([*first.parameters(), *second.parameters()], lr=0.01)
 
+    def apply(layer: Any, x: Any) -> Any:
+        return layer(x, edges) if adjacency is None else adjacency @ layer.lin(x) + layer.bias
+
     def step() -> Any:
         optimiser.zero_grad()
-        loss = torch.nn.functional.cross_entropy(second(first(x, edges).relu(), edges), labels)
+        loss = torch.nn.functional.cross_entropy(apply(second, apply(first, x).relu()), labels)
         loss.backward()
         optimiser.step()
         return loss.detach()
@@ -93,6 +106,22 @@ def _steps(peers: Peers, model: str, graph: Graph) -> Contest:
         with stook.torch.enable():
             ours()
     return _switched(ours, theirs, reference())
+
+
+def _sparse_steps(peers: Peers, rival: str, graph: Graph) -> Contest:
+    """Both sparse forms normalise the graph once, where the unchanged model does on every step."""
+    from torch_geometric.nn.conv.gcn_conv import gcn_norm
+
+    edges, weights = gcn_norm(
+        *peers.tensors(np.stack([graph.rows, graph.columns])), None, graph.shape[0]
+    )
+    matrix = stook.sparse.from_coo(edges.flip(0), weights, graph.shape)
+    with warnings.catch_warnings(action="ignore"):  # that PyTorch's CSR is in beta
+        theirs = None if rival == RIVALS[0] else matrix.to_torch()
+    trainers = [_trainer(peers, "GCN", graph, each) for each in (matrix, theirs, None)]
+    for _, step in itertools.product(range(_CHECKED_STEPS - 1), trainers):
+        step()
+    return Contest(trainers[2](), trainers[0], {"PyTorch": trainers[1]}, TOLERANCE)
 
 
 def _operators(peers: Peers, model: str, graph: Graph) -> Contest:

@@ -1,0 +1,20 @@
+"""The examples that compare two ways to train run, and the two agree."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [("graph_network", 600), ("ragged_graphs", 64), ("skip_padding", 2)]
+)
+def test_both_ways_reach_the_same_result(monkeypatch, capsys, name, size):
+    monkeypatch.setattr(sys, "argv", [name, str(size)])
+    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    first, second = map(float, re.findall(r" ms \D+([\d.]+)", capsys.readouterr().out))
+    assert first == pytest.approx(second, rel=0.02)
