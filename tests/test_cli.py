@@ -3,6 +3,7 @@ import json
 import pytest
 
 from stook.bench import gather, harness
+from stook.bench.running import SUITES
 from stook.cli import main
 from tests import devices
 from tests.processes import run_python
@@ -20,18 +21,29 @@ def test_info(capsys, isa):
     assert isa in capsys.readouterr().out
 
 
-def test_the_quick_benchmark_reports_every_group(tmp_path, capsys, monkeypatch):
+GROUPS = dict(scatter=5, sampling=5, device=3, sparse=8, matmul=3, conv=3, torch=4, shapley=1)
+
+
+@pytest.mark.parametrize("suite", [name for name in SUITES if name != "gather"])
+def test_each_quick_suite_reports_every_group(tmp_path, suite):
+    graph, file = tmp_path / "graph.txt", tmp_path / "out.json"
+    graph.write_text("0 1\n1 2\n2 0\n")
+    assert main(["bench", suite, "--quick", "--matrix", str(graph), "--json", str(file)]) == 0
+    assert len(json.loads(file.read_text())["suites"][suite]["groups"]) == GROUPS[suite]
+
+
+def test_the_benchmark_prints_saves_and_plots(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(gather, "QUICK_GRID", [(10, 10, 10, 10)])
     monkeypatch.setattr(gather, "LARGE_OUTPUT_BYTES", 4000)
     graph, files = tmp_path / "[bold]$x^$.txt", [tmp_path / "out.json", tmp_path / "out.png"]
     graph.write_text("0 1\n1 2\n2 0\n")
-    arguments = ["bench", "--quick", "--matrix", graph, "--json", files[0], "--plot", files[1]]
-    assert main(list(map(str, arguments))) == 0
+    arguments = ["--quick", "--matrix", graph, "--json", files[0], "--plot", files[1]]
+    assert main(["bench", "gather", *map(str, arguments)]) == 0
     printed, report = capsys.readouterr().out, json.loads(files[0].read_text())
     assert "[bold]$x^$: 3 rows" in printed
     assert "Which spelling wins" in printed
     assert files[1].read_bytes().startswith(b"\x89PNG")
-    assert [len(suite["groups"]) for suite in report["suites"].values()] == [3, 5, 3, 3, 1]
+    assert len(report["suites"]["gather"]["groups"]) == 3
     case = report["suites"]["gather"]["groups"][0]["cases"][-1]
     assert case["ratio"] == case["seconds"][case["fastest_peer"]] / case["seconds"]["stook"]
     assert "torch.index_select" in case["with_out"]["seconds"]

@@ -54,7 +54,9 @@ CALLS = {
     "sparse.matmul": lambda a, b: sparse.matmul(holding(a), b.T, reduce="max"),
     "sparse.sampled_matmul": lambda a, b: sparse.sampled_matmul(PATTERN, a, b[1:]).values,
     "sparse.softmax": lambda a, b: sparse.softmax(holding(a * b)).to_dense(),
-    "sparse.SparseArray": lambda a, b: sparse.matmul(holding(a).mT, b) * sparse.matmul(OPERATOR, b.T).sum(),
+    "sparse.SparseArray": lambda a, b: (
+        sparse.matmul(holding(a).mT, b) * sparse.matmul(OPERATOR, b.T).sum()
+    ),
 }
 # The shapes of their results depend on the data, or they copy a structure from outside.
 BUILDERS = {

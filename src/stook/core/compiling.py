@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ def record(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     data = [value for value in (*args, *kwargs.values()) if not isinstance(value, int | float)]
     if any(isinstance(value, torch.Tensor) for value in (data[:1] if args else data)):
         return _in_graph(name, *args, **kwargs)[0]
-    return _outside_graph(name, *args, **kwargs)
+    return outside_graph(FUNCTIONS[name], *args, **kwargs)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -30,6 +31,6 @@ def _in_graph(name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _outside_graph(name: str, /, *args: Any, **kwargs: Any) -> Any:
+def outside_graph(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """NumPy arrays would come back from the graph as tensors."""
-    return FUNCTIONS[name](*args, **kwargs)
+    return function(*args, **kwargs)

@@ -12,6 +12,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 
+def is_watched() -> bool:
+    """Whether `torch.compile` has skipped the caller, yet would read whatever that calls."""
+    frames = modules["torch"]._C._dynamo.eval_frame
+    return bool(getattr(frames, "get_eval_frame_callback", bool)())
+
+
 def public(function: F) -> F:
     """So the function's body may be any Python, and sees only real or fake tensors."""
     name = f"{function.__module__}.{function.__qualname__}"
@@ -19,10 +25,15 @@ def public(function: F) -> F:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if "torch.compiler" in modules and modules["torch.compiler"].is_dynamo_compiling():
-            from stook.core.compiling import record
+        if "torch._dynamo" in modules:
+            if modules["torch.compiler"].is_dynamo_compiling():
+                from stook.core.compiling import record
 
-            return record(name, args, kwargs)
+                return record(name, args, kwargs)
+            if is_watched():
+                from stook.core.compiling import outside_graph
+
+                return outside_graph(function, *args, **kwargs)
         return function(*args, **kwargs)
 
     return cast(F, call)

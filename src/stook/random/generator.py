@@ -14,6 +14,7 @@ from stook.core import intake
 from stook.core.arguments import as_count
 from stook.core.operation import Array, Shaped
 from stook.core.prepared import is_planning, recorders
+from stook.core.public import is_watched
 from stook.core.resident import Resident
 from stook.core.results import empty_like, empty_on
 from stook.random import calls, streams
@@ -39,7 +40,7 @@ def _is_compiling() -> bool:
         return True
     if getattr(torch.compiler, "_is_exporting_flag", False):
         raise RuntimeError(f"{_NAME}: torch.export would keep one draw for all its runs")
-    return bool(getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", bool)())
+    return is_watched()
 
 
 def _never_compiled(method: F) -> F:
