@@ -21,7 +21,16 @@ def test_info(capsys, isa):
     assert isa in capsys.readouterr().out
 
 
-GROUPS = dict(scatter=5, sampling=5, device=3, sparse=8, matmul=3, conv=3, torch=4, shapley=1)
+GROUPS = {
+    "scatter": 5,
+    "sampling": 5,
+    "device": 3,
+    "sparse": 8,
+    "matmul": 3,
+    "conv": 3,
+    "torch": 4,
+    "shapley": 1,
+}
 
 
 @pytest.mark.parametrize("suite", [name for name in SUITES if name != "gather"])

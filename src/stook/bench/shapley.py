@@ -200,7 +200,11 @@ class Bench:
     def _epoch(self, network: str, ours: Run, theirs: Run | None, epochs: int) -> Figure:
         losses: dict[str, float] = {}
         runs = {OURS: ours} | ({"PyTorch": theirs} if theirs else {})
-        noting = {n: lambda n=n: losses.__setitem__(n, runs[n]()) for n in runs}
+
+        def note(name: str) -> None:
+            losses[name] = runs[name]()
+
+        noting = {name: functools.partial(note, name) for name in runs}
         for run in noting.values():
             run()  # we compile, and PyTorch's first optimiser imports much
         seconds = race(noting, quick=True)

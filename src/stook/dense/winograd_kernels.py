@@ -232,7 +232,8 @@ def transform_products(
             offset = None if bias is None else _load(code, bias[0] + channel * bias[1], bias[1])
 
             def read(number: int, source: Pointer = source) -> Value:
-                return (source + number * patches.plane).load(lanes)
+                row: Pointer = source + number * patches.plane
+                return row.load(lanes)
 
             # The patches were stored transposed, and so these come out.
             for x, y, value in _both_ways(interpolate, side, read):

@@ -44,7 +44,7 @@ def with_common_dtypes(x: Frame, background: Frame, leads: bool) -> tuple[Frame,
     columns = []
     for position in range(x.shape[1]):
         pair = [each.iloc[:, position].reset_index(drop=True) for each in (x, background)]
-        columns.append(_joined(pair, _leading_dtype(*(each.dtype for each in pair), leads)))
+        columns.append(_joined(pair, _leading_dtype(pair[0].dtype, pair[1].dtype, leads)))
     joined = _from_columns(columns, x.columns)
     return joined.iloc[: len(x)], joined.iloc[len(x) :]
 

@@ -256,6 +256,7 @@ class SparseArray:
         """A packed stack's members are padded with zeros to the largest."""
         return self._dense(densified(self._matrices))
 
+    @untraced
     def to_padded(self, style: str = "tail") -> tuple[Array, Array, Array]:
         """(compressed, plain, values), with each member as long as the longest.
 
