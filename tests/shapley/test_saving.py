@@ -56,6 +56,12 @@ def test_format_1_still_loads_and_needs_no_other_library():
     np.testing.assert_allclose(list(map(json.loads, printed.splitlines())), [VALUES] * 2, atol=1e-3)
 
 
+def test_a_private_file_stays_private(tmp_path, explainer):
+    (path := tmp_path / "f").touch(0o600)
+    explainer.save(path)
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch, explainer):
     (path := tmp_path / "f").write_text("old")
 

@@ -157,7 +157,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     path = tmp_path / "a.npz"
     sparse.save(path, one())
     monkeypatch.setattr(os, "fsync", full_disk)
-    with pytest.raises(OSError, match=r"save: No space left on device: .*a\.npz"):
+    with pytest.raises(OSError, match=r"save: cannot write .*a\.npz: No space left"):
         sparse.save(path, batch())
     assert list(tmp_path.iterdir()) == [path]
     assert_holds(sparse.load(path), EYE)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import secrets
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stook.core.archives import write_archive
 from stook.core.operation import NDArray
 from stook.shapley.networks import weight_count
 
@@ -31,18 +31,7 @@ def write(path: str | os.PathLike[str], records: Mapping[str, Record]) -> None:
     arrays: dict[str, Any] = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
     for part, record in records.items():
         arrays |= {f"{part}/{key}": array for key, array in record.arrays.items()}
-    target = Path(path).resolve()
-    temporary = target.with_name(f".{secrets.token_hex(8)}.tmp")
-    try:
-        with temporary.open("xb") as file:
-            np.savez(file, **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(target)
-    except OSError as error:
-        raise type(error)(error.errno, f"save: cannot write {path}: {error.strerror}") from None
-    finally:
-        temporary.unlink(missing_ok=True)
+    write_archive(path, arrays)
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Record]:

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
-import secrets
-import stat
 import tokenize
 import zipfile
 import zlib
@@ -16,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from stook.core.archives import write_archive
 from stook.core.arguments import as_shape
 from stook.core.operation import NDArray, dtype_named
 from stook.sparse import kinds
@@ -105,26 +103,8 @@ def _text(array: NDArray) -> str:
 
 
 def write(path: Any, a: Matrices) -> None:
-    """Whatever happens, the path holds the old file or the new one, whole."""
     kinds.need_cpu("save", a.values)
-    arrays: dict[str, Any] = as_arrays("save", a)
-    target = Path(os.path.realpath(_as_path("save", path)))
-    if target.exists() and not target.is_file():
-        raise ValueError(f"save: {os.fsdecode(path)} is not a regular file")
-    temporary = target.with_name(f".stook-{secrets.token_hex(8)}.tmp")
-    try:
-        with temporary.open("xb") as file:
-            np.savez(file, **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        with contextlib.suppress(FileNotFoundError):
-            temporary.chmod(stat.S_IMODE(target.stat().st_mode))
-        temporary.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, f"save: {error.strerror}", os.fsdecode(path)) from None
-    finally:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
+    write_archive(_as_path("save", path), as_arrays("save", a))
 
 
 def read(path: Any) -> Matrices:
