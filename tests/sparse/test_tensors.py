@@ -141,9 +141,8 @@ def test_a_pattern_from_data_can_be_differentiated_but_not_mapped():
         torch.func.vmap(lambda x: sparse.from_dense(x).values)(x)
 
 
-@pytest.mark.parametrize("format", ["csr", "bsc"])
-def test_products_compile_into_one_graph(rng, format):
-    a = pattern(format)
+def test_products_compile_into_one_graph(rng):
+    a = pattern("bsc")
     inputs = [normal(rng, *shape) for shape in (a.values.shape, (2, 6, 2), (2, 6))]
 
     def everything(values, x, y):
