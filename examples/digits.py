@@ -43,8 +43,8 @@ def explainer_network():
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--picture", default="digits.png")
-    parser.add_argument("--epochs", type=int, default=8, help="the most, for each network")
-    parser.add_argument("--blends", type=int, default=8000, help="pictures to train them on")
+    parser.add_argument("--epochs", type=int, default=6, help="the most, for each network")
+    parser.add_argument("--blends", type=int, default=6000, help="pictures to train them on")
     options = parser.parse_args()
 
     x, y = load_digits(return_X_y=True)

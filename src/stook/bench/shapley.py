@@ -246,15 +246,11 @@ class Bench:
                     generator.shapley_masks, batch * SAMPLES, players, paired=True
                 ),
             }
-            if plain := self._plain(x, x[:1]):
-                runs["PyTorch"] = functools.partial(plain.shapley_masks, batch)
             for run in runs.values():
                 run()
             seconds = race({name: self._peers.finished(run) for name, run in runs.items()})
             step = seconds[OURS] / _STEPS
             measured = f"{seconds['masks'] / step:.1%} of {step * 1e6:.0f} us"
-            if plain:
-                measured += f"; PyTorch's sampler alone takes {seconds['PyTorch'] * 1e6:.0f} us"
             title = f"the sampler's share of a step: {players} features, batch {batch}"
             figures.append(Figure(title, measured, ""))
         return figures
