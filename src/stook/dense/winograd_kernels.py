@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stook.dense.activations import activate
-from stook.ir import F64, I64, POINTER, Address, Builder, Pointer, Size, Type, Value
+from stook.ir import F64, I64, POINTER, Address, Builder, Pointer, Size, Type, Value, Variable
 
 # Each comes with its negative, so that the two share their even and their odd terms. Of the pairs
 # that are exact in binary, these give the least error.
@@ -164,7 +164,9 @@ def transform_patches(
         for channel in _vectors(k, image.channels, lanes):
             squares = [k.var(k.constant(0, code.type.vector(lanes))) for _ in range(2)]
 
-            def read(number: int, channel: Value = channel, sums: list = squares) -> Value:  # type: ignore[type-arg]
+            def read(
+                number: int, channel: Value = channel, sums: Sequence[Variable] = squares
+            ) -> Value:
                 value = Pointer(pixels[number], code.type).at(channel).load(lanes)
                 sums[number % 2].set(k.multiply_add(value, value, sums[number % 2]))
                 return value
@@ -231,9 +233,8 @@ def transform_products(
             source = place.at(channel)
             offset = None if bias is None else _load(code, bias[0] + channel * bias[1], bias[1])
 
-            def read(number: int, source: Pointer = source) -> Value:
-                row: Pointer = source + number * patches.plane
-                return row.load(lanes)
+            def read(number: int, source: Pointer = source, plane: Value = patches.plane) -> Value:
+                return (source + number * plane).load(lanes)
 
             # The patches were stored transposed, and so these come out.
             for x, y, value in _both_ways(interpolate, side, read):
