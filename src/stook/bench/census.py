@@ -42,7 +42,7 @@ def read(path: Path) -> Census:
     for number, line in records:
         if len(line) != _FIELDS or not all(line[field].isdecimal() for field in _NUMBERS):
             raise ValueError(f"{path}, line {number}: {line} is not a record of UCI's adult.data")
-    table = np.array([line for _, line in records]).reshape(-1, _FIELDS)
+    table = np.array([line for _, line in records], str).reshape(-1, _FIELDS)
     labels = np.char.startswith(table[:, -1], ">")
     if len(table) < 100 or labels.all() or not labels.any():
         raise ValueError(f"{path} must have 100 records or more, with both kinds of income")
