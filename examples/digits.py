@@ -20,30 +20,33 @@ from stook import shapley
 SHAPE, SQUARE, PLAYERS, CLASSES, SHOWN = (1, 8, 8), 2, 16, 10, 5
 
 
-def body(channels):
-    """From a picture to 256 features, with one position for each superpixel on the way."""
-    layers = nn.Conv2d(channels, 32, SQUARE, stride=SQUARE), nn.ReLU(), nn.Flatten()
-    return nn.Sequential(*layers, nn.Linear(32 * PLAYERS, 256), nn.ReLU())
+def body(channels, width):
+    """From a picture to `width` features, by way of a few for each superpixel."""
+    layers = nn.Conv2d(channels, 12, SQUARE, stride=SQUARE), nn.ELU(), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(12 * PLAYERS, width), nn.BatchNorm1d(width), nn.ReLU())
 
 
 class SurrogateNetwork(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layers = nn.Sequential(body(2), nn.Linear(256, CLASSES))
+        self.layers = nn.Sequential(body(2, 96), nn.Linear(96, CLASSES))
 
     def forward(self, x, mask):
         return self.layers(torch.cat([x, mask], dim=1))
 
 
 def explainer_network():
-    head = nn.Linear(256, PLAYERS * CLASSES), nn.Unflatten(1, (PLAYERS, CLASSES))
-    return nn.Sequential(body(1), *head)
+    last = nn.Linear(256, PLAYERS * CLASSES)
+    for weights in last.parameters():
+        nn.init.zeros_(weights)  # most values are near 0, so start there
+    layers = body(1, 256), nn.Linear(256, 256), nn.ReLU(), last
+    return nn.Sequential(*layers, nn.Unflatten(1, (PLAYERS, CLASSES)))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--picture", default="digits.png")
-    parser.add_argument("--epochs", type=int, default=6, help="the most, for each network")
+    parser.add_argument("--epochs", type=int, default=12, help="the most, for each network")
     parser.add_argument("--blends", type=int, default=6000, help="pictures to train them on")
     options = parser.parse_args()
 
@@ -65,7 +68,7 @@ def main():
     surrogate = shapley.Surrogate(groups=groups, network=SurrogateNetwork(), seed=0)
     surrogate.fit(model, blends, x_test, epochs=options.epochs, learning_rate=0.003)
     explainer = shapley.FastSHAP(surrogate, network=explainer_network(), seed=0)
-    explainer.fit(blends, x_test, epochs=options.epochs, learning_rate=0.002)
+    explainer.fit(blends, x_test, epochs=options.epochs, batch_size=64, learning_rate=0.001)
     print(f"FastSHAP's error after {len(explainer.history)} epochs: {explainer.error:.3f}")
 
     explanations = {
