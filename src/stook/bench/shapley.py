@@ -201,10 +201,10 @@ class Bench:
         losses: dict[str, float] = {}
         runs = {OURS: ours} | ({"PyTorch": theirs} if theirs else {})
 
-        def note(name: str) -> None:
+        def note_loss(name: str) -> None:
             losses[name] = runs[name]()
 
-        noting = {name: functools.partial(note, name) for name in runs}
+        noting = {name: functools.partial(note_loss, name) for name in runs}
         for run in noting.values():
             run()  # we compile, and PyTorch's first optimiser imports much
         seconds = race(noting, quick=True)
