@@ -4,6 +4,7 @@ import torch
 
 import stook
 from stook.runtime import memory_pool
+from stook.runtime.gpu import registry
 
 MIB = 1 << 20
 
@@ -13,7 +14,8 @@ def pooled(value, size=2 * MIB):
 
 
 @pytest.fixture(autouse=True)
-def _empty_pool():
+def _empty_pool(monkeypatch):
+    monkeypatch.setattr(registry, "in_use", list)  # other tests' device arrays may be alive
     stook.empty_cache()
 
 
