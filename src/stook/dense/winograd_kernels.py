@@ -17,8 +17,8 @@ import numpy as np
 from stook.dense.activations import activate
 from stook.ir import F64, I64, POINTER, Address, Builder, Pointer, Size, Type, Value, Variable
 
-# Each comes with its negative, so that the two share their even and their odd terms. These are exact
-# in binary, and nearly each other's inverse, which keeps the transforms' weights close to 1.
+# Each comes with its negative, so that the two share their even and their odd terms. These are
+# exact in binary, and nearly each other's inverse, which keeps the transforms' weights close to 1.
 _POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 _SMALLEST_ENERGY = {32: 1e-25, 64: 1e-290}  # below it, too many of the squares may have underflowed
 
