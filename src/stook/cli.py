@@ -126,7 +126,7 @@ def _bench(console: Console, options: argparse.Namespace) -> None:
         raise ValueError(f"no case has {options.only!r} in its name")
     console.print("with " + ", ".join(f"{name} {v}" for name, v in peers.versions.items()))
     if peers.missing:
-        console.print(f"not installed, so not compared: {', '.join(peers.missing)}")
+        console.print(f"not installed, so not compared: {', '.join(dict.fromkeys(peers.missing))}")
     if options.json:
         about = machine | {"peers": peers.versions, "missing": peers.missing}
         report.write_json(options.json, about, reports)
