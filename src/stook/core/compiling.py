@@ -32,5 +32,5 @@ def _in_graph(name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def outside_graph(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """NumPy arrays would come back from the graph as tensors."""
+    """For what the graph cannot hold: NumPy arrays, say, would come back from it as tensors."""
     return function(*args, **kwargs)

@@ -12,7 +12,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 
-def is_watched() -> bool:
+def is_frame_skipped() -> bool:
     """Whether `torch.compile` has skipped the caller, yet would read whatever that calls."""
     frames = modules["torch"]._C._dynamo.eval_frame
     return bool(getattr(frames, "get_eval_frame_callback", bool)())
@@ -30,7 +30,7 @@ def public(function: F) -> F:
                 from stook.core.compiling import record
 
                 return record(name, args, kwargs)
-            if is_watched():
+            if is_frame_skipped():
                 from stook.core.compiling import outside_graph
 
                 return outside_graph(function, *args, **kwargs)

@@ -14,7 +14,7 @@ from stook.core import intake
 from stook.core.arguments import as_count
 from stook.core.operation import Array, Shaped
 from stook.core.prepared import is_planning, recorders
-from stook.core.public import is_watched
+from stook.core.public import is_frame_skipped
 from stook.core.resident import Resident
 from stook.core.results import empty_like, empty_on
 from stook.random import calls, streams
@@ -40,16 +40,16 @@ def _is_compiling() -> bool:
         return True
     if getattr(torch.compiler, "_is_exporting_flag", False):
         raise RuntimeError(f"{_NAME}: torch.export would keep one draw for all its runs")
-    return is_watched()
+    return is_frame_skipped()
 
 
 def _never_compiled(method: F) -> F:
     @functools.wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
         if "torch._dynamo" in modules and _is_compiling():
-            from stook.random import tracing
+            from stook.core.compiling import outside_graph
 
-            return tracing.outside_graph(method, *args, **kwargs)
+            return outside_graph(method, *args, **kwargs)
         return method(*args, **kwargs)
 
     return cast(F, call)
@@ -223,11 +223,12 @@ class Generator:
     def _call(self, function: Callable[..., Array], *args: Any) -> Array:
         stream = self._stream
         if "torch._dynamo" in modules and _is_compiling():
+            from stook.core.compiling import outside_graph
             from stook.random import tracing
 
             if tracing.can_record(stream, self._model, function, *args):
                 return tracing.record(stream, self._model, function, *args)
-            return tracing.outside_graph(self._call, function, *args)
+            return outside_graph(self._call, function, *args)
         key = stream.take_key()
         try:
             result = function(self._model, key, stream.origin, *args)

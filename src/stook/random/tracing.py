@@ -40,8 +40,3 @@ def _dtype_name(dtype: Any) -> str:
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _in_graph(name: str, *args: Any) -> Tensor:
     return getattr(calls, name)(*args)
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def outside_graph(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
