@@ -123,7 +123,10 @@ def _bench(console: Console, options: argparse.Namespace) -> None:
             reports.append(result)
             report.print_report(console, result)
     if not reports:
-        raise ValueError(f"no case has {options.only!r} in its name")
+        if options.only:
+            raise ValueError(f"no case has {options.only!r} in its name")
+        lacking = "".join(f", without {name}" for name in dict.fromkeys(peers.missing))
+        raise ValueError(f"{', '.join(options.suites)} has no case on {options.device}{lacking}")
     console.print("with " + ", ".join(f"{name} {v}" for name, v in peers.versions.items()))
     if peers.missing:
         console.print(f"not installed, so not compared: {', '.join(dict.fromkeys(peers.missing))}")

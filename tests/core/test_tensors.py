@@ -144,3 +144,27 @@ def test_saving_a_pooled_tensor_leaks_no_earlier_result():
     pooled(1234.5)
     torch.save(pooled(1, LARGE - 1000), file := io.BytesIO())
     assert np.float32(1234.5).tobytes() not in file.getvalue()
+
+
+def test_a_repeated_call_with_gradients_keeps_autograds_guarantees():
+    x, indices = torch.arange(4.0, requires_grad=True), torch.tensor([3, 0, 3])
+    for result in thrice(lambda: stook.take(x, indices)):
+        assert torch.autograd.grad(result.sum(), x)[0].tolist() == [1, 0, 0, 2]
+    with torch.no_grad():
+        assert not stook.take(x, indices).requires_grad
+    with pytest.raises(IndexError, match="index 4 "):
+        stook.take(x, torch.tensor([3, 4, 3]))
+
+    with torch.inference_mode():
+        frozen = indices.clone()
+    assert torch.autograd.grad(stook.take(x, frozen).sum(), x)[0].tolist() == [1, 0, 0, 2]
+
+    host = np.array([3, 0, 3])
+    *_, result = thrice(lambda: stook.take(x, host))
+    host[0] = 1
+    assert torch.autograd.grad(result.sum(), x)[0].tolist() == [1, 0, 0, 2]
+
+    result = stook.take(x, indices)
+    indices[0] = 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()

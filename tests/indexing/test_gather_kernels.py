@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import stook
+from stook.core import prepared
 from stook.indexing import gather_planner as planner
 from stook.primitives import copying
 from tests.arrays import assert_same_bytes, guarded, pick, random_bytes
@@ -77,10 +78,47 @@ def test_transposed_and_outer_indexing(rng):
 
 
 @pytest.mark.usefixtures("small_tasks")
+@pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "f8"])
+def test_columns_of_a_column_major_array_are_turned_in_registers(rng, dtype):
+    for rows, count in ((16, 16), (17, 31), (129, 65), (300, 2100)):
+        x = guarded(random_bytes(rng, (3, 40, rows), dtype)).transpose(2, 0, 1)
+        indices, out = guarded(rng.integers(-40, 40, count)), np.zeros((rows, 3, count), dtype)
+        assert stook.plan(stook.take, x, indices, 2).kernel == "transpose_elements"
+        assert_same_bytes(stook.take(x, indices, 2, out=guarded(out)), x.take(indices, 2))
+        own = rng.integers(0, 40, (1, 3, count))
+        assert_same_bytes(stook.take_along_axis(x, own, 2), np.take_along_axis(x, own, 2))
+        assert_same_bytes(stook.at(x)[...].get(), x)
+        assert_same_bytes(np.asarray(stook.asarray(x).reshape(-1)), x.reshape(-1))
+    with pytest.raises(IndexError, match="index 40 "):
+        stook.take(x, [*indices, 40], 2)
+
+
+def test_ever_new_numbers_of_rows_share_a_few_plans(rng):
+    x = random_bytes(rng, (50, 3), "f4")
+    prepared.cache.clear()
+    for count in range(256, 512):
+        indices = rng.integers(-50, 50, count)
+        assert_same_bytes(stook.take(x, indices, 0), x[indices])
+    assert len(prepared.cache) < 20
+    with pytest.raises(IndexError, match=r"index 50 .*indices\[0\]"):
+        stook.take(x, np.array([50, *indices, 1, 2]), 0)
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u8", "f2", "f4", "f8"])
+def test_a_number_through_a_mask_leaves_every_other_bit(rng, dtype):
+    x, mask = random_bytes(rng, (41, 30), dtype)[:, ::2], rng.random((41, 15)) < 0.5
+    expected = x.copy()
+    expected[mask] = 7
+    assert stook.at(x)[mask].set(7, out=x) is x
+    assert_same_bytes(x, expected)
+    assert (stook.plan(stook.at(x)[mask].set, 7, out=x).kernel == "map_rows") == (dtype != "f2")
+
+
+@pytest.mark.usefixtures("small_tasks")
 @pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "f8", "S12"])
 def test_mask_compaction(rng, dtype):
     for size in (1, 2, 15, 16, 17, 100, 4096, 4097, 20_000):
-        for share in (0, 0.02, 0.5, 1):
+        for share in (0, 0.002, 0.02, 0.5, 1):
             x, mask = guarded(random_bytes(rng, size, dtype)), guarded(rng.random(size) < share)
             assert_same_bytes(stook.at(x)[mask].get(), x[mask])
             assert_same_bytes(stook.at(x[::-1])[mask].get(), x[::-1][mask])

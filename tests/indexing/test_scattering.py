@@ -341,3 +341,28 @@ def test_the_histogram_kernel_on_its_rare_branches(rng, reduce, mode):
             stook.plan(stook.scatter_along_axis, *arguments, **options)
         )
         assert_same_values(stook.scatter_along_axis(*arguments, **options), expected)
+
+
+@pytest.mark.usefixtures("small_tasks")
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+def test_tasks_share_very_wide_rows_by_pieces(rng, tune, reduce):
+    tune(scatter_tasks, PIECE_BYTES=512)
+    for dtype, width in (("f4", 1100), ("f2", 2049), ("i1", 5000), ("c8", 777)):
+        if dtype == "c8" and reduce not in ("set", "sum", "prod"):
+            continue
+        x, updates = (
+            np.ascontiguousarray(a) for a in operands(rng, reduce, dtype, (4, width), (9, width))
+        )
+        indices, options = (
+            rng.integers(0, 3, (9, 1)),
+            {"reduce": reduce, "include_self": width > 2000},
+        )
+        call = (stook.scatter_along_axis, guarded(x), indices, guarded(updates), 0)
+        assert "a piece of every cell" in str(stook.plan(*call, **options))
+        expected = reduce_at(x, indices[:, 0], updates, reduce, width > 2000)
+        assert_same_values(call[0](*call[1:], **options), expected)
+
+
+def test_a_table_of_one_row_is_still_updated_row_by_row():
+    x, updates = np.zeros((1, 64), np.float32), np.ones((500, 64), np.float32)
+    assert "cells of 64" in str(stook.plan(stook.at(x)[np.zeros(500, int)].add, updates, out=x))

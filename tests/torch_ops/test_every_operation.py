@@ -1,5 +1,7 @@
 """Every public operation under `backward`, `torch.func` and `torch.compile`."""
 
+import inspect
+
 import pytest
 import torch
 
@@ -10,11 +12,17 @@ IDS, MASK = torch.tensor([2, 0, 2, 1]), torch.tensor([[1, 0, 1], [0, 0, 1], [1, 
 ROWS = stook.IndexDims((1,), (0,), (0,))
 SEGMENTS = stook.Segments(IDS, 3)
 PATTERN, OPERATOR = sparse.from_dense(MASK.double()), sparse.from_dense(MASK.double(), "csc")
+SECOND = sparse.from_dense(MASK.flip(0).double())
+PACKED = sparse.stack([sparse.from_dense(torch.eye(n)) for n in (1, 3)], packed=True)
 FUSED = stook.fuse(lambda a, b: (a * b, a / b))
 
 
 def holding(a):
     return PATTERN.with_values(a.flatten()[: PATTERN.nnz])
+
+
+def holding_others(b):
+    return SECOND.with_values(b.flatten()[: SECOND.nnz])
 
 
 # Each takes two (4, 3) tensors of positive numbers.
@@ -54,9 +62,66 @@ CALLS = {
     "sparse.matmul": lambda a, b: sparse.matmul(holding(a), b.T, reduce="max"),
     "sparse.sampled_matmul": lambda a, b: sparse.sampled_matmul(PATTERN, a, b[1:]).values,
     "sparse.softmax": lambda a, b: sparse.softmax(holding(a * b)).to_dense(),
-    "sparse.SparseArray": lambda a, b: (
+    **{
+        f"at.{name}": lambda a, b, name=name: getattr(stook.at(a)[IDS], name)(b)
+        for name in ("set", "add", "multiply", "min", "max")
+    },
+    "SparseArray.mT": lambda a, b: (
         sparse.matmul(holding(a).mT, b) * sparse.matmul(OPERATOR, b.T).sum()
     ),
+    "SparseArray.with_values": lambda a, b: OPERATOR.with_values((a * b).flatten()[:7]).to_dense(),
+    "SparseArray.values": lambda a, b: holding(a * b).values,
+    "SparseArray.to_dense": lambda a, b: holding(a).to_dense() * b,
+    "SparseArray.sum": lambda a, b: (
+        holding(a).sum(0) * holding(b).sum(1)[:, None] + holding(a).sum()
+    ),
+    "SparseArray.__neg__": lambda a, b: (-holding(a)).to_dense() * b,
+    "SparseArray.__add__": lambda a, b: (holding(a) + holding(b)).values,
+    "SparseArray.__sub__": lambda a, b: (holding(a) - holding(b)).values,
+    "SparseArray.__mul__": lambda a, b: (holding(a) * holding(b) * 2.0).values,
+}
+# These make a pattern, or are operators beside a tensor. Either way they run between graphs.
+BETWEEN_GRAPHS = {
+    "SparseArray.__matmul__": lambda a, b: (
+        holding(a) @ b.T + (holding(a) @ holding(b).mT).to_dense()
+    ),
+    "SparseArray.__rmatmul__": lambda a, b: b.T @ holding(a),
+    "SparseArray.__rmul__": lambda a, b: (b * holding(a) * b[0]).values,
+    "SparseArray.__truediv__": lambda a, b: (holding(a) / b).values,
+    "SparseArray.__radd__": lambda a, b: sum([holding(a), holding_others(b)]).values,
+    "SparseArray.__rsub__": lambda a, b: holding(a).__rsub__(holding_others(b)).values,
+    "two patterns' product": lambda a, b: (holding(a) * holding_others(b)).values,
+    "SparseArray.__getitem__": lambda a, b: (
+        sparse.stack([holding(a), holding(b)])[[1, 0, 1]].values
+    ),
+    "SparseArray.__iter__": lambda a, b: torch.cat(
+        [m.values for m in sparse.stack([holding(a), holding(b)])]
+    ),
+    "SparseArray.add_diagonal": lambda a, b: holding(a).add_diagonal(b[0]).values,
+    "SparseArray.asformat": lambda a, b: (
+        holding(a).asformat("bsc", blocksize=(2, 1)).to_dense() * b
+    ),
+    "SparseArray.astype": lambda a, b: holding(a * b).astype("complex128").values.real,
+    "SparseArray.block_diagonal": lambda a, b: (
+        sparse.stack([holding(a), holding(b)]).block_diagonal().to_dense()
+    ),
+    "SparseArray.to": lambda a, b: holding(a * b).to("cpu").values,
+    "SparseArray.to_padded": lambda a, b: sparse.stack([holding(a), holding_others(b)]).to_padded(
+        "zeros"
+    )[2],
+    "SparseArray.row_segments": lambda a, b: stook.segment_reduce(a * b, PACKED.row_segments),
+    "SparseArray.packed_rows": lambda a, b: stook.take(a, PACKED.packed_rows([1, 0]), 0) * b,
+}
+# Each is given a new generator, and draws the same however it is transformed.
+DRAWS = {
+    "permutations": lambda g: g.permutations(4, 3),
+    "sample": lambda g: g.sample(4, 5, 3, p=torch.arange(1.0, 6)),
+    "subsets": lambda g: g.subsets(IDS, 3),
+    "uniform_masks": lambda g: g.uniform_masks(4, 3),
+    "shapley_masks": lambda g: g.shapley_masks(4, 3, paired=True),
+    "random": lambda g: g.random((4, 3)),
+    "integers": lambda g: g.integers(0, 9, (4, 3)),
+    "normal": lambda g: g.normal((4, 3)),
 }
 # The shapes of their results depend on the data, or they copy a structure from outside.
 BUILDERS = {
@@ -67,36 +132,42 @@ BUILDERS = {
     "sparse.from_torch": lambda a: sparse.from_torch(holding(a).to_torch()),
     "sparse.stack": lambda a: sparse.stack([holding(a), holding(a * a)])[[1, 0]],
 }
-# These take no tensor that has a gradient.
+WITHIN_OTHER_CASES = {"at.get", "SparseArray.to_torch", "Generator.permuted"}
+# These take no tensor that has a gradient, or give none.
 OTHERS = {
-    *(
-        "Array",
-        "arange",
-        "asarray",
-        "empty",
-        "full",
-        "zeros",
-        "devices",
-        "synchronize",
-        "IndexDims",
-    ),
-    *("plan", "stats", "empty_cache", "get_num_threads", "set_num_threads"),
-    *("Schedule", "pack", "tune", "vector_width"),
-    *("sparse.from_scipy", "sparse.load", "sparse.save"),
+    *("Array", "arange", "asarray", "empty", "full", "zeros", "devices", "synchronize"),
+    *("IndexDims", "plan", "stats", "empty_cache", "get_num_threads", "set_num_threads"),
+    *("Schedule", "tune", "vector_width", "pack", "Generator.spawn"),
+    *("sparse.SparseArray", "sparse.from_scipy", "sparse.load", "sparse.save"),
+    *(f"SparseArray.{name}" for name in ("coords", "to_scipy", "as_linear_operator")),
 }
+OPERATORS = ("add", "sub", "mul", "matmul", "truediv", "neg", "getitem", "iter")
+
+
+def methods(prefix, kind):
+    operators = {f"__{side}{name}__" for name in OPERATORS for side in ("", "r")}
+    return {
+        f"{prefix}.{name}"
+        for name, member in vars(kind).items()
+        if inspect.isfunction(member) and (name in operators or not name.startswith("_"))
+    }
 
 
 def test_the_table_is_complete():
     public = {*stook.__all__, *(f"sparse.{name}" for name in sparse.__all__)}
-    assert public == CALLS.keys() | BUILDERS.keys() | OTHERS
+    public |= methods("SparseArray", sparse.SparseArray) | methods("at", type(stook.at(IDS)[0]))
+    public |= methods("Generator", stook.random.Generator)
+    covered = {*CALLS, *BETWEEN_GRAPHS, *BUILDERS, *(f"Generator.{name}" for name in DRAWS)}
+    assert public - covered - WITHIN_OTHER_CASES == OTHERS
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", CALLS | BETWEEN_GRAPHS)
 def test_each_transformation_agrees_with_finite_differences(rng, name):
     a, b, *steps = torch.tensor(rng.uniform(0.5, 2, (4, 4, 3)))
+    call = (CALLS | BETWEEN_GRAPHS)[name]
 
     def loss(a, b):
-        return CALLS[name](a, b).sin().sum()
+        return call(a, b).sin().sum()
 
     def gradient_of(function):
         leaves = a.clone().requires_grad_(), b.clone().requires_grad_()
@@ -111,11 +182,14 @@ def test_each_transformation_agrees_with_finite_differences(rng, name):
         torch.func.jvp(loss, (a, b), tuple(steps))[1], slope, rtol=1e-6, atol=1e-6
     )
 
+    for _ in range(2):  # a repeated call takes a shorter way
+        torch.testing.assert_close(gradient_of(loss), gradient, rtol=0, atol=0)
+
     each = torch.vmap(torch.func.grad(loss, (0, 1)))(torch.stack([b, a]), torch.stack([a, b]))
     torch.testing.assert_close(tuple(part[1] for part in each), gradient)
     torch._dynamo.reset()
     torch.testing.assert_close(
-        gradient_of(torch.compile(loss, backend="aot_eager", fullgraph=True)), gradient
+        gradient_of(torch.compile(loss, backend="aot_eager", fullgraph=name in CALLS)), gradient
     )
 
 
@@ -146,3 +220,22 @@ def test_a_shuffle_passes_gradients_and_can_be_traced():
         lambda x: (traced.permuted(x) * weights).sum(), backend="aot_eager", fullgraph=True
     )
     assert torch.autograd.grad(compiled(x), x)[0].equal(expected)
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_draw_is_the_same_under_each_transformation(name):
+    x = torch.rand(4, 3, dtype=torch.float64)
+    generators = [stook.random.Generator(5, like=x) for _ in range(4)]
+    expected = [DRAWS[name](generators[0]).double() for _ in range(2)]
+
+    def loss(x, g):
+        return (x * DRAWS[name](g)).sum()
+
+    torch._dynamo.reset()
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    for drawn in expected:
+        assert torch.func.grad(loss)(x, generators[1]).equal(drawn)
+        each = torch.vmap(torch.func.grad(loss), (0, None), randomness="same")
+        assert each(x.expand(2, 4, 3), generators[2]).equal(drawn.expand(2, 4, 3))
+        leaf = x.clone().requires_grad_()
+        assert torch.autograd.grad(compiled(leaf, generators[3]), leaf)[0].equal(drawn)

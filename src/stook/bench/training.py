@@ -18,7 +18,8 @@ from stook.bench.suite import Case, Contest, Group, Run, Settings, Suite
 FEATURES, HIDDEN, HEADS, CLASSES = 500, 64, 8, 3
 PUBMED, QUICK, TINY = (19_717, 44_324), (2000, 4500), (30, 45)  # nodes, and undirected edges
 MODELS = ("GCN", "GraphSAGE", "GAT")
-RIVALS = ("Against the unchanged GCN", "Against a PyTorch CSR matrix")
+UNCHANGED, CSR = "Against the unchanged GCN", "Against a PyTorch CSR matrix"
+WHOLLY = "With stook.matmul and fuse too, against the unchanged GCN"
 TOLERANCE = 1e-4
 _CHECKED_STEPS = 3  # so that the loss that is compared has been through the gradients
 
@@ -43,7 +44,7 @@ def suite(settings: Settings) -> Suite:
             Group(
                 "GCN on stook.sparse",
                 "3x the unchanged model; 1x a PyTorch CSR matrix",
-                [*cases(_sparse_steps, "a step", RIVALS)],
+                [*cases(_sparse_steps, "a step", (UNCHANGED, CSR, WHOLLY))],
             ),
             Group("A tiny graph", "0.87x (15% slower)", [tiny]),
         ]
@@ -56,10 +57,13 @@ def _random_graph(nodes: int, edges: int) -> Graph:
     return Graph(f"a random graph of {nodes} nodes", (nodes, nodes), rows, columns)
 
 
-def _trainer(peers: Peers, model: str, graph: Graph, adjacency: Any = None) -> Run:
+def _trainer(
+    peers: Peers, model: str, graph: Graph, adjacency: Any = None, wholly: bool = False
+) -> Run:
     """Each call is a step of Adam, and gives its loss. All trainers start from the same weights.
 
-    With a normalised `adjacency` matrix, a GCN's layers multiply by that.
+    With a normalised `adjacency` matrix, a GCN's layers multiply by that, and `wholly` the rest
+    of them is stook's as well.
     """
     from torch_geometric import nn
 
@@ -71,13 +75,20 @@ def _trainer(peers: Peers, model: str, graph: Graph, adjacency: Any = None) -> R
     edges = np.stack([graph.rows, graph.columns])
     x, edges, labels = peers.tensors(values(nodes, FEATURES), edges, uniform_ids(CLASSES, nodes))
     optimiser = torch.optim.Adam([*first.parameters(), *second.parameters()], lr=0.01)
+    rectified = stook.fuse(lambda h, bias: stook.maximum(h + bias, 0))
 
     def apply(layer: Any, x: Any) -> Any:
         return layer(x, edges) if adjacency is None else adjacency @ layer.lin(x) + layer.bias
 
+    def logits() -> Any:
+        if not wholly:
+            return apply(second, apply(first, x).relu())
+        hidden = rectified(adjacency @ stook.matmul(x, first.lin.weight.T), first.bias)
+        return adjacency @ stook.matmul(hidden, second.lin.weight.T) + second.bias
+
     def step() -> Any:
         optimiser.zero_grad()
-        loss = torch.nn.functional.cross_entropy(apply(second, apply(first, x).relu()), labels)
+        loss = torch.nn.functional.cross_entropy(logits(), labels)
         loss.backward()
         optimiser.step()
         return loss.detach()
@@ -117,8 +128,9 @@ def _sparse_steps(peers: Peers, rival: str, graph: Graph) -> Contest:
     )
     matrix = stook.sparse.from_coo(edges.flip(0), weights, graph.shape)
     with warnings.catch_warnings(action="ignore"):  # that PyTorch's CSR is in beta
-        theirs = None if rival == RIVALS[0] else matrix.to_torch()
-    trainers = [_trainer(peers, "GCN", graph, each) for each in (matrix, theirs, None)]
+        theirs = matrix.to_torch() if rival == CSR else None
+    trainers = [_trainer(peers, "GCN", graph, matrix, rival == WHOLLY)]
+    trainers += [_trainer(peers, "GCN", graph, each) for each in (theirs, None)]
     for _, step in itertools.product(range(_CHECKED_STEPS - 1), trainers):
         step()
     return Contest(trainers[2](), trainers[0], {"PyTorch": trainers[1]}, TOLERANCE)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from numpy import ndarray
 from torch.autograd import forward_ad
 
-from stook.core import custom_ops, tensor_calls, tensors
+from stook.core import custom_ops, intake, tensor_calls, tensors
 from stook.core.custom_ops import Call
-from stook.core.operation import Array, Saved, Spelling, Tensor
-from stook.core.prepared import check_out, lower_once
+from stook.core.operation import Array, Saved, Shaped, Spelling, Tensor
+from stook.core.prepared import Prepared, check_out, lower_once, remember
 
 
 def apply_rules(
@@ -40,6 +42,8 @@ def apply_rules(
         value = operator(*arguments)
     else:
         value = _apply(call, *inputs)
+        if out is None and not tensors.is_watched() and not tensors.is_dispatched(inputs):
+            _remember_taped([spelling, options], call, operands, inputs, shaped)
     return value if out is None else tensor_calls.copy_to(name, out, value)
 
 
@@ -62,18 +66,8 @@ class Rules(torch.autograd.Function):
     @staticmethod
     def setup_context(context: Any, inputs: tuple[Any, ...], result: Tensor) -> None:
         call, *operands = inputs
-        context.call, context.shapes = call, [tensors.shaped(operand) for operand in operands]
-        context.set_materialize_grads(False)
-        operation = call.operation
-        kept = [*operands, result if operation.keeps_result(call.parameters) else None]
-        if not operation.keeps_data(call.parameters):  # so it may be freed, or changed
-            data = min(operation.data_operands, len(operands))
-            kept[:data] = [None] * data
-        context.save_for_backward(*kept)
-        context.save_for_forward(*kept)
-        context.is_discrete = not (result.is_floating_point() or result.is_complex())
-        if context.is_discrete:
-            context.mark_non_differentiable(result)
+        shapes = [tensors.shaped(operand) for operand in operands]
+        context.save_for_forward(*_keep(context, call, shapes, operands, result))
 
     @staticmethod
     @tensors.hide_from_compiler
@@ -105,6 +99,67 @@ class Rules(torch.autograd.Function):
         return call.batch(operands, axes[1:], info.batch_size), 0
 
 
+def _keep(
+    context: Any, call: Call, shapes: Sequence[Shaped], operands: Sequence[Tensor], result: Tensor
+) -> list[Tensor | None]:
+    """Gives `context` what the rules will need."""
+    context.call, context.shapes, operation = call, shapes, call.operation
+    context.set_materialize_grads(False)
+    kept = [*operands, result if operation.keeps_result(call.parameters) else None]
+    if not operation.keeps_data(call.parameters):  # so it may be freed, or changed
+        data = min(operation.data_operands, len(operands))
+        kept[:data] = [None] * data
+    context.save_for_backward(*kept)
+    context.is_discrete = not (result.is_floating_point() or result.is_complex())
+    if context.is_discrete:
+        context.mark_non_differentiable(result)
+    return kept
+
+
+class Taped(torch.autograd.Function):
+    """A repeated call in plain reverse mode, for a fraction of what `Rules.apply` costs."""
+
+    @staticmethod
+    def forward(
+        context: Any, job: tuple[Call, Prepared, Sequence[Shaped], Sequence[int]], *operands: Tensor
+    ) -> Tensor | None:
+        call, prepared, shapes, addresses = job
+        result = prepared.allocate()
+        if prepared.run(*addresses, result.data_ptr()):
+            return None
+        _keep(context, call, shapes, operands, result)
+        return result
+
+    backward = staticmethod(Rules.backward)  # type: ignore[assignment]
+
+
+def _remember_taped(
+    key: list[Any],
+    call: Call,
+    given: Sequence[Array],
+    inputs: Sequence[Tensor],
+    shapes: Sequence[Shaped],
+) -> None:
+    """For `tensor_calls.repeat`, which has the caller's operands, and their addresses."""
+    has_ndarrays, first_index = ndarray in map(type, given), call.operation.data_operands
+    is_plain = all(type(a) is ndarray or (intake.is_tensor(a) and a.is_cpu) for a in given)
+    if not is_plain or (prepared := call.prepared(inputs)) is None:
+        return
+
+    def taped(addresses: Sequence[Any], operands: Sequence[Array]) -> Tensor | None:
+        if has_ndarrays:
+            operands = [tensors.as_tensor(call.name, each) for each in operands]
+            addresses = [each.data_ptr() for each in operands]
+        if any(map(torch.is_inference, operands[first_index:])):
+            return None
+        return _record((call, prepared, shapes, addresses), *operands)
+
+    with contextlib.suppress(TypeError):  # an unhashable option
+        remember((*key, *tensor_calls.layouts_of(given), tensor_calls.TAPED), taped)
+
+
+# Below `Function.apply`, which only prepares the arguments for `torch.func`.
+_record: Callable[..., Tensor | None] = super(torch.autograd.Function, Taped).apply
 # `apply` asks for this signature on every call, and working it out takes longer than the call.
 Rules.forward.__signature__ = inspect.signature(Rules.forward)  # type: ignore[attr-defined]
 _apply: Callable[..., Tensor] = Rules.apply

@@ -16,7 +16,8 @@ from typing import Any
 import torch
 
 from stook.core import tensor_calls, tensors
-from stook.core.operation import Operation, Shaped, Spelling, Tensor
+from stook.core.operation import Operation, Shaped, Tensor, spelled
+from stook.core.prepared import Prepared, look_up
 from stook.core.tensor_dtypes import to_torch
 
 _library = torch.library.Library("stook", "DEF")
@@ -40,8 +41,13 @@ class Call:
     operation: Operation[Any]
     parameters: Any
 
+    def prepared(self, operands: Sequence[Tensor]) -> Prepared | None:
+        """What `run` has left for such operands, if they are on the CPU."""
+        key = [spelled(self.name, self.operation), (self.parameters,)]
+        return look_up(key + tensor_calls.layouts_of(operands))  # type: ignore[no-any-return]
+
     def run(self, operands: Sequence[Tensor]) -> Tensor:
-        arguments = _spelling(self.name, self.operation), (self.parameters,), operands
+        arguments = spelled(self.name, self.operation), (self.parameters,), operands
         result = tensor_calls.repeat(*arguments)
         return tensor_calls.run(*arguments) if result is None else result
 
@@ -79,8 +85,8 @@ def _define(name: str, operation: Operation[Any], arity: int) -> Any:
 
     def unpack(arguments: Sequence[Any]) -> tuple[Call, Sequence[Tensor], Any]:
         *operands, numbers, form = arguments
-        spelled, parameters, shapes = _decode(_parse(form), iter(numbers))
-        return Call(spelled, operation, parameters), operands, shapes
+        public_name, parameters, shapes = _decode(_parse(form), iter(numbers))
+        return Call(public_name, operation, parameters), operands, shapes
 
     def run(*arguments: Any) -> Tensor:
         call, operands, shapes = unpack(arguments)
@@ -122,11 +128,6 @@ def _define(name: str, operation: Operation[Any], arity: int) -> Any:
     torch.library.register_fake(f"stook::{name}", fake, lib=_library)
     torch.library.register_vmap(f"stook::{name}", batch, lib=_library)
     return getattr(torch.ops.stook, name).default
-
-
-@functools.cache
-def _spelling(name: str, operation: Operation[Any]) -> Spelling:
-    return Spelling(name, operation)
 
 
 _parse = functools.lru_cache(1024)(json.loads)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -207,3 +208,9 @@ class Spelling:
     name: str
     operation: Operation[Any]
     lower: Callable[..., Any] = lambda name, operands, parameters: parameters
+
+
+@functools.cache
+def spelled(name: str, operation: Operation[Any]) -> Spelling:
+    """An operation called with its parameters, whose errors bear a public function's name."""
+    return Spelling(name, operation)

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from numpy import ndarray
+
 from stook.core import intake, ndarrays, resident
+from stook.core.dispatch import invoke
 from stook.core.operation import Array, Shape, Shaped, Spelling, View
-from stook.core.prepared import check_fits, look_up, lower_once, remember
+from stook.core.prepared import check_fits, look_up, lower, lower_once, prepare, remember
 from stook.core.resident import Resident
 from stook.ir import Buffer
 from stook.runtime.gpu.device import Device, lock
@@ -59,3 +62,28 @@ def new_results(
         data, key=lambda a: (intake.is_tensor(a), intake.is_on_device(a), isinstance(a, Resident))
     )
     return tuple(empty_like(name, model, result) for result in results)
+
+
+def all_results(
+    spelling: Spelling, options: tuple[Any, ...], operands: tuple[Array, ...]
+) -> Sequence[Array]:
+    """New results of an operation that has several. Being new, they overlap nothing."""
+    key = ["all results", spelling, options]
+    for array in operands:
+        if type(array) is not ndarray:
+            room = new_results(spelling, options, operands)
+            return invoke(spelling, options, operands, room)  # type: ignore[no-any-return]
+        key += array.shape, array.strides, array.dtype
+    if (prepared := look_up(key)) is None:
+        views = [ndarrays.view(spelling.name, slot, array) for slot, array in enumerate(operands)]
+        _, shapes = lower(spelling, options, [Shaped(view.shape, view.dtype) for view in views])
+        outs = [View.dense(Buffer(slot), *each) for slot, each in enumerate(shapes, len(views))]
+        for out in outs:
+            check_fits(spelling.name, out, None)
+        prepared = prepare(spelling, options, views, outs=outs), [*map(ndarrays.allocator, outs)]
+        remember(tuple(key), prepared)
+    call, allocators = prepared
+    results = [allocate() for allocate in allocators]
+    if call.run(*operands, *results):
+        raise spelling.operation.failure(spelling.name, call.parameters, operands)
+    return results

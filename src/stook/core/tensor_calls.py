@@ -39,6 +39,7 @@ _COMPLEX = {torch.complex32, torch.complex64, torch.complex128}
 _NOT_REPEATABLE = (KeyError, TypeError, RuntimeError)
 # A tensor whose storage has been freed gives its offset as its address.
 _MAX_ITEMSIZE = 16
+TAPED = "taped"  # ends the key of a call that autograd records
 
 
 def shortcut(spelling: Spelling, options: tuple[Any, ...], x: Tensor, y: Any) -> Tensor | None:
@@ -62,7 +63,7 @@ def repeat(spelling: Spelling, options: tuple[Any, ...], operands: Sequence[Any]
     """Repeat a call on ordinary tensors. None if it is new, unusual or mistaken."""
     if recorders or is_watched():
         return None
-    key, addresses = [spelling, options], []
+    key, addresses, is_taped = [spelling, options], [], False
     try:
         for tensor in operands:
             if type(tensor) is np.ndarray:
@@ -76,13 +77,15 @@ def repeat(spelling: Spelling, options: tuple[Any, ...], operands: Sequence[Any]
                 dtype in _COMPLEX and tensor.is_conj()
             ):
                 return None
-            if tensor.requires_grad and torch.is_grad_enabled():
-                return None
+            is_taped |= tensor.requires_grad
             key += tensor.shape, tensor.stride(), dtype
             addresses.append(address)
-        call = cache[tuple(key)]
+        is_taped = is_taped and torch.is_grad_enabled()
+        call = cache[(*key, TAPED) if is_taped else tuple(key)]
     except _NOT_REPEATABLE:
         return None
+    if is_taped:
+        return call(addresses, operands)
     result = call.allocate()
     return None if call.run(*addresses, result.data_ptr()) else result
 
@@ -127,10 +130,7 @@ def run(
         for array in operands
     ]
     arrays += outs
-    key = [spelling, options]
-    for array in arrays:
-        strides = array.strides if isinstance(array, np.ndarray) else array.stride()
-        key += array.shape, strides, array.dtype
+    key = [spelling, options, *layouts_of(arrays)]
     addresses = [address_of(name, array) for array in arrays]
 
     def views() -> list[View]:
@@ -159,6 +159,14 @@ def run(
     result = call.allocate()
     launch(call, result.data_ptr())
     return result
+
+
+def layouts_of(arrays: Sequence[Array]) -> list[Any]:
+    layouts: list[Any] = []
+    for array in arrays:
+        strides = array.strides if isinstance(array, np.ndarray) else array.stride()
+        layouts += array.shape, strides, array.dtype
+    return layouts
 
 
 def copy_to(name: str, out: Tensor, result: Tensor) -> Tensor:

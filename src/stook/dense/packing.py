@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from stook.core.operation import CACHE_LINE
 from stook.dense.contraction import Axis, Contraction
-from stook.dense.transposing import transposed
 from stook.ir import Address, Buffer, Builder, Pointer, Size, Step, Type, Value
 from stook.primitives.groups import Space
 from stook.primitives.loops import Loop, ceil_div, merge, task_work
+from stook.primitives.transposing import transposed
 
 # The terms that are copied in one go: few where each is a row of its own, for the prefetchers.
 _ROWS_ABREAST, _RUN = 32, 256

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from stook.core.operation import DType, Scratch, Shape, Site, View
-from stook.dense.transposing import plan_transpose
 from stook.elementwise.formulas import Formula, Node
 from stook.elementwise.map_kernels import plan_conversion, plan_map
 from stook.ir import Immediate, Step, Target
@@ -24,8 +23,7 @@ class Workspace:
         return View.dense(self.scratch.array(shape, dtype).buffer, shape, dtype, order)
 
     def assign(self, target: View, source: View) -> None:
-        step = plan_transpose(source, target, self.target)
-        self.steps += [step] if step else plan_conversion(source, target, self.target)
+        self.steps += plan_conversion(source, target, self.target)
 
     def copy(self, view: View, dtype: DType | None = None, order: Shape | None = None) -> View:
         """Axes that only repeat their elements go on doing so, unless there is an `order`."""

@@ -16,6 +16,7 @@ from stook.elementwise.streams import Stream
 from stook.ir import I64, U64, Builder, Fixed, Step, Target, Type, Value
 from stook.primitives.groups import Space, item_each, own_position
 from stook.primitives.loops import Loop, Tiling, merge, task_work, walk
+from stook.primitives.transposing import plan_transpose
 
 TRANSPOSED_COLUMNS = 64  # lines of a transposed operand in use at once; more would evict each other
 # In bytes that could be moved meanwhile, for each element.
@@ -86,6 +87,8 @@ def plan_map(
 def plan_conversion(source: View, out: View, target: Target) -> list[Step]:
     """out = source, broadcast. Any dtype can be copied to itself."""
     source = source.broadcast(out.shape)
+    if (step := plan_transpose(source, out, target)) is not None:
+        return [step]
     if source.dtype == out.dtype:
         source, out = _as_words(source), _as_words(out)
     nodes = (Node("input", (), source.dtype.name, "0"), Node("astype", (0,), out.dtype.name))

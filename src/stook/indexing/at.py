@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from numpy import ndarray
+from numpy import dtype, ndarray
 
 from stook.core import intake
-from stook.core.arguments import is_one
+from stook.core.arguments import as_values, is_one
 from stook.core.dispatch import invoke
 from stook.core.operation import Array, Shaped, Spelling
 from stook.core.public import public
 from stook.core.resident import Resident
+from stook.elementwise.formulas import Formula
+from stook.elementwise.mapping import apply, spelling_for
 from stook.indexing import keys, masks
 from stook.indexing.access import Access
 from stook.indexing.gathering import read
@@ -92,6 +94,9 @@ def get_at(x: Array, key: Any, mode: str, fill_value: Any, out: Array | None) ->
 @public
 def update_at(x: Array, key: Any, updates: Any, reduce: str, mode: str, out: Array | None) -> Array:
     pattern, arrays = keys.split("at", key, mode)
+    if reduce == "set" and mode == "raise" and out is x and _is_blend(x, pattern, arrays, updates):
+        value = as_values("at", "updates", updates, intake.dtype_of("at", x))
+        return apply(_BLEND, (arrays[0], value, x), out)
     while (isinstance(updates, ndarray | Resident) or intake.is_tensor(updates)) and is_one(
         (*updates.shape, 0)[0]
     ):
@@ -99,6 +104,15 @@ def update_at(x: Array, key: Any, updates: Any, reduce: str, mode: str, out: Arr
     return write(
         _UPDATE, (pattern, reduce, mode), x, updates, _without_masks(pattern, arrays), reduce, out
     )
+
+
+def _is_blend(x: Array, pattern: Sequence[Entry], arrays: Sequence[Array], updates: Any) -> bool:
+    """Whether this is `x[mask] = number`, which `where` does without listing any positions."""
+    if type(updates) not in (int, float) or not arrays or type(arrays[0]) is not type(x):
+        return False
+    if pattern != (Entry("mask", x.shape),) or x.device != arrays[0].device:
+        return False
+    return intake.dtype_of("at", x) in _BLENDED_DTYPES and not intake.needs_rules(x)
 
 
 def _without_masks(pattern: Sequence[Entry], arrays: Sequence[Array]) -> list[Array]:
@@ -131,6 +145,9 @@ def _lower_update(
     return reducing(name, access, operands, reduce)
 
 
+# Those whose every bit pattern survives a trip through a register.
+_BLENDED_DTYPES = frozenset(map(dtype, "bBhHiIlLqQfd"))
+_BLEND = spelling_for("at", Formula.of("where", 3))
 _UPDATE = Spelling("at", SCATTER, _lower_update)
 _COMPACT = Spelling("at", masks.COMPACT, _lower_compact)
 _GET = Spelling("at", GATHER, _lower_get)

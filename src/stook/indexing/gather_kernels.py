@@ -23,11 +23,13 @@ from stook.primitives.copying import (
     copy_lines,
     repeat_item,
 )
-from stook.primitives.loops import Tiling, walk
+from stook.primitives.loops import Loop, Tiling, walk
+from stook.primitives.transposing import square_side, transposed
 
 BLOCK = 2048  # columns located at a time: 16 KiB of offsets, which stay in L1
 MAX_AHEAD = 32
 SHARES = 16
+DOWN_RUN = 128  # lines of a transposed result in use at once; more would evict each other
 
 
 class Fill(NamedTuple):
@@ -115,7 +117,7 @@ def copy_short_rows(k: Builder, job: Job, width: Fixed) -> None:
 
 def gather_elements(k: Builder, job: Job, type: Type) -> None:
     """Cells of 1, 2, 4 or 8 bytes that are neighbours in the result: one store for a vector."""
-    for run in _runs(k, job, k.group):
+    for run in _runs(k, job, k.group, type):
         for j, lanes in k.strips(0, run.cells, min(k.target.lanes(type), 8)):
             with k.when(job.ahead > 0):
                 for lane in range(lanes):
@@ -126,11 +128,34 @@ def gather_elements(k: Builder, job: Job, type: Type) -> None:
             run.target.of(type).at(j).store(run.x.of(type).gather(offsets))
 
 
+def transpose_elements(k: Builder, job: Job, type: Type, down: Loop) -> None:
+    """The same, where `x` is contiguous along the loop `down`: squares are turned in registers.
+
+    Each tile is taken `DOWN_RUN` rows at a time. Last squares overlap.
+    """
+    side, row_stride = square_side(k.target, type), down.strides[SELECTION]
+    top = k.group // job.tiling.tiles * DOWN_RUN
+    for run in _runs(k, job, k.group % job.tiling.tiles):
+        for j, width in k.strips(0, run.cells, side):
+            columns = [run.source(j + n).of(type) for n in range(width)]
+            for start in k.range(top, k.min(top + DOWN_RUN, down.extent), side):
+                row = k.min(start, down.extent - side)
+                square = [column.at(row).load(side) for column in columns]
+                corner = run.target + (row * row_stride + j * type.bytes)
+                lines = (
+                    transposed(k, square)
+                    if width > 1
+                    else [k.shuffle(square[0], [lane]) for lane in range(side)]
+                )
+                for lane, line in enumerate(lines):
+                    (corner + lane * row_stride).store(line)
+
+
 def permute_elements(k: Builder, job: Job, type: Type, parts: Fixed) -> None:
     """The same, where a row of `x` fits in `parts` pairs of registers: permutes replace loads."""
     lanes, (term,) = k.target.lanes(type), job.nest.column_terms
     inside = [k.iota(2 * lanes, type) + 2 * lanes * p < term.limit.to(type) for p in range(parts)]
-    for run in _runs(k, job, k.group, position_type=type):
+    for run in _runs(k, job, k.group, type, counts_elements=True):
         row = run.x.of(type)
         table = [row.at(2 * lanes * p).load(2 * lanes, inside[p]) for p in range(parts)]
         whole = run.cells & -lanes
@@ -176,11 +201,13 @@ def rotate_rows(k: Builder, nest: Nest, tiling: Tiling, cell: Size, streams: boo
             copy_bytes(k, target, source, (last - first) * cell, streams=streams)
 
 
-def _runs(k: Builder, job: Job, number: Value, position_type: Type | None = None) -> Iterator[Run]:
-    """The cells of tile `number`. With `position_type`, offsets count elements of that type."""
+def _runs(
+    k: Builder, job: Job, number: Value, element: Type | None = None, counts_elements: bool = False
+) -> Iterator[Run]:
+    """The cells of tile `number`. Where each is one `element`, the offsets may count those."""
     nest, tile = job.nest, job.tiling.tile(k, number)
     stride = nest.inner.strides[SELECTION]
-    fold, block = job.fold, _Block(k, job, position_type)
+    fold, block = job.fold, _Block(k, job, element if counts_elements else None)
     skipped, block_stride = fold.advance(k, tile.first), fold.advance(k, job.block)
     next_run = k.select(fold.columns > 0, block_stride, nest.outer[-1].strides[X])
     for row in walk(k, nest.outer, tile):
@@ -200,7 +227,8 @@ def _runs(k: Builder, job: Job, number: Value, position_type: Type | None = None
             run = Run(x, block.offsets, target, stride, count, following)
             yield run
             if job.fill is not None:
-                _fill_skipped(k, run, job.cell, job.fill, block, row_usable)
+                with k.when(~(row_usable & block.all_usable)):
+                    _fill_skipped(k, run, job, block.usable, row_usable, element)
 
 
 class _Block:
@@ -239,10 +267,17 @@ class _Block:
 
 
 def _fill_skipped(
-    k: Builder, run: Run, cell: Value, fill: Fill, block: _Block, row_usable: Value
+    k: Builder, run: Run, job: Job, usable: Pointer, row_usable: Value, element: Type | None
 ) -> None:
     """Skipped cells were copied from a harmless place like any other; now overwrite them."""
-    with k.when(~(row_usable & block.all_usable)):
+    assert job.fill is not None
+    if element is None:
         for j in k.range(0, run.cells):
-            with k.when(~row_usable | (block.usable[j] == 0)):
-                repeat_item(k, run.target + j * run.stride, cell, *fill)
+            with k.when(~row_usable | (usable[j] == 0)):
+                repeat_item(k, run.target + j * run.stride, job.cell, *job.fill)
+        return
+    filler = k.local(CACHE_LINE)
+    repeat_item(k, filler, job.cell, *job.fill)
+    for j, lanes in k.strips(0, run.cells, k.target.lanes(element)):
+        place, keeps = run.target.of(element).at(j), (usable.at(j).load(lanes) != 0) & row_usable
+        place.store(k.select(keeps, place.load(lanes), filler.of(element).load()))

@@ -9,12 +9,13 @@ from stook.indexing import gather_kernels as kernels
 from stook.indexing.access import ROLLING_MODES, SKIPPING_MODES, Access
 from stook.indexing.checking import checks
 from stook.indexing.folding import Fold, folded
-from stook.indexing.gather_kernels import BLOCK, MAX_AHEAD, SHARES, Fill, Job, Pieces
+from stook.indexing.gather_kernels import BLOCK, DOWN_RUN, MAX_AHEAD, SHARES, Fill, Job, Pieces
 from stook.indexing.gpu.gather import plan_gather as plan_gather_on_device
 from stook.indexing.nest import FIRST_TERM, SELECTION, Nest, X, first_element, loops_of, terms_of
 from stook.ir import Fixed, Step, Target, Type
 from stook.primitives import copying
-from stook.primitives.loops import Tiling, ceil_div, merge, task_work
+from stook.primitives.loops import Loop, Tiling, ceil_div, merge, task_work
+from stook.primitives.transposing import square_side
 
 CELL_WORK = 12  # locating a cell costs about as much as copying this many bytes
 SHORT_ROW_BYTES = 256  # up to here, straight-line moves beat a loop's mispredicted exit
@@ -65,10 +66,35 @@ def _plan_on_cpu(
     cell, last = x.dtype.itemsize, loops[-1].strides if loops else ()
     if last[:FIRST_TERM] == (cell, cell) and not any(last[FIRST_TERM:]):
         cell *= loops.pop().extent
-    nest = Nest.of(first_element(access, x), result.buffer, loops, terms_of(access, x, indices))
+    start, terms = first_element(access, x), terms_of(access, x, indices)
+    if fill is None and (down := _loop_to_turn(loops, cell, target)) is not None:
+        others = [loop for loop in loops if loop is not down]
+        return _transposition(Nest.of(start, result.buffer, others, terms), down, cell)
+    nest = Nest.of(start, result.buffer, loops, terms)
     filler = Fill(fill.buffer, x.dtype.itemsize) if fill and access.mode in SKIPPING_MODES else None
     job = _job(nest, cell, filler)
     return next(filter(None, (strategy(job, target) for strategy in STRATEGIES)))
+
+
+def _loop_to_turn(loops: Sequence[Loop], cell: int, target: Target) -> Loop | None:
+    """An outer loop along which `x` is contiguous and no index changes, if squares fit."""
+    if cell not in (1, 2, 4, 8) or len(loops) < 2 or loops[-1].strides[SELECTION] != cell:
+        return None
+    side = square_side(target, Type.raw(cell))
+    for loop in loops[:-1] if loops[-1].extent >= side else ():
+        if loop.strides[X] == cell and loop.extent >= side and not any(loop.strides[FIRST_TERM:]):
+            return loop
+    return None
+
+
+def _transposition(nest: Nest, down: Loop, cell: int) -> Step:
+    rows, columns, run = nest.rows, nest.inner.extent, min(down.extent, DOWN_RUN)
+    work = 3 * rows * columns * down.extent * cell
+    tiling = Tiling.in_order(rows, columns, task_work(work) // (3 * run * cell), CACHE_LINE)
+    same_columns = int(nest.repeats_columns and tiling.tile_columns <= BLOCK)
+    job = Job(nest, tiling, cell, BLOCK, Fold(), same_columns, 0, 0, None)
+    groups = tiling.tiles * ceil_div(down.extent, DOWN_RUN)
+    return Step.of(kernels.transpose_elements, job, Type.raw(cell), down, groups=groups, work=work)
 
 
 def _job(nest: Nest, cell: int, fill: Fill | None) -> Job:

@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from stook.indexing.access import ABSENT
-from stook.ir import I64, U32, Address, Builder, Pointer, Size, Type, Value
+from stook.ir import I64, U8, U32, Address, Builder, Pointer, Size, Type, Value
 from stook.primitives.scan import exclusive_scan
 
 TALLY_EXTRA = 2
+_SPARSE = 64  # where fewer than one in so many are kept, skipping repays its mispredicted branches
 
 
 class Mask(NamedTuple):
@@ -96,21 +97,30 @@ def _compress(
 ) -> None:
     """Whole vectors are stored while there is room: the next store overwrites their excess."""
     wide = out.element if out.element.bits >= 32 else U32  # narrow lanes have no compress
+    lanes, stretch = k.target.lanes(wide), k.target.lanes(U8)
     for chunk in _own_chunks(k, mask):
         tally, target = mask.tally(chunk.problem), out.at(chunk.problem * size)
         cursor, end = k.var(tally[chunk.number].to(I64)), tally[chunk.number + 1].to(I64)
         k.fail_if((cursor < 0) | (end > size))
-        for position, lanes in k.strips(chunk.first, chunk.last, k.target.lanes(wide)):
-            keeps = mask.keeps(chunk, position, lanes)
-            kept = k.compress(read(position, lanes).to(wide), keeps).to(out.element)
-            with k.when(cursor + lanes <= end):
-                target.at(cursor).store(kept)
-            if lanes > 1:
-                with k.otherwise():
-                    target.at(cursor).store(
-                        kept, k.iota(lanes, wide) < k.max(end - cursor, 0).to(wide)
-                    )
-            cursor += k.count(keeps)
+        is_sparse, first = (end - cursor) * _SPARSE < chunk.last - chunk.first, k.var(chunk.first)
+        with k.loop():
+            with k.when(is_sparse), k.loop():
+                k.break_if(first + stretch > chunk.last)
+                k.break_if(k.any(mask.keeps(chunk, first, stretch)))
+                first += stretch
+            k.break_if(first >= chunk.last)
+            last = k.select(is_sparse, k.min(first + stretch, chunk.last), chunk.last)
+            for position, step in k.strips(first, last, lanes):
+                keeps = mask.keeps(chunk, position, step)
+                kept = k.compress(read(position, step).to(wide), keeps).to(out.element)
+                with k.when(cursor + step <= end):
+                    target.at(cursor).store(kept)
+                if step > 1:
+                    with k.otherwise():
+                        room = k.max(end - cursor, 0).to(wide)
+                        target.at(cursor).store(kept, k.iota(step, wide) < room)
+                cursor += k.count(keeps)
+            first.set(last)
         k.fail_if(cursor != end)  # the mask has changed since it was counted
 
 

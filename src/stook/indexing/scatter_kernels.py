@@ -5,6 +5,7 @@ possible, and otherwise scratch memory in a wider type that `finish_tables` turn
 No two tasks ever touch one cell, so there are no atomics. The tasks either
 
 - take independent slices of the nest,
+- take one piece of every cell, where those are very wide,
 - each have a table of their own, or
 - each own a range of the table, read all the indices, and keep those that fall in it.
 """
@@ -82,6 +83,8 @@ class Job(NamedTuple):
     skips: bool
     block: Size = BLOCK
     fold: Fold | None = None
+    piece: Size | None = None  # the elements of each cell that a task takes; the last, the rest
+    last_piece: Size = None
 
 
 class Place(NamedTuple):
@@ -107,18 +110,23 @@ def accumulate(k: Builder, job: Job, table: Table, updates: Updates) -> None:
             if job.stride is None and lanes * size >= CACHE_LINE // 4:
                 (upcoming.updates + column * updates.element.bytes).prefetch()
 
+    left, right = 0, job.width
+    if job.piece is not None:
+        left = k.group * job.piece
+        right = k.select(k.group < job.last_piece, left + job.piece, job.width)
     for cell, upcoming in _cells(k, job):
         # The last vector may overlap the one before it, so it is read before that is written.
-        last = job.width - lanes
+        last = right - lanes
         ending = combined(cell, last)
         if not isinstance(job.width, Fixed):
-            for column in k.range(0, last, lanes):
+            for column in k.range(left, last, lanes):
                 prefetch(upcoming, column)
                 table.element.store(own + cell.offset + column * size, combined(cell, column))
-        prefetch(upcoming, job.width - 1)
+        prefetch(upcoming, right - 1)
         table.element.store(own + cell.offset + last * size, ending)
         if table.counts is not None:
-            table.counts.add(k, table, table.counts.cell_at(cell.offset + table.first))
+            with nullcontext() if job.piece is None else k.when(k.group == 0):
+                table.counts.add(k, table, table.counts.cell_at(cell.offset + table.first))
 
 
 def accumulate_elements(k: Builder, job: Job, table: Table, updates: Updates) -> None:
@@ -214,7 +222,9 @@ def choose_bounds(k: Builder, job: Job, owners: Size) -> None:
 def _cells(k: Builder, job: Job) -> Iterator[tuple[Place, Place | None]]:
     """This task's cells, in the order of the updates, each with a later one to prefetch."""
     nest, stride = job.nest, job.nest.inner.strides[SELECTION]
-    tile = job.tiling.tile(k, k.group if job.bounds is None else k.constant(0))
+    tile = job.tiling.tile(
+        k, k.group if job.bounds is None and job.piece is None else k.constant(0)
+    )
     block = _Block(k, job)
 
     def place(row: list[Value], start: Value, first: Value, j: Value) -> Place:

@@ -37,6 +37,7 @@ ENOUGH_SLICES = 8  # with fewer, some threads would wait for the others
 SLICE_COLUMNS_BYTES = 256  # narrower slices would fetch lines that their neighbours use
 PRIVATE_TABLE_BYTES = 8 << 20  # a table for each task pays while it stays in the cache,
 PRIVATE_REUSE = 4  # and its updates are this many times the work of clearing it
+PIECE_BYTES = 16 << 10  # of a wide cell: long enough to stream, and stays in L1 if it repeats
 MAX_TABLES = 16
 MAX_OWNERS = 8  # every owner reads every index
 CACHED_BYTES = 768 << 10  # smaller tables and updates need no prefetching
@@ -87,7 +88,7 @@ def _ordered(access: Access, loops: Sequence[Loop], terms: Sequence[Term]) -> li
 
     def distance(loop: Loop) -> int:
         jumps = [axis.strides[0] for term in terms if term.varies_in(loop) for axis in term.axes]
-        return int(abs(loop.strides[X]) or max(map(abs, jumps), default=2**63))
+        return int(abs(loop.strides[X]) or max(map(abs, jumps), default=0) or 2**63)
 
     loops = [loop for loop in loops if loop.extent > 1]
     colliding = (loop for loop in loops if loop.strides[X] == 0)
@@ -110,6 +111,9 @@ def plan_accumulation(
         tiling, how = _even_tiles(rows, columns, tables), "a table for each task"
     elif work < THREADED_WORK or threads == 1 or _overlapping_axes(request.access):
         tiling = job.tiling
+    elif (pieces := int(job.width) * table.element.bytes // PIECE_BYTES) > 1:
+        tiling, groups, how = job.tiling, pieces, "a piece of every cell for each task"
+        job = job._replace(piece=job.width // pieces & -CACHE_LINE, last_piece=pieces - 1)
     elif (sliced := _slices(request, job, threads)) is not None:
         tiling, how = sliced, "independent slices"
     elif job.ahead is None and int(job.width) * table.element.bytes < CACHE_LINE:
@@ -155,6 +159,8 @@ def private_tables(request: Request, job: Job) -> int:
     if reduction.op == "set" or (reduction.op == "prod" and reduction.is_complex):
         return 1  # these have no identity that leaves every value as it is
     if size * reduction.type.bytes > PRIVATE_TABLE_BYTES or _slices(request, job, ENOUGH_SLICES):
+        return 1
+    if int(job.width) * reduction.type.bytes >= ENOUGH_SLICES * PIECE_BYTES:
         return 1
     work, table_bytes = _work(request, job), size * reduction.type.bytes
     most = min(work // table_bytes // PRIVATE_REUSE, work * 2 // THREADED_WORK, MAX_TABLES)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,9 +18,9 @@ from stook.indexing.at import get_at
 from stook.indexing.gathering import take
 from stook.indexing.segments import Segments, segment_reduce, segment_softmax
 from stook.sparse import kinds
-from stook.sparse.assembling import assemble, from_cells, reformatted
+from stook.sparse.assembling import from_cells, reformatted
 from stook.sparse.matrices import Matrices, traced, unravelled, untraced
-from stook.sparse.pattern import Pattern
+from stook.sparse.merging import merged
 from stook.sparse.selecting import broadcast_to
 
 _SIGNS = {"add": "a + b", "subtract": "a - b", "multiply": "a * b", "divide": "a / b"}
@@ -60,26 +62,12 @@ def _combine_patterns(op: str, a: Matrices, b: Matrices) -> Matrices:
     _check_dense_axes(op, a, b)
     a, b = with_one_batch(name, a, b)
     _check_same_sizes(name, a, b)
-    b, dtype = reformatted(name, b, a.format), kinds.promoted(name, a.values, b.values)
-    pattern, rows = a.pattern, a.pattern.rows_of_entries()
-    if op == "multiply":
-        found = b.pattern.find(rows, pattern.indices)
-        kept = np.flatnonzero(found >= 0)
-        values = kinds.compute(op, take(a.values, kept, 0), take(b.values, found[kept], 0))
-        parts = (np.searchsorted(kept, pattern.offsets), pattern.indices[kept])
-        index = pattern.layout.index_dtype(len(kept))
-        pattern = Pattern(pattern.frame, *(kinds.converted(part, index) for part in parts))
-        return Matrices(pattern, values, a.batch, a.by_columns)
-    if op == "subtract" and dtype.kind == "b":
+    b = reformatted(name, b, a.format)
+    if kinds.promoted(name, a.values, b.values).kind == "b" and op == "subtract":
         raise TypeError(f"{name}: booleans cannot be subtracted")
-    first, second = (kinds.converted(each.values, dtype) for each in (a, b))
-    second = kinds.compute("negative", second) if op == "subtract" else second
-    rows = np.concatenate([rows, b.pattern.rows_of_entries()])
-    indices = np.concatenate([pattern.indices, b.pattern.indices])
-    pattern, values = assemble(
-        name, pattern.frame, rows, indices, kinds.joined(name, [first, second])
-    )
-    return Matrices(pattern, values, a.batch, a.by_columns)
+    pattern, *sources = merged(name, a.pattern, b.pattern, needs_both=op == "multiply")
+    values = [take(m.values, s, 0, mode="fill") for m, s in zip((a, b), sources, strict=True)]
+    return Matrices(pattern, kinds.compute(op, *values), a.batch, a.by_columns)
 
 
 def _check_same_sizes(name: str, a: Matrices, b: Matrices) -> None:
@@ -138,8 +126,6 @@ def total(a: Matrices, axis: Any) -> Array:
     )
     if not kept:
         return reducing.sum(cells, (0, *dense))
-    members, rows, columns = a.coordinates(is_local=not a.is_packed)
-    coordinates = [*unravelled(members, a.batch), rows, columns]
     sizes = (*a.batch, *(a.totals if a.is_packed else a.largest))
     if a.is_packed:
         if kept[0] != 0 or len(kept) == 3:
@@ -148,11 +134,21 @@ def total(a: Matrices, axis: Any) -> Array:
                 "their columns (2), both, or everything"
             )
         kept = kept[-1:]
-    ids, shape = coordinates[kept[0]], tuple(sizes[n] for n in kept)
-    for n in kept[1:]:
-        ids = ids * sizes[n] + coordinates[n]
+    ids, shape = _places_along(a, kept, sizes), tuple(sizes[n] for n in kept)
     sums = segment_reduce(reducing.sum(cells, dense) if dense else cells, ids, math.prod(shape))
     return sums.reshape((*shape, *sums.shape[1:]))
+
+
+def _places_along(a: Matrices, axes: Sequence[int], sizes: Shape) -> Array:
+    """Each cell's flat position in an array that has only these of the sparse axes."""
+    strides, stride = [0] * len(sizes), 1
+    for axis in reversed(axes):
+        strides[axis], stride = stride, stride * sizes[axis]
+    *batch, row, column = strides
+    if len(batch) <= 1:
+        return a.places(sum(batch), row, column, is_local=not a.is_packed)
+    members = unravelled(a.places(1, 0, 0), a.batch)
+    return sum(map(operator.mul, members, batch), a.places(0, row, column))
 
 
 def _as_axes(axis: Any, rank: int) -> Shape:
@@ -174,7 +170,7 @@ def normalised(a: Matrices) -> Array:
         raise TypeError(f"softmax: a must be real, not {dtype}")
     cells = kinds.converted(a.cells, floating(dtype, kinds.rules_for(a.values)))
     rows = a.pattern.kept(
-        ("rows", a.by_columns), lambda: Segments(a.coordinates(is_local=False)[1], a.totals[0])
+        ("rows", a.by_columns), lambda: Segments(a.places(0, 1, 0, is_local=False), a.totals[0])
     )
     return a.holding_cells(segment_softmax(cells, rows)).values
 

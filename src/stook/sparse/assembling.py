@@ -10,8 +10,9 @@ import numpy as np
 
 from stook.core import intake
 from stook.core.arguments import as_shape
-from stook.core.operation import Array, NDArray, Operation, Shape, Shaped, Site, Spelling
+from stook.core.operation import Array, NDArray, Operation, Shape, Shaped, Site, Spelling, spelled
 from stook.core.prepared import is_planning
+from stook.core.results import all_results
 from stook.indexing.at import update_at
 from stook.indexing.gathering import take
 from stook.indexing.segments import segment_reduce
@@ -20,7 +21,6 @@ from stook.primitives.elements import Element
 from stook.primitives.sort import Keys
 from stook.runtime.program import Program
 from stook.sparse import kinds
-from stook.sparse.calls import all_results, spelled
 from stook.sparse.kernels.buckets import Buckets, Cargo, Listed, plan_buckets
 from stook.sparse.kernels.row_sort import OVERREAD, Entries, plan_ordered_rows
 from stook.sparse.kernels.walking import Structure, index_type, made_dense

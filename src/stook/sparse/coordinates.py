@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from stook.core.operation import Operation, Shaped, Site, Spelling
 from stook.primitives.sort import Keys
@@ -12,24 +13,34 @@ from stook.sparse.kernels.walking import Structure, plan_span
 from stook.sparse.kinds import INT64
 from stook.sparse.layout import Layout
 
-_SEARCH_WORK = 256
+_ROW_WORK, _SEARCH_WORK = 32, 256
 
 
-class Coordinates(Operation[tuple[Layout, bool]]):
-    """Three rows: each cell's member, row and column, counted in the member or in the stack."""
+Weights = tuple[int, int, int]  # of a cell's member, row and column
+EACH_AXIS = ((1, 0, 0), (0, 1, 0), (0, 0, 1))
+
+
+class Locating(NamedTuple):
+    layout: Layout
+    is_local: bool  # whether rows and columns count in the member, or in the stack
+    weights: tuple[Weights, ...]
+
+
+class Coordinates(Operation[Locating]):
+    """A row for each of the weights: that sum of each cell's member, row and column."""
 
     name = "sparse_coordinates"
 
-    def result(self, how: tuple[Layout, bool], operands: Sequence[Shaped]) -> Shaped:
-        return Shaped((3, operands[1].shape[0] * how[0].height * how[0].width), INT64)
+    def result(self, how: Locating, operands: Sequence[Shaped]) -> Shaped:
+        cells = operands[1].shape[0] * how.layout.height * how.layout.width
+        return Shaped((len(how.weights), cells), INT64)
 
-    def program(self, how: tuple[Layout, bool], site: Site) -> Program:
-        (layout, is_local), out = how, site.result
-        s = Structure.of(layout, site.operands)
-        arguments = (s, layout.height, layout.width, int(is_local), out.buffer)
-        return plan_span(
-            list_coordinates, *arguments, count=s.count, work=2 * out.nbytes, target=site.target
-        )
+    def program(self, how: Locating, site: Site) -> Program:
+        layout, out = how.layout, site.result
+        s, block = Structure.of(layout, site.operands), layout.block or None
+        arguments = (s, block, int(how.is_local), how.weights, out.buffer)
+        work = 2 * out.nbytes + layout.all_rows * _ROW_WORK
+        return plan_span(list_coordinates, *arguments, count=s.count, work=work, target=site.target)
 
 
 class Search(Operation[Layout]):

@@ -12,7 +12,7 @@ from stook.core import intake
 from stook.core.arguments import as_count, broadcast
 from stook.core.dispatch import invoke
 from stook.core.operation import Array, Operation, Shape, Shaped, Site, Spelling, View
-from stook.core.results import empty_like
+from stook.core.results import all_results, empty_like
 from stook.elementwise.functions import where
 from stook.elementwise.joining import assign
 from stook.indexing.at import get_at, update_at
@@ -21,7 +21,6 @@ from stook.primitives.elements import Element
 from stook.runtime.program import Program
 from stook.sparse import kinds
 from stook.sparse.assembling import reformatted
-from stook.sparse.calls import all_results
 from stook.sparse.kernels import compressing
 from stook.sparse.kernels.compressing import Compressed, Marks
 from stook.sparse.kernels.walking import index_type, plan_span
@@ -194,7 +193,9 @@ def _as_mask(mask: Any, x: Array, shape: Shape) -> Array:
 @traced
 def densified(a: Matrices) -> Array:
     """The members of a packed stack are padded to the largest."""
-    shape = (*a.largest, *a.dense_shape)
-    blank = kinds.zeros("to_dense", a.values, (a.layout.members, *shape))
-    out = None if intake.is_tensor(blank) else blank
-    return update_at(blank, a.coordinates(), a.cells, "set", "raise", out).reshape(a.batch + shape)
+    rows, columns = a.largest
+    blank = kinds.zeros("to_dense", a.values, (a.layout.members, rows, columns, *a.dense_shape))
+    blank = blank.reshape((a.layout.members * rows * columns, *a.dense_shape))
+    places, out = a.places(rows * columns, columns, 1), None if intake.is_tensor(blank) else blank
+    filled = update_at(blank, places, a.cells, "set", "raise", out)
+    return filled.reshape((*a.batch, rows, columns, *a.dense_shape))

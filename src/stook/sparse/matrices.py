@@ -125,6 +125,11 @@ class Matrices(NamedTuple):
         found = self.pattern.coordinates(is_local)
         return found[0], found[1 + self.by_columns], found[2 - self.by_columns]
 
+    def places(self, member: int, row: int, column: int, is_local: bool = True) -> Array:
+        """Each cell's position in an array with these strides."""
+        weights = (member, column, row) if self.by_columns else (member, row, column)
+        return self.pattern.coordinates(is_local, (weights,))[0]
+
 
 def upright(values: Array, format: Format) -> Array:
     """Turns a user's blocks as the pattern's are, or back."""

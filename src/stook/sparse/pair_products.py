@@ -20,13 +20,13 @@ from stook.core.operation import (
     View,
     dtype_named,
 )
+from stook.core.results import all_results
 from stook.ir import Step, Type
 from stook.runtime.program import Program
 from stook.sparse import kinds
 from stook.sparse.arithmetic import with_one_batch
 from stook.sparse.assembling import reformatted
 from stook.sparse.bilinear import as_gradient, reduction_in, working_dtype
-from stook.sparse.calls import all_results
 from stook.sparse.kernels.pairs import Triple, plan_contraction, plan_pair_counts, plan_pair_product
 from stook.sparse.kernels.walking import Structure, made_dense
 from stook.sparse.layout import Layout, index_dtype

@@ -13,7 +13,7 @@ from stook.core.operation import Array, NDArray, Shape
 from stook.core.prepared import is_planning
 from stook.indexing.gathering import take
 from stook.sparse import kinds
-from stook.sparse.coordinates import COORDINATES, SEARCH
+from stook.sparse.coordinates import COORDINATES, EACH_AXIS, SEARCH, Locating, Weights
 from stook.sparse.layout import MAX_EXTENT, Layout
 from stook.sparse.transposing import parts_of, turn
 
@@ -130,9 +130,9 @@ class Pattern:
         pattern.kept("table", lambda: table)  # so that selection need not wait for a device
         return pattern
 
-    def coordinates(self, is_local: bool = True) -> Array:
+    def coordinates(self, is_local: bool = True, weights: tuple[Weights, ...] = EACH_AXIS) -> Array:
         """Each cell's member, row and column, in elements; the latter two local, or the stack's."""
-        return invoke(COORDINATES, ((self.layout, is_local),), self.arrays)
+        return invoke(COORDINATES, (Locating(self.layout, is_local, weights),), self.arrays)
 
     def find(self, rows: NDArray, indices: NDArray) -> NDArray:
         """The entry at each of the stack's `rows` and a member's `indices`, or -1."""
@@ -141,7 +141,9 @@ class Pattern:
 
     def rows_of_entries(self) -> NDArray:
         """The stack's row, in blocks, for each entry of a pattern on the host."""
-        return np.repeat(np.arange(self.layout.all_rows), np.diff(self.offsets))
+        blocks = Locating(self.layout._replace(block=()), False, ((0, 1, 0),))
+        rows: NDArray = invoke(COORDINATES, (blocks,), self.arrays)[0]
+        return rows
 
     @property
     def turned(self) -> Array:

@@ -13,14 +13,13 @@ from stook.core import intake
 from stook.core.arguments import broadcast, check_choice
 from stook.core.dispatch import invoke
 from stook.core.operation import Array, DType, NDArray, Shape, Shaped, Spelling, View
-from stook.core.prepared import look_up, prepare, remember
+from stook.core.prepared import look_up, prepare, remember, rounded_up
 from stook.elementwise.promotion import NUMPY, check_numeric, common_dtype
 from stook.indexing.gathering import take
 from stook.indexing.segments import segment_reduce
 from stook.ir import Buffer
 from stook.sparse import kinds
 from stook.sparse.bilinear import PRODUCT, SAMPLED, Multiplying, working_dtype
-from stook.sparse.calls import rounded_up
 from stook.sparse.layout import Layout
 from stook.sparse.matrices import Matrices, traced
 from stook.sparse.pattern import Pattern
@@ -30,12 +29,12 @@ REDUCTIONS = ("sum", "mean", "min", "max")
 _NAME, _SAMPLED = "matmul", "sampled_matmul"
 
 
-def _lower_direct(name: str, operands: Sequence[Shaped], layout: Layout) -> Multiplying:
+def _lower_direct(name: str, operands: Sequence[Shaped], layout: Layout, rules: str) -> Multiplying:
     values, x = operands[:2]
     _check_inner(layout.all_columns * layout.width, x.shape, layout.is_packed)
     check_numeric(name, values.dtype)
     check_numeric(name, x.dtype)
-    return Multiplying(layout, common_dtype([values.dtype, x.dtype], NUMPY).name)
+    return Multiplying(layout, common_dtype([values.dtype, x.dtype], rules).name)
 
 
 _DIRECT = Spelling(_NAME, PRODUCT, _lower_direct)
@@ -43,15 +42,18 @@ _DIRECT = Spelling(_NAME, PRODUCT, _lower_direct)
 
 def is_direct(a: Matrices) -> bool:
     """Whether a product with an ndarray is the operation itself, with nothing to reshape."""
-    is_one = a.is_packed or not a.batch
-    return type(a.values) is ndarray and is_one and not (a.by_columns or a.dense_shape)
+    return type(a.values) is ndarray and _is_one_by_rows(a)
+
+
+def _is_one_by_rows(a: Matrices) -> bool:
+    return (a.is_packed or not a.batch) and not (a.by_columns or a.dense_shape)
 
 
 def multiply_directly(a: Matrices, x: NDArray) -> Array:
     layout, operands = a.pattern.layout, (a.values, x, *a.pattern.arrays)
     if layout.is_packed and _needs_no_copy(a.values, x, layout):
         return _multiply_mini_batch(layout, operands)
-    return invoke(_DIRECT, (layout,), operands)
+    return invoke(_DIRECT, (layout, NUMPY), operands)
 
 
 def _needs_no_copy(values: NDArray, x: NDArray, layout: Layout) -> bool:
@@ -73,7 +75,7 @@ def _multiply_mini_batch(layout: Layout, operands: tuple[NDArray, ...]) -> Array
             for slot, (length, array) in enumerate(zip(lengths, operands, strict=True))
         ]
         bounds = Layout(members, rows, columns, rows, columns, block, True)
-        call = prepare(_DIRECT, (bounds,), views)
+        call = prepare(_DIRECT, (bounds, NUMPY), views)
         remember(tuple(key), call)
     result = call.allocate()
     call.run(*operands, result)
@@ -126,6 +128,9 @@ def _check_inner(columns: int, shape: Shape, is_packed: bool) -> None:
 @traced
 def _multiply(a: Matrices, x: Array, reduce: str) -> Array:
     check_choice(_NAME, "reduce", reduce, REDUCTIONS)
+    if reduce == "sum" and x.ndim == 2 and _is_one_by_rows(a):  # then all checks are the plan's
+        operands = (a.values, x, *a.pattern.operands(a.values, x, may_turn=True))
+        return invoke(_DIRECT, (a.pattern.layout, kinds.rules_for(a.values, x)), operands)
     if a.dense_shape:
         raise ValueError(f"{_NAME}: a has the dense axes {a.dense_shape}; a product needs none")
     _check_inner((a.totals if a.is_packed else a.largest)[1], tuple(x.shape), a.is_packed)

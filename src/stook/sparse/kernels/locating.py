@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from stook.ir import I64, Address, Builder, Size, Type
+from stook.ir import I64, Address, Builder, Size, Type, Value
 from stook.primitives.loops import first_where
 from stook.primitives.sort import Keys
 from stook.sparse.kernels.pairs import find_index
@@ -12,18 +13,36 @@ from stook.sparse.kernels.walking import Span, Structure, at_most
 
 
 def list_coordinates(
-    k: Builder, span: Span, s: Structure, height: Size, width: Size, is_local: Size, out: Address
+    k: Builder,
+    span: Span,
+    s: Structure,
+    block: tuple[Size, Size] | None,
+    is_local: Size,
+    weights: Sequence[tuple[Size, Size, Size]],
+    out: Address,
 ) -> None:
-    """out = (members, rows, columns) of every cell, counted in its member or in the stack."""
-    out, cells = out.of(I64), s.count * height * width
-    for member, row, begin, end in s.runs(k, *span.bounds(k)):
+    """out[n, cell] = weights[n] . (member, row, column), counted in its member or in the stack."""
+    (height, width), (first, last) = block or (1, 1), span.bounds(k)
+    lanes = 1 if block or k.target.is_gpu else 2 * k.target.lanes(I64)
+
+    def write(cell: Value, member: Value, row: Value, column: Value) -> None:
+        for number, (a, b, c) in enumerate(weights):
+            place = out.of(I64).at(number * s.count * height * width + cell)
+            place.store(column * c + (member * a + row * b))
+
+    for member, row, begin, end in s.runs(k, first, last):
         top, left = (row - member.top * is_local) * height, member.left * (1 - is_local)
-        for entry in k.range(begin, end):
+        position = k.var(begin)
+        if lanes > 1:  # the next row overwrites the excess, so most rows take one turn
+            for entry in k.range(begin, k.min(end, last - lanes + 1), lanes):
+                write(entry, member.number, top, left + s.index_of(entry, lanes))
+                position.set(entry + lanes)
+        for entry in k.range(position, end):
             for down in k.range(0, height):
                 for across in k.range(0, width):
                     cell = (entry * height + down) * width + across
-                    out[cell], out[cells + cell] = member.number, top + down
-                    out[2 * cells + cell] = (left + s.index_of(entry)) * width + across
+                    column = (left + s.index_of(entry)) * width + across
+                    write(cell, member.number, top + down, column)
 
 
 def find_entries(

@@ -10,6 +10,11 @@ from stook.primitives.loops import Loop, ceil_div, merge, task_work
 _RUN = 64  # lines of the target in use at once; more would evict each other
 
 
+def square_side(target: Target, type: Type) -> int:
+    """A vector's lanes, or fewer where so many rows would not fit in the registers."""
+    return min(target.lanes(type), 16 if target.isa == "avx512" else 8)
+
+
 def transposed(k: Builder, rows: list[Value]) -> list[Value]:
     """Swaps the off-diagonal blocks of each size in turn."""
     lanes, block = len(rows), 1
@@ -27,14 +32,11 @@ def transposed(k: Builder, rows: list[Value]) -> list[Value]:
 def plan_transpose(source: View, out: View, target: Target) -> Step | None:
     """None unless the two are contiguous along different loops, each at least a vector long."""
     size = out.dtype.itemsize
-    if (
-        target.is_gpu
-        or (source.shape, source.dtype) != (out.shape, out.dtype)
-        or size not in (4, 8)
-    ):
+    is_copy = (source.shape, source.dtype) == (out.shape, out.dtype)
+    if target.is_gpu or not is_copy or size not in (1, 2, 4, 8):
         return None
-    type = Type("float", 8 * size)
-    type = type.vector(target.lanes(type))
+    type = Type("float", 8 * size) if size >= 4 else Type.raw(size)
+    type = type.vector(square_side(target, type))
     loops = merge(Loop(out.shape[a], (source.strides[a], out.strides[a])) for a in out.order)
     read, written = (
         next((loop for loop in loops if loop.strides[side] == size), None) for side in range(2)
