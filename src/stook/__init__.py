@@ -3,84 +3,105 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from stook.core.inspection import empty_cache, plan, stats
-from stook.indexing.at import at
-from stook.indexing.gathering import gather, roll, take, take_along_axis
-from stook.indexing.lowering import IndexDims
-from stook.indexing.padding import pad, unpad
-from stook.indexing.scattering import scatter, scatter_along_axis
-from stook.indexing.segments import Segments, segment_reduce, segment_softmax
-from stook.runtime.cpu.threads import get_num_threads, set_num_threads
-
 if TYPE_CHECKING:
-    from stook import random as random
-    from stook import sparse as sparse
-    from stook import torch as torch
-    from stook.deferred import *  # noqa: F403
+    from stook import random as random, shapley as shapley, sparse as sparse, torch as torch
+    from stook.array.array import Array as Array
+    from stook.array.creation import (
+        arange as arange,
+        asarray as asarray,
+        empty as empty,
+        full as full,
+        zeros as zeros,
+    )
+    from stook.array.devices import devices as devices, synchronize as synchronize
+    from stook.core.inspection import empty_cache as empty_cache, plan as plan, stats as stats
+    from stook.dense.convolution import conv2d as conv2d
+    from stook.dense.matmul import matmul as matmul
+    from stook.dense.prepacking import pack as pack
+    from stook.dense.schedule import Schedule as Schedule, vector_width as vector_width
+    from stook.dense.tuning import tune as tune
+    from stook.elementwise.functions import (
+        abs as abs,
+        exp as exp,
+        log as log,
+        maximum as maximum,
+        minimum as minimum,
+        sqrt as sqrt,
+        tanh as tanh,
+        where as where,
+    )
+    from stook.elementwise.fusing import fuse as fuse
+    from stook.elementwise.joining import concatenate as concatenate
+    from stook.elementwise.reducing import (
+        argmax as argmax,
+        max as max,
+        mean as mean,
+        min as min,
+        sum as sum,
+    )
+    from stook.elementwise.softmax import log_softmax as log_softmax, softmax as softmax
+    from stook.indexing.at import at as at
+    from stook.indexing.gathering import (
+        gather as gather,
+        roll as roll,
+        take as take,
+        take_along_axis as take_along_axis,
+    )
+    from stook.indexing.lowering import IndexDims as IndexDims
+    from stook.indexing.padding import pad as pad, unpad as unpad
+    from stook.indexing.scattering import (
+        scatter as scatter,
+        scatter_along_axis as scatter_along_axis,
+    )
+    from stook.indexing.segments import (
+        Segments as Segments,
+        segment_reduce as segment_reduce,
+        segment_softmax as segment_softmax,
+    )
+    from stook.runtime.cpu.threads import (
+        get_num_threads as get_num_threads,
+        set_num_threads as set_num_threads,
+    )
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Array",
-    "IndexDims",
-    "Schedule",
-    "Segments",
-    "abs",
-    "arange",
-    "argmax",
-    "asarray",
-    "at",
-    "concatenate",
-    "conv2d",
-    "devices",
-    "empty",
-    "empty_cache",
-    "exp",
-    "full",
-    "fuse",
-    "gather",
-    "get_num_threads",
-    "log",
-    "log_softmax",
-    "matmul",
-    "max",
-    "maximum",
-    "mean",
-    "min",
-    "minimum",
-    "pack",
-    "pad",
-    "plan",
-    "roll",
-    "scatter",
-    "scatter_along_axis",
-    "segment_reduce",
-    "segment_softmax",
-    "set_num_threads",
-    "softmax",
-    "sqrt",
-    "stats",
-    "sum",
-    "synchronize",
-    "take",
-    "take_along_axis",
-    "tanh",
-    "tune",
-    "unpad",
-    "vector_width",
-    "where",
-    "zeros",
-]
-
+# Each module is loaded when one of its names is first used, so that a short script starts quickly.
+_NAMES = {
+    "array.array": "Array",
+    "array.creation": "arange asarray empty full zeros",
+    "array.devices": "devices synchronize",
+    "core.inspection": "empty_cache plan stats",
+    "dense.convolution": "conv2d",
+    "dense.matmul": "matmul",
+    "dense.prepacking": "pack",
+    "dense.schedule": "Schedule vector_width",
+    "dense.tuning": "tune",
+    "elementwise.functions": "abs exp log maximum minimum sqrt tanh where",
+    "elementwise.fusing": "fuse",
+    "elementwise.joining": "concatenate",
+    "elementwise.reducing": "argmax max mean min sum",
+    "elementwise.softmax": "log_softmax softmax",
+    "indexing.at": "at",
+    "indexing.gathering": "gather roll take take_along_axis",
+    "indexing.lowering": "IndexDims",
+    "indexing.padding": "pad unpad",
+    "indexing.scattering": "scatter scatter_along_axis",
+    "indexing.segments": "Segments segment_reduce segment_softmax",
+    "runtime.cpu.threads": "get_num_threads set_num_threads",
+}
+_MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
 _SUBPACKAGES = ("random", "shapley", "sparse", "torch")
+
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
     if name in _SUBPACKAGES:
         return importlib.import_module(f"{__name__}.{name}")
-    if name not in __all__:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.deferred"), name)
+    module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
+    value = globals()[name] = getattr(module, name)
     return value
 
 

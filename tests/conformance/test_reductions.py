@@ -77,7 +77,7 @@ def test_nothing_to_reduce(device):
 @pytest.mark.usefixtures("_shares")
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 def test_softmax(rng, device, name):
-    for shape, axis in LINES:
+    for shape, axis in [*LINES, ((2, 13_001), 1)]:
         x = (rng.normal(size=shape) * 5 + 1000).astype("f4")
         x.flat[1], x.flat[-1] = -np.inf, np.nan
         result = getattr(stook, name)(stook.asarray(x, device=device), axis)

@@ -5,6 +5,7 @@ import tracemalloc
 
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -166,3 +167,11 @@ def test_a_small_update_that_overlaps_out_is_all_that_is_copied():
     tracemalloc.stop()
     assert x[:3, 0].tolist() == [1000, 1999, 1000]
     assert peak < 100_000
+
+
+def test_dtypes_of_one_size_never_share_a_plan():
+    names = ["i2", ">i2", "u2", "f2", ml_dtypes.bfloat16, "S2", "V2", [("a", "u1"), ("b", "u1")]]
+    names += ["i8", "M8[s]", "M8[ns]", "m8[s]", "U2", ">U2", "c8", ">c8", "S8"]
+    for dtype in map(np.dtype, names * 2):
+        x = np.zeros(3, pickle.loads(pickle.dumps(dtype)))
+        assert stook.take(x, np.array([2, 0])).dtype == dtype

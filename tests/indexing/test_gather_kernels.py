@@ -33,7 +33,7 @@ def test_each_kernel_agrees_with_numpy(rng, tune, isa, kernel, mode):
     if kernel == "permute_elements" and isa != "avx512":
         pytest.skip("needs AVX-512")
     strategy, widths = KERNELS[kernel]
-    tune(planner, STRATEGIES=[strategy])
+    tune(planner, STRATEGIES=[strategy], plan_squares=lambda *job: None)
     for width in widths * (40 // len(widths)):
         rows, size = pick(rng, [1, 2, 21, 300]), pick(rng, [2, 9, 32, 33, 128])
         counts = [49, 64, 100] if kernel == "permute_elements" else [2, 7, 8, 33, 100]
@@ -91,6 +91,26 @@ def test_columns_of_a_column_major_array_are_turned_in_registers(rng, dtype):
         assert_same_bytes(np.asarray(stook.asarray(x).reshape(-1)), x.reshape(-1))
     with pytest.raises(IndexError, match="index 40 "):
         stook.take(x, [*indices, 40], 2)
+
+
+@pytest.mark.usefixtures("small_tasks")
+@pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "f8"])
+def test_columns_that_rows_share_are_looked_up_in_turned_rows(rng, tune, dtype):
+    tune(planner, MAX_TABLE_PARTS=0)
+    for rows, size, count in ((8, 8, 8), (9, 25, 15), (67, 501, 170), (20, 9, 2051)):
+        x = guarded(random_bytes(rng, (3, rows, size + 2), dtype))[::-1, :, 2:]
+        indices, mode = guarded(rng.integers(-size, size, count)), pick(rng, ["raise", "clip"])
+        out = guarded(np.zeros((3, rows, count), dtype), at_end=rng.random() < 0.7)
+        assert stook.plan(stook.take, x, indices, 2).kernel == "look_up_columns"
+        assert_same_bytes(
+            stook.take(x, indices, 2, mode=mode, out=out), x.take(indices, 2, mode=mode)
+        )
+        own = rng.integers(0, size, (3, 1, count))
+        assert_same_bytes(stook.take_along_axis(x, own, 2), np.take_along_axis(x, own, 2))
+        picked = np.array([2, 0])[:, None]
+        assert_same_bytes(stook.at(x)[picked, :, indices].get(), x[picked, :, indices])
+    with pytest.raises(IndexError, match="index 9 "):
+        stook.take(x, [*indices, 9], 2)
 
 
 def test_ever_new_numbers_of_rows_share_a_few_plans(rng):

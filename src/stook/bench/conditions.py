@@ -52,6 +52,7 @@ while True: pass
 
 def smallest_case(peers: Peers) -> list[Figure]:
     x, indices = values(10, 10, 10), uniform_ids(10, 10)
+    stook.take(x, indices, axis=0)  # or compiling would be timed, if nothing has run before
     pairs: list[tuple[str, str, Run, Run]] = [
         (
             "np.take",

@@ -24,11 +24,10 @@ def invoke(
 
     `out` is an array, or a tuple of them for an operation with several results.
     """
-    key = [spelling, options]
-    for array in operands:
-        if type(array) is not ndarray:
-            return _invoke_other(spelling, options, operands, out)
-        key += array.shape, array.strides, array.dtype
+    layouts = native().layouts(*operands) or spelled_out_layouts(operands)
+    if layouts is None:
+        return _invoke_other(spelling, options, operands, out)
+    key = [spelling, options, layouts]
     if out is not None:
         return _invoke_with_out(spelling, options, operands, out, key)
     call: Prepared | None = look_up(key)
@@ -39,6 +38,16 @@ def invoke(
     if call.run(*operands, result):
         raise spelling.operation.failure(spelling.name, call.parameters, operands)
     return result
+
+
+def spelled_out_layouts(arrays: Sequence[Any]) -> tuple[Any, ...] | None:
+    """A key for ndarrays of any dtype; None if there is another kind of array among them."""
+    layouts: list[Any] = []
+    for array in arrays:
+        if type(array) is not ndarray:
+            return None
+        layouts += array.shape, array.strides, array.dtype
+    return tuple(layouts)
 
 
 def _invoke_other(
@@ -115,9 +124,9 @@ def _invoke_with_out(
             return out
         if not target.flags.writeable:
             raise ValueError(f"{name}: out is read-only")
-        key += "out", target.shape, target.strides, target.dtype
-    arrays = (*operands, *outs)
-    addresses = list(map(native().address, arrays))
+    arrays, entry = (*operands, *outs), native()
+    key.append(entry.layouts(*outs) or spelled_out_layouts(outs))
+    addresses = list(map(entry.address, arrays))
 
     def run(call: Prepared) -> None:
         if call.run(*addresses):

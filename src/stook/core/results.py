@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from numpy import ndarray
-
 from stook.core import intake, ndarrays, resident
-from stook.core.dispatch import invoke
+from stook.core.dispatch import invoke, spelled_out_layouts
 from stook.core.operation import Array, Shape, Shaped, Spelling, View
 from stook.core.prepared import check_fits, look_up, lower, lower_once, prepare, remember
 from stook.core.resident import Resident
 from stook.ir import Buffer
+from stook.runtime.cpu.native import native
 from stook.runtime.gpu.device import Device, lock
 
 
@@ -68,12 +67,11 @@ def all_results(
     spelling: Spelling, options: tuple[Any, ...], operands: tuple[Array, ...]
 ) -> Sequence[Array]:
     """New results of an operation that has several. Being new, they overlap nothing."""
-    key = ["all results", spelling, options]
-    for array in operands:
-        if type(array) is not ndarray:
-            room = new_results(spelling, options, operands)
-            return invoke(spelling, options, operands, room)  # type: ignore[no-any-return]
-        key += array.shape, array.strides, array.dtype
+    layouts = native().layouts(*operands) or spelled_out_layouts(operands)
+    if layouts is None:
+        room = new_results(spelling, options, operands)
+        return invoke(spelling, options, operands, room)  # type: ignore[no-any-return]
+    key = ["all results", spelling, options, layouts]
     if (prepared := look_up(key)) is None:
         views = [ndarrays.view(spelling.name, slot, array) for slot, array in enumerate(operands)]
         _, shapes = lower(spelling, options, [Shaped(view.shape, view.dtype) for view in views])

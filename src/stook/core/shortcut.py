@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from numpy import dtype, ndarray
+from numpy import ndarray
 
 from stook.core import intake
-from stook.core.operation import Array, NDArray, Spelling
-from stook.core.prepared import Prepared, cache, look_up, recorders, remember
+from stook.core.operation import Array, Spelling
+from stook.core.prepared import Prepared, cache, recorders
 from stook.runtime.cpu.native import native
 
 _tensor_shortcuts: dict[type, Callable[..., Array | None]] = {}
@@ -25,13 +25,9 @@ def shortcut(spelling: Spelling, options: tuple[Any, ...], x: Any, y: Any) -> Ar
     if type(x) is not ndarray or type(y) is not ndarray:
         other = _tensor_shortcuts.get(type(x))
         return _learn_type(x) if other is None else other(spelling, options, x, y)
-    key = (spelling, options, _layouts(x, y))
     try:
-        call: Prepared = cache[key]
-    except KeyError:
-        _learn_layouts(key, x, y)
-        return None
-    except TypeError:  # an unhashable option
+        call: Prepared = cache[spelling, options, native().layouts(x, y)]
+    except (KeyError, TypeError):  # a new call, or an unhashable option
         return None
     allocate, run = call.allocate, call.run  # not method calls, which Python would look up slowly
     result = allocate()
@@ -40,23 +36,6 @@ def shortcut(spelling: Spelling, options: tuple[Any, ...], x: Any, y: Any) -> Ar
 
 # What torch.compile traces in its place. A test of our own would cost every call 0.1 us.
 shortcut._torchdynamo_inline = lambda *arguments: None  # type: ignore[attr-defined]
-
-
-def _load_layouts(x: NDArray, y: NDArray) -> bytes:
-    global _layouts
-    _layouts = native().layouts
-    return _layouts(x, y)
-
-
-_layouts: Callable[[NDArray, NDArray], bytes] = _load_layouts
-
-
-def _learn_layouts(key: tuple[Any, ...], x: NDArray, y: NDArray) -> None:
-    # The key names dtypes by their addresses, which is sound for those that are never freed.
-    if all(array.dtype is dtype(array.dtype.type) for array in (x, y)):
-        call = look_up([*key[:2], x.shape, x.strides, x.dtype, y.shape, y.strides, y.dtype])
-        if call is not None:
-            remember(key, call)
 
 
 def _learn_type(x: Any) -> Any:

@@ -154,8 +154,10 @@ class Formation(NamedTuple):
         )
         loop, native = line if is_along else beside, target.lanes(type)
         lanes = min(1 << max(0, loop.extent.bit_length() - 1), native)
-        if loop.strides[0] == itemsize and loop.extent >= _CHAINS * native:
-            lanes = _CHAINS * native
+        wide = _CHAINS * native
+        repeated = -loop.extent % wide  # by the last vector, which overlaps
+        if loop.strides[0] == itemsize and loop.extent >= max(wide, _CHAINS * repeated):
+            lanes = wide
         return Formation(is_along, lanes, lanes * LANE_SHARE if is_along else ACROSS_SHARE)
 
     def step(

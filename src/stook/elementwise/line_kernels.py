@@ -19,6 +19,7 @@ from stook.primitives.reductions import Reduction
 X, OUT, REFERENCE, FIRST = range(4)  # the streams; the last is where a line's part begins
 _LINE_WORK, _EXP_WORK = 32, 16
 _LONGEST_SHARES = 8  # a longer line would leave the cache between a softmax's sweeps
+_KEPT_BYTES = 48 << 10  # of exponentials on the stack
 
 
 class Reducing(NamedTuple):
@@ -45,6 +46,7 @@ class Job(NamedTuple):
     reduction: Reduction
     form: str
     divisor: Size | None
+    keeps: str | None = None  # a softmax's exponentials, in the "result" or on the "stack"
 
     def read(self, k: Builder, crew: Crew, line: Line, position: Value) -> Any:
         offset = line.offsets[X] + position * self.line.strides[X]
@@ -105,6 +107,12 @@ def plan_softmax(x: View, out: View, axis: int, form: str, target: Target) -> St
     loops = loops or [Loop(1, (0, 0))]
     streams = _streams([x, out, None], line, loops, formation, target)
     job = Job(*streams, line, line.extent, Reduction("sum", type), form, None)
+    if form == "plain" and not target.is_gpu:
+        count = line.extent * (1 if formation.is_along else formation.size)
+        if count * type.bytes <= _KEPT_BYTES:
+            job = job._replace(keeps="stack")
+        elif formation.is_along and out.dtype.itemsize == type.bytes:
+            job = job._replace(keeps="result")
     return formation.step(
         normalise_lines, job, loops, line.extent * 2 * _EXP_WORK + _LINE_WORK, target
     )
@@ -165,14 +173,17 @@ def reduce_lines(k: Builder, job: Job, crew: Crew) -> None:
 def normalise_lines(k: Builder, job: Job, crew: Crew) -> None:
     """Three sweeps over a line that stays in the cache: its maximum, its sum, and the result."""
     type, lanes, stride = job.reduction.type, crew.lanes, job.lane_stride(crew, OUT)
-    # A line with one owner can keep its exponentials in the result, if they fit there.
-    keeps = isinstance(crew, Along) and job.form == "plain" and job.out.itemsize == type.bytes
+    powers = k.local(_KEPT_BYTES // type.bytes, type) if job.keeps == "stack" else None
+    spacing = 1 if isinstance(crew, Along) else lanes
     for line in crew.each_line(k):
 
         def sweep(line: Line = line) -> Iterator[tuple[Value, Value, Value | None]]:
             for position, is_new in crew.sweep(k, line, k.constant(0), job.line.extent):
-                offset = line.offsets[OUT] + position * job.line.strides[OUT]
-                yield job.read(k, crew, line, position).to(type), offset, is_new
+                yield job.read(k, crew, line, position).to(type), position, is_new
+
+        def place(position: Value, line: Line = line) -> Value:
+            offset: Value = line.offsets[OUT] + position * job.line.strides[OUT]
+            return offset
 
         largest = Reduction("max", type)
         running = k.var(largest.identity(k, lanes))
@@ -182,22 +193,26 @@ def normalise_lines(k: Builder, job: Job, crew: Crew) -> None:
             crew.fold(k, line, largest, running.get()),
             k.var(job.reduction.identity(k, lanes)),
         )
-        for value, offset, is_new in sweep():
+        for value, position, is_new in sweep():
             _take_in(k, job.reduction, total, power := maths.exp(k, value - maximum), is_new)
-            if keeps:
-                job.out.store(k, offset, power, stride, lanes)
+            if powers is not None:
+                powers.at(position * spacing).store(k.splat(power, lanes))
+            elif job.keeps:
+                job.out.store(k, place(position), power, stride, lanes)
         whole = crew.fold(k, line, job.reduction, total.get())
         scale = maths.log(k, whole) if job.form == "log" else 1 / whole
         with _if(k, line.is_real):
-            for value, offset, is_new in sweep():
+            for value, position, is_new in sweep():
                 if job.form == "log":
                     result = value - maximum - scale
-                elif keeps:
-                    kept: Any = job.out.load(k, offset, stride, lanes)
+                elif powers is not None:
+                    result = powers.at(position * spacing).load(lanes) * scale
+                elif job.keeps:
+                    kept: Any = job.out.load(k, place(position), stride, lanes)
                     result = kept * (scale if is_new is None else k.select(is_new, scale, 1))
                 else:
                     result = maths.exp(k, value - maximum) * scale
-                job.out.store(k, offset, result, stride, lanes)
+                job.out.store(k, place(position), result, stride, lanes)
 
 
 def _take_in(

@@ -23,13 +23,11 @@ from stook.primitives.copying import (
     copy_lines,
     repeat_item,
 )
-from stook.primitives.loops import Loop, Tiling, walk
-from stook.primitives.transposing import square_side, transposed
+from stook.primitives.loops import Tiling, walk
 
 BLOCK = 2048  # columns located at a time: 16 KiB of offsets, which stay in L1
 MAX_AHEAD = 32
 SHARES = 16
-DOWN_RUN = 128  # lines of a transposed result in use at once; more would evict each other
 
 
 class Fill(NamedTuple):
@@ -90,7 +88,7 @@ def copy_rows(k: Builder, job: Job, pieces: Pieces | None, cached_shares: Size |
         stop = k.select(piece == pieces.number - 1, job.cell, (piece + 1) * pieces.size - skew)
         return row + start, start, stop - start
 
-    for run in _runs(k, job, tile):
+    for run in runs_of(k, job, tile):
         with k.when(prefetches):
             for j in k.range(0, run.cells):
                 target, start, size = part(run, j)
@@ -106,7 +104,7 @@ def copy_rows(k: Builder, job: Job, pieces: Pieces | None, cached_shares: Size |
 
 def copy_short_rows(k: Builder, job: Job, width: Fixed) -> None:
     """Cells of `width` to 2 * `width` bytes: two overlapping moves each, and no inner loop."""
-    for run in _runs(k, job, k.group):
+    for run in runs_of(k, job, k.group):
         for j in k.range(0, run.cells):
             with k.when(job.ahead > 0):
                 upcoming = run.source(j + job.ahead)
@@ -117,7 +115,7 @@ def copy_short_rows(k: Builder, job: Job, width: Fixed) -> None:
 
 def gather_elements(k: Builder, job: Job, type: Type) -> None:
     """Cells of 1, 2, 4 or 8 bytes that are neighbours in the result: one store for a vector."""
-    for run in _runs(k, job, k.group, type):
+    for run in runs_of(k, job, k.group, type):
         for j, lanes in k.strips(0, run.cells, min(k.target.lanes(type), 8)):
             with k.when(job.ahead > 0):
                 for lane in range(lanes):
@@ -128,34 +126,11 @@ def gather_elements(k: Builder, job: Job, type: Type) -> None:
             run.target.of(type).at(j).store(run.x.of(type).gather(offsets))
 
 
-def transpose_elements(k: Builder, job: Job, type: Type, down: Loop) -> None:
-    """The same, where `x` is contiguous along the loop `down`: squares are turned in registers.
-
-    Each tile is taken `DOWN_RUN` rows at a time. Last squares overlap.
-    """
-    side, row_stride = square_side(k.target, type), down.strides[SELECTION]
-    top = k.group // job.tiling.tiles * DOWN_RUN
-    for run in _runs(k, job, k.group % job.tiling.tiles):
-        for j, width in k.strips(0, run.cells, side):
-            columns = [run.source(j + n).of(type) for n in range(width)]
-            for start in k.range(top, k.min(top + DOWN_RUN, down.extent), side):
-                row = k.min(start, down.extent - side)
-                square = [column.at(row).load(side) for column in columns]
-                corner = run.target + (row * row_stride + j * type.bytes)
-                lines = (
-                    transposed(k, square)
-                    if width > 1
-                    else [k.shuffle(square[0], [lane]) for lane in range(side)]
-                )
-                for lane, line in enumerate(lines):
-                    (corner + lane * row_stride).store(line)
-
-
 def permute_elements(k: Builder, job: Job, type: Type, parts: Fixed) -> None:
     """The same, where a row of `x` fits in `parts` pairs of registers: permutes replace loads."""
     lanes, (term,) = k.target.lanes(type), job.nest.column_terms
     inside = [k.iota(2 * lanes, type) + 2 * lanes * p < term.limit.to(type) for p in range(parts)]
-    for run in _runs(k, job, k.group, type, counts_elements=True):
+    for run in runs_of(k, job, k.group, type, counts_elements=True):
         row = run.x.of(type)
         table = [row.at(2 * lanes * p).load(2 * lanes, inside[p]) for p in range(parts)]
         whole = run.cells & -lanes
@@ -201,7 +176,7 @@ def rotate_rows(k: Builder, nest: Nest, tiling: Tiling, cell: Size, streams: boo
             copy_bytes(k, target, source, (last - first) * cell, streams=streams)
 
 
-def _runs(
+def runs_of(
     k: Builder, job: Job, number: Value, element: Type | None = None, counts_elements: bool = False
 ) -> Iterator[Run]:
     """The cells of tile `number`. Where each is one `element`, the offsets may count those."""

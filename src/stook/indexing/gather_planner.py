@@ -9,13 +9,13 @@ from stook.indexing import gather_kernels as kernels
 from stook.indexing.access import ROLLING_MODES, SKIPPING_MODES, Access
 from stook.indexing.checking import checks
 from stook.indexing.folding import Fold, folded
-from stook.indexing.gather_kernels import BLOCK, DOWN_RUN, MAX_AHEAD, SHARES, Fill, Job, Pieces
+from stook.indexing.gather_kernels import BLOCK, MAX_AHEAD, SHARES, Fill, Job, Pieces
+from stook.indexing.gather_squares import plan_squares
 from stook.indexing.gpu.gather import plan_gather as plan_gather_on_device
 from stook.indexing.nest import FIRST_TERM, SELECTION, Nest, X, first_element, loops_of, terms_of
 from stook.ir import Fixed, Step, Target, Type
 from stook.primitives import copying
-from stook.primitives.loops import Loop, Tiling, ceil_div, merge, task_work
-from stook.primitives.transposing import square_side
+from stook.primitives.loops import Tiling, merge, task_work
 
 CELL_WORK = 12  # locating a cell costs about as much as copying this many bytes
 SHORT_ROW_BYTES = 256  # up to here, straight-line moves beat a loop's mispredicted exit
@@ -26,6 +26,7 @@ TRANSPOSED_COLUMNS = 32  # lines of a transposed x in use at once; more would ev
 REUSED_BYTES = 512 << 10  # the pieces of rows that repeat should fit in L2 together
 PIECE_BYTES = (8 << 10, 64 << 10)  # shorter pieces defeat the hardware's prefetcher
 MAX_TABLE_PARTS = 4  # past this, a chain of permutes loses to loads
+_WORD = Type.raw(4)
 
 
 def plan_gather(
@@ -66,35 +67,13 @@ def _plan_on_cpu(
     cell, last = x.dtype.itemsize, loops[-1].strides if loops else ()
     if last[:FIRST_TERM] == (cell, cell) and not any(last[FIRST_TERM:]):
         cell *= loops.pop().extent
-    start, terms = first_element(access, x), terms_of(access, x, indices)
-    if fill is None and (down := _loop_to_turn(loops, cell, target)) is not None:
-        others = [loop for loop in loops if loop is not down]
-        return _transposition(Nest.of(start, result.buffer, others, terms), down, cell)
-    nest = Nest.of(start, result.buffer, loops, terms)
+    nest = Nest.of(first_element(access, x), result.buffer, loops, terms_of(access, x, indices))
     filler = Fill(fill.buffer, x.dtype.itemsize) if fill and access.mode in SKIPPING_MODES else None
     job = _job(nest, cell, filler)
+    may_turn = filler is None and not (_rotates(job) or _permutes(job, target))
+    if may_turn and (step := plan_squares(nest, cell, target)) is not None:
+        return step
     return next(filter(None, (strategy(job, target) for strategy in STRATEGIES)))
-
-
-def _loop_to_turn(loops: Sequence[Loop], cell: int, target: Target) -> Loop | None:
-    """An outer loop along which `x` is contiguous and no index changes, if squares fit."""
-    if cell not in (1, 2, 4, 8) or len(loops) < 2 or loops[-1].strides[SELECTION] != cell:
-        return None
-    side = square_side(target, Type.raw(cell))
-    for loop in loops[:-1] if loops[-1].extent >= side else ():
-        if loop.strides[X] == cell and loop.extent >= side and not any(loop.strides[FIRST_TERM:]):
-            return loop
-    return None
-
-
-def _transposition(nest: Nest, down: Loop, cell: int) -> Step:
-    rows, columns, run = nest.rows, nest.inner.extent, min(down.extent, DOWN_RUN)
-    work = 3 * rows * columns * down.extent * cell
-    tiling = Tiling.in_order(rows, columns, task_work(work) // (3 * run * cell), CACHE_LINE)
-    same_columns = int(nest.repeats_columns and tiling.tile_columns <= BLOCK)
-    job = Job(nest, tiling, cell, BLOCK, Fold(), same_columns, 0, 0, None)
-    groups = tiling.tiles * ceil_div(down.extent, DOWN_RUN)
-    return Step.of(kernels.transpose_elements, job, Type.raw(cell), down, groups=groups, work=work)
 
 
 def _job(nest: Nest, cell: int, fill: Fill | None) -> Job:
@@ -168,15 +147,18 @@ def _plain_copies(
     return Step.of(kernel, job.nest, tiling, *arguments, streams, groups=tiling.tiles, work=work)
 
 
-def _rotation(job: Job, target: Target) -> Step | None:
+def _rotates(job: Job) -> bool:
     nest, cell = job.nest, job.cell
     if len(nest.column_terms) != 1 or nest.column_terms[0].mode not in ROLLING_MODES:
-        return None
+        return False
     if nest.inner.strides != (0, cell, 0, 1) or nest.column_terms[0].axes[0].strides != (cell,):
-        return None
-    if cell >= PIECE_BYTES[1] or job.fold.columns:
-        return None
-    return _plain_copies(kernels.rotate_rows, job, nest.inner.extent * cell // 2, cell)
+        return False
+    return bool(cell < PIECE_BYTES[1] and not job.fold.columns)
+
+
+def _rotation(job: Job, target: Target) -> Step | None:
+    run_bytes = job.nest.inner.extent * job.cell // 2
+    return _plain_copies(kernels.rotate_rows, job, run_bytes, job.cell) if _rotates(job) else None
 
 
 def _filling(job: Job, target: Target) -> Step | None:
@@ -188,19 +170,21 @@ def _filling(job: Job, target: Target) -> Step | None:
     return _plain_copies(kernels.fill_elements, job, _result_bytes(job), Type.raw(job.cell))
 
 
+def _permutes(job: Job, target: Target) -> bool:
+    nest, lanes = job.nest, target.lanes(_WORD)
+    if not (target.isa == "avx512" and _are_elements(job) and job.cell == _WORD.bytes):
+        return False
+    if not nest.picks_from_a_row(job.cell) or job.fold.columns:
+        return False
+    fits: bool = nest.column_terms[0].limit <= 2 * lanes * MAX_TABLE_PARTS
+    return fits and nest.inner.extent >= lanes
+
+
 def _permutation(job: Job, target: Target) -> Step | None:
-    nest, type = job.nest, Type.raw(4)
-    if not (target.isa == "avx512" and _are_elements(job) and job.cell == type.bytes):
+    if not _permutes(job, target):
         return None
-    if len(nest.column_terms) != 1 or nest.inner.strides[X] != 0 or job.fold.columns:
-        return None
-    (term,) = nest.column_terms
-    needed = ceil_div(term.limit, 2 * target.lanes(type))
-    if len(term.axes) > 1 or term.axes[0].strides != (job.cell,) or needed > MAX_TABLE_PARTS:
-        return None
-    if nest.inner.extent < target.lanes(type):
-        return None
-    return _step(kernels.permute_elements, job, type, Fixed(1 if needed == 1 else MAX_TABLE_PARTS))
+    is_one_part = job.nest.column_terms[0].limit <= 2 * target.lanes(_WORD)
+    return _step(kernels.permute_elements, job, _WORD, Fixed(1 if is_one_part else MAX_TABLE_PARTS))
 
 
 def _elements(job: Job, target: Target) -> Step | None:

@@ -71,6 +71,11 @@ class Nest(NamedTuple):
         """Whether every row has the same column indices."""
         return not any(term.varies_in(loop) for term in self.column_terms for loop in self.outer)
 
+    def picks_from_a_row(self, cell: int) -> bool:
+        """Whether one index alone chooses each column's cell, among contiguous ones."""
+        axes = [axis.strides for term in self.column_terms for axis in term.axes]
+        return axes == [(cell,)] and self.inner.strides[X] == 0
+
 
 def first_element(access: Access, x: View) -> Buffer:
     """Where the walks begin, before any index is added."""

@@ -16,10 +16,12 @@ from stook.runtime.cpu.pool_state import State
 MAX_ARRAYS = 80
 DONE, FAILED = 0, -1  # where a script goes after its last step
 LONG = 2
-_MAX_RANK = 64
+_LAYOUT_WORDS = 512
 
 # CPython's and NumPy's stable layouts, in words from the end of the object header.
 _TYPE, _DATA, _RANK, _SHAPE, _STRIDES, _DTYPE = -1, 0, 1, 2, 3, 5
+_DTYPE_CODE = 1  # its kind and byte order, then in the upper half its type number
+_NUMBERS, _HALF, _USER = 17, 23, 256  # type numbers; registered ones, as bfloat16, begin at 256
 _BYTES_CONTENT = bytes.__basicsize__ - 1
 
 PYTHON_SYMBOLS = (
@@ -78,21 +80,30 @@ def address(k: HostBuilder, state_array: Value, arguments: Value, count: Value) 
 
 
 def layouts(k: HostBuilder, state_array: Value, arguments: Value, count: Value) -> Value:
-    """`layouts(x, y)`: two ndarrays' shapes, strides and dtype objects as one `bytes`.
+    """`layouts(*arrays)`: their shapes, strides and dtypes as one `bytes`.
 
-    Building and comparing the same as tuples takes longer than a small gather.
+    Building and comparing the same as tuples takes longer than a small gather. It is empty unless
+    all are exactly ndarrays of numbers, whose dtype one word tells in full.
     """
-    words, used = k.local(4 * (_MAX_RANK + 1), I64), k.var(0)
-    for slot in range(2):
+    words, used, state = k.local(_LAYOUT_WORDS, I64), k.var(0), _array_data(state_array)
+    done = k.var(0)
+    for slot in k.range(0, count):
         array = _fields(Pointer(arguments, POINTER)[slot])
-        rank = k.min(array.at(_RANK).of(I32).load().to(I64), _MAX_RANK)
-        words[used], words[used + 1] = rank, array[_DTYPE]
+        k.break_if(array[_TYPE] != state[State.ARRAY_TYPE])
+        rank = array.at(_RANK).of(I32).load().to(I64)
+        code = _fields(array.of(POINTER)[_DTYPE])[_DTYPE_CODE]
+        number = code >> 32
+        is_number = number.below(_NUMBERS) | (number == _HALF) | (number - _USER).below(_USER)
+        k.break_if(~is_number | (used + 2 * rank + 2 > _LAYOUT_WORDS))
+        words[used], words[used + 1] = rank, code
         used += 2
         for axis in k.range(0, rank):
             for field in (_SHAPE, _STRIDES):
                 words[used] = Pointer(array.of(POINTER)[field], I64)[axis]
                 used += 1
-    return k.call("PyBytes_FromStringAndSize", POINTER, words.address, used * 8)
+        done += 1
+    size = k.select(done == count, used * 8, 0)
+    return k.call("PyBytes_FromStringAndSize", POINTER, words.address, size)
 
 
 def _run_step(k: HostBuilder, state: Pointer, buffers: Pointer, line: Pointer) -> Value:

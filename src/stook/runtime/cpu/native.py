@@ -22,7 +22,7 @@ _STATE_ALIGNMENT = 128
 class Native(NamedTuple):
     launch: Callable[..., int]
     address: Callable[[Any], int]
-    layouts: Callable[[Any, Any], bytes]
+    layouts: Callable[..., bytes]
     worker_address: int
     join_address: int
 
@@ -39,7 +39,7 @@ class _MethodDef(ctypes.Structure):
 def _new_state() -> np.ndarray[Any, np.dtype[np.int64]]:
     words = np.zeros(STATE_WORDS + _STATE_ALIGNMENT // 8, np.int64)
     words = words[-words.ctypes.data % _STATE_ALIGNMENT // 8 :][:STATE_WORDS]
-    words[State.INT_TYPE] = id(int)
+    words[State.INT_TYPE], words[State.ARRAY_TYPE] = id(int), id(np.ndarray)
     compiler.keep_forever(words)
     return words
 

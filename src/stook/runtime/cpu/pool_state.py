@@ -21,6 +21,7 @@ class State(IntEnum):
     OMP_GET_MAX_THREADS = 10
     PTHREAD_GETCPUCLOCKID = 11
     LAST_END = 12  # when the last job ended, in nanoseconds
+    ARRAY_TYPE = 13  # the address of `np.ndarray`
     JOB = 16  # counts jobs; workers wait for it to change
     SHARERS = 17
     KERNEL = 18

@@ -31,6 +31,7 @@ from stook.sparse.kernels.walking import Structure, at_most
 MIN_SHARE = 64  # steps: a share costs two binary searches, and perhaps a carry
 ITEM_SHARE = 32  # on a device, where more shares mean more work-items
 CACHED_BYTES = 1 << 20  # an x that stays in L2 needs no prefetching
+LONG_ROWS = 9  # entries on average, from which a loop over each row of a vector product pays
 _ENTRY_WORK = 48  # what an entry costs besides its row of x, in bytes moved
 _PREFETCH_BYTES, _MAX_AHEAD = 4096, 24
 _MAX_TILE_ROWS = 8
@@ -55,6 +56,7 @@ def plan_product(s: Structure, job: Operands, scratch: Scratch, target: Target) 
     size = ITEM_SHARE if target.is_gpu else max(task_work(work) // step_work, MIN_SHARE)
     is_scalar = job.width == job.block_height == job.block_width == 1
     is_vector = is_scalar and job.reduction.op == "sum" and type.bits >= 32
+    is_vector = is_vector and s.count < s.all_rows * LONG_ROWS
     size = min(size, VECTOR_SHARE) if is_vector else size
     shares = Shares(ceil_div(steps, size), size, job.out, job.out)
     count = job.copies * shares.count
