@@ -134,4 +134,4 @@ def _bench(console: Console, options: argparse.Namespace) -> None:
         about = machine | {"peers": peers.versions, "missing": peers.missing}
         report.write_json(options.json, about, reports)
     if options.plot:
-        plot.write_plot(options.plot, reports)
+        plot.write_plot(options.plot, report.as_suites(reports))

@@ -239,7 +239,7 @@ def test_the_kernels_compile_to_vector_code_for_other_processors(isa, multiply, 
     a, text = sparse.from_dense(x), {}
     for call in [
         lambda: a.mT @ x,
-        lambda: a @ x[0],
+        lambda: sparse.from_dense(x[:, :4]) @ x[0, :4],
         lambda: a @ a,
         lambda: sparse.stack([a])[0],
         lambda: sparse.sampled_matmul(a, x, x),
@@ -256,8 +256,9 @@ def test_the_kernels_compile_to_vector_code_for_other_processors(isa, multiply, 
 
 
 @pytest.mark.parametrize("length", [0.5, 4, 14, 3000])
-def test_a_vector_product_with_shares_of_the_usual_size(rng, tune, length):
-    tune(product, MIN_SHARE=10**6)
+@pytest.mark.parametrize("long_rows", [0, 10**6])
+def test_a_vector_product_with_shares_of_the_usual_size(rng, tune, length, long_rows):
+    tune(product, MIN_SHARE=10**6, LONG_ROWS=long_rows)
     rows = int(12000 / (length + 1)) + 2
     lengths = np.minimum(rng.geometric(1 / (length + 1), rows) - 1, 9000)
     coords = np.repeat(np.arange(rows), lengths), rng.integers(0, 9000, lengths.sum())

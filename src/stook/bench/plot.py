@@ -1,12 +1,14 @@
-"""Results as a picture: each case's ratio against the time that its fastest peer takes."""
+"""Results as a picture: the ratio of every case, group by group."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import json
+import sys
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from stook.bench.report import mean_ratio
-from stook.bench.running import SuiteReport
+_GOLDEN = 0.618  # its multiples spread a row's dots evenly
 
 
 def check_plottable(path: Path) -> None:
@@ -20,31 +22,38 @@ def check_plottable(path: Path) -> None:
         raise ValueError(f"cannot plot to {path}: its suffix must be one of {', '.join(formats)}")
 
 
-def write_plot(path: Path, reports: Sequence[SuiteReport]) -> None:
+def write_plot(path: Path, suites: Mapping[str, Any]) -> None:
+    """`suites` is as in the JSON file. Each group is a row, with a dot for each case."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-    figure = Figure(figsize=(6.4 * len(reports), 5.4), layout="constrained")
-    panels = figure.subplots(1, len(reports), squeeze=False, sharey=True)[0]
-    for axes, report in zip(panels, reports, strict=True):
-        for group in report.groups:
-            results = [result for _, result in group.results if result.peers]
-            if results:
-                milliseconds = [min(result.peers.values()) * 1e3 for result in results]
-                label = f"{group.title}: {mean_ratio(results):.1f}x"
-                axes.scatter(
-                    milliseconds, [r.ratio for r in results], s=16, alpha=0.75, label=label
-                )
-        axes.axhline(1, color="black", linewidth=1)
-        axes.set(xscale="log", yscale="log", title=f"stook bench {report.name}")
-        axes.set_xlabel("the fastest peer's time (ms)")
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}x"))
-        axes.yaxis.set_minor_formatter(NullFormatter())
-        axes.grid(alpha=0.25)
-        if axes.collections:
-            place = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.13)}
-            axes.legend(title="geometric means", fontsize="small", frameon=False, ncols=2, **place)
-    panels[0].set_ylabel("the fastest peer's time / stook's")
-    figure.savefig(path, dpi=130)
+    rows = [
+        (name, f"C{number}", group)
+        for number, (name, suite) in enumerate(suites.items())
+        for group in suite["groups"]
+        if group["geometric_mean"]
+    ]
+    figure = Figure(figsize=(10, 1.2 + 0.26 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    for row, (_, colour, group) in enumerate(rows):
+        ratios = [case["ratio"] for case in group["cases"] if case["ratio"]]
+        spread = [row + (number * _GOLDEN % 1 - 0.5) * 0.6 for number in range(len(ratios))]
+        axes.scatter(ratios, spread, s=9, color=colour, alpha=0.6, linewidths=0)
+        axes.vlines(group["geometric_mean"], row - 0.42, row + 0.42, color="black", linewidth=2)
+    labels = [f"{name}: {group['title']}" for name, _, group in rows]
+    axes.set_yticks(range(len(rows)), labels, fontsize="small", parse_math=False)
+    means = [f"{group['geometric_mean']:.2f}x" for *_, group in rows]
+    axes.secondary_yaxis("right").set_yticks(range(len(rows)), means, fontsize="small")
+    axes.axvline(1, color="grey", linewidth=1)
+    axes.set(xscale="log", ylim=(len(rows) - 0.4, -0.6))
+    axes.set_xlabel("the fastest peer's time / stook's (dots: cases; bars: geometric means)")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}x"))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.grid(axis="x", alpha=0.25)
+    figure.savefig(path, dpi=110)
+
+
+if __name__ == "__main__":  # PICTURE RESULTS.json ...: one picture of several runs
+    runs = [json.loads(Path(name).read_text())["suites"] for name in sys.argv[2:]]
+    write_plot(Path(sys.argv[1]), {name: suite for run in runs for name, suite in run.items()})

@@ -32,7 +32,12 @@ def print_report(console: Console, report: SuiteReport) -> None:
 
 
 def write_json(path: Path, machine: Mapping[str, Any], reports: Sequence[SuiteReport]) -> None:
-    suites = {
+    content = {"format": JSON_FORMAT, "machine": machine, "suites": as_suites(reports)}
+    path.write_text(json.dumps(content, indent=1) + "\n")
+
+
+def as_suites(reports: Sequence[SuiteReport]) -> dict[str, Any]:
+    return {
         report.name: {
             "groups": [
                 {
@@ -47,8 +52,6 @@ def write_json(path: Path, machine: Mapping[str, Any], reports: Sequence[SuiteRe
         }
         for report in reports
     }
-    content = {"format": JSON_FORMAT, "machine": machine, "suites": suites}
-    path.write_text(json.dumps(content, indent=1) + "\n")
 
 
 def mean_ratio(results: Iterable[Result]) -> float | None:
