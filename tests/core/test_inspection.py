@@ -25,7 +25,7 @@ def test_a_plan_is_made_for_a_call_that_has_been_cached():
     x, indices = np.ones(9), np.arange(3)
     for _ in range(3):
         stook.take(x, indices)
-    assert stook.plan(stook.take, x, indices).kernel == "gather_elements"
+    assert stook.plan(stook.take, x, indices).kernel == "pick_elements"
 
 
 def test_a_plan_shows_its_source():

@@ -113,6 +113,21 @@ def test_columns_that_rows_share_are_looked_up_in_turned_rows(rng, tune, dtype):
         stook.take(x, [*indices, 9], 2)
 
 
+@pytest.mark.usefixtures("small_tasks")
+@pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "f8"])
+def test_indices_that_are_used_once_need_no_offsets(rng, dtype):
+    for rows, count, index in ((1, 3, "i2"), (3, 50, "u1"), (20, 2051, "i4"), (2, 64, "i8")):
+        x = guarded(random_bytes(rng, (rows, 200), dtype), at_end=rng.random() < 0.5)
+        indices = guarded(rng.integers(-200 * (index[0] == "i"), 200, (rows, count)).astype(index))
+        assert stook.plan(stook.take_along_axis, x, indices).kernel == "pick_elements"
+        assert_same_bytes(stook.take_along_axis(x, indices), np.take_along_axis(x, indices, 1))
+        for wrong in (200, -201)[: 1 + (index[0] == "i")]:
+            indices[-1, rng.integers(count)] = wrong
+            with pytest.raises(IndexError, match="out of range"):
+                stook.take_along_axis(x, indices)
+            indices[-1] = 0
+
+
 def test_ever_new_numbers_of_rows_share_a_few_plans(rng):
     x = random_bytes(rng, (50, 3), "f4")
     prepared.cache.clear()

@@ -126,6 +126,26 @@ def gather_elements(k: Builder, job: Job, type: Type) -> None:
             run.target.of(type).at(j).store(run.x.of(type).gather(offsets))
 
 
+def pick_elements(k: Builder, job: Job, type: Type) -> None:
+    """The same, where each index is used once on a row that is in the cache.
+
+    Offsets would then cost more to store than to use, so each element is a load, a comparison, a
+    load and a store. An index that is negative or too large has a branch of its own.
+    """
+    nest, tile, (term,) = job.nest, job.tiling.tile(k, k.group), job.nest.column_terms
+    for row in walk(k, nest.outer, tile):
+        x = (nest.x + locate_row(k, nest, row)[0]).of(type)
+        indices = (term.indices + row[term.stream]).of(term.type)
+        out = (nest.selection + row[SELECTION]).of(type)
+        for strip, count in k.strips(tile.first, tile.last, 4):
+            chosen = [k.var(indices[strip + step].to(I64)) for step in range(count)]
+            for step, index in enumerate(chosen):
+                with k.when(~index.below(term.limit), likely=False):
+                    index.set(locate_columns(k, nest, row, strip + step, 1)[0] // type.bytes)
+            for step, index in enumerate(chosen):
+                out[strip + step] = x[index]
+
+
 def permute_elements(k: Builder, job: Job, type: Type, parts: Fixed) -> None:
     """The same, where a row of `x` fits in `parts` pairs of registers: permutes replace loads."""
     lanes, (term,) = k.target.lanes(type), job.nest.column_terms

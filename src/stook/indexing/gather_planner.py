@@ -25,6 +25,8 @@ NEXT_ROW_BYTES = 16 << 10  # a longer next row would push the current one out of
 TRANSPOSED_COLUMNS = 32  # lines of a transposed x in use at once; more would evict each other
 REUSED_BYTES = 512 << 10  # the pieces of rows that repeat should fit in L2 together
 PIECE_BYTES = (8 << 10, 64 << 10)  # shorter pieces defeat the hardware's prefetcher
+PICKED_BYTES = 4 << 20  # in a longer row, prefetching gains more than a shorter loop
+OFFSET_REUSE = 4  # rows that share their indices, from which locating those once pays
 MAX_TABLE_PARTS = 4  # past this, a chain of permutes loses to loads
 _WORD = Type.raw(4)
 
@@ -187,6 +189,19 @@ def _permutation(job: Job, target: Target) -> Step | None:
     return _step(kernels.permute_elements, job, _WORD, Fixed(1 if is_one_part else MAX_TABLE_PARTS))
 
 
+def _picking(job: Job, target: Target) -> Step | None:
+    nest = job.nest
+    if not (_are_elements(job) and nest.picks_from_a_row(job.cell)) or job.fold.columns:
+        return None
+    (term,), reuse = nest.column_terms, job.tiling.tile_rows if job.same_columns else 1
+    is_plain = not term.swapped and nest.inner.strides[term.stream] == term.type.bytes
+    if not is_plain or term.mode != "raise" or nest.reach > PICKED_BYTES:
+        return None
+    if min(reuse, nest.rows) >= OFFSET_REUSE:
+        return None
+    return _step(kernels.pick_elements, job, Type.raw(job.cell))
+
+
 def _elements(job: Job, target: Target) -> Step | None:
     return _step(kernels.gather_elements, job, Type.raw(job.cell)) if _are_elements(job) else None
 
@@ -222,6 +237,7 @@ STRATEGIES: Sequence[Callable[[Job, Target], Step | None]] = (
     _rotation,
     _filling,
     _permutation,
+    _picking,
     _elements,
     _short_rows,
     _rows,

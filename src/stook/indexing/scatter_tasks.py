@@ -68,6 +68,7 @@ def whole_job(request: Request, table: View, counted: bool = False) -> Job:
     lanes = min(request.target.lanes(reduction.type), 1 << (width.bit_length() - 1))
     nest = Nest.of(start, updates.buffer, loops, terms)
     cached = max(nest.reach, updates.size * updates.dtype.itemsize * (items > 1)) <= CACHED_BYTES
+    cached |= items * item >= PIECE_BYTES  # or so long that the hardware prefetches it
     return Job(
         nest=nest,
         tiling=Tiling.of(nest.rows, nest.inner.extent, nest.rows, nest.inner.extent),
