@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from stook.core import dlpack, resident
+from stook.core import foreign, resident
 from stook.core.operation import Array, DType, NDArray, Spelling
 from stook.core.resident import Resident
 
@@ -49,7 +49,7 @@ def as_array(name: str, value: Any) -> Array:
     if masked is not None and isinstance(value, masked.MaskedArray):
         raise TypeError(f"{name}: a masked array would lose its mask; pass its .data or .filled()")
     if _is_foreign(value):
-        return _read_foreign(name, value)
+        return foreign.read(name, value)
     if is_symbolic(value):
         return tensor_support().from_symbols(value)
     try:
@@ -99,7 +99,7 @@ def as_host(name: str, array: NDArray | Resident) -> NDArray:
 
 
 def as_out(name: str, out: Any) -> NDArray | Resident:
-    if not (isinstance(out, np.ndarray | Resident) or _cupy(out)):
+    if not (isinstance(out, np.ndarray | Resident) or foreign.cupy_of(out)):
         raise TypeError(
             f"{name}: out must be a NumPy array or a stook.Array here, not {type(out).__name__}"
         )
@@ -111,7 +111,7 @@ def is_on_device(array: Any) -> bool:
         return array._storage.device is not None
     if is_tensor(array):
         return bool(tensor_support().is_on_gpu(array))
-    return _is_foreign(array) and _dlpack_device(array)[0] != dlpack.CPU
+    return _is_foreign(array) and foreign.is_on_device(array)
 
 
 def like(name: str, model: Array, array: Array) -> Array:
@@ -162,53 +162,10 @@ def dtype_of(name: str, value: Any) -> DType:
 
 def way_back(value: Any) -> Callable[[Array], Array] | None:
     """How a result returns to the library of `value`, if that is not NumPy, PyTorch or stook."""
-    if not _is_foreign(value):
-        return None
-    if _cupy(value):
-        namespace = _cupy(value)
-    elif hasattr(value, "__array_namespace__"):
-        namespace = value.__array_namespace__()
-    else:
-        return None
-    convert: Callable[[Array], Array] = (
-        namespace.from_dlpack if is_on_device(value) else namespace.asarray
-    )
-    return convert
-
-
-def _cupy(value: Any) -> Any:
-    """CuPy, if `value` is one of its arrays."""
-    cupy = sys.modules.get("cupy")
-    return cupy if cupy is not None and isinstance(value, cupy.ndarray) else None
+    return foreign.way_back(value) if _is_foreign(value) else None
 
 
 def _is_foreign(value: Any) -> bool:
     return hasattr(value, "__dlpack__") and not (
         isinstance(value, np.ndarray | Resident) or is_tensor(value)
     )
-
-
-def _dlpack_device(value: Any) -> tuple[int, int]:
-    kind, index = (
-        value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (dlpack.CPU, 0)
-    )
-    return int(kind), index
-
-
-def _read_foreign(name: str, value: Any) -> Array:
-    if not hasattr(value, "__dlpack_device__"):
-        raise TypeError(f"{name}: a {type(value).__name__} has no memory to read; is JAX tracing?")
-    kind, index = _dlpack_device(value)
-    if kind in (dlpack.CUDA, dlpack.CUDA_MANAGED):
-        stream = cupy.cuda.get_current_stream(index).ptr if (cupy := _cupy(value)) else 0
-        return dlpack.import_cuda(name, value, index, stream)
-    if kind != dlpack.CPU:
-        raise TypeError(
-            f"{name}: this {type(value).__name__} is not in the CPU's memory, or CUDA's"
-        )
-    try:
-        return np.from_dlpack(value)
-    except (BufferError, RuntimeError):  # NumPy's DLPack has no bfloat16
-        if hasattr(value, "__array__"):
-            return np.asarray(value)
-        raise

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,12 +12,11 @@ from torch.autograd import forward_ad
 
 from stook.core import ndarrays, resident
 from stook.core.operation import Array, DType, NDArray, Shaped, Tensor, View
+from stook.core.public import F
 from stook.core.resident import Resident
 from stook.core.tensor_dtypes import to_numpy, to_torch
 from stook.ir import Buffer
 from stook.runtime.cpu.native import native
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 _functorch_is_active = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack

@@ -5,21 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from numpy import concatenate, ndarray
-
 from stook.core import intake
 from stook.core.arguments import as_int, as_ints, as_scalar
 from stook.core.dispatch import invoke
-from stook.core.operation import Array, NDArray, Shaped, Spelling
-from stook.core.prepared import MAX_PLANS, look_up, remember, rounded_up
+from stook.core.operation import Array, Shaped, Spelling
 from stook.core.public import public
 from stook.core.shortcut import shortcut
 from stook.indexing import lowering
 from stook.indexing.access import Access
+from stook.indexing.lengths import lengthened
 from stook.indexing.lowering import GATHER_MODES, IndexDims, as_dims, as_mode
 from stook.indexing.operations import GATHER
-
-_PADDED_BYTES = 4 << 20  # an eighth of a larger result takes longer to write than to plan
 
 
 def take(
@@ -49,31 +45,9 @@ def take(
 @public
 def _take(x: Array, indices: Array, axis: Any, mode: str, fill_value: Any, out: Any) -> Array:
     axis = None if axis is None else as_int("take", "axis", axis)
-    if axis == 0 and out is None and _is_another_length(x, indices):
-        return _take_padded(x, indices, mode, fill_value)
+    if axis == 0 and out is None and (longer := lengthened(x, indices)) is not None:
+        return read(_TAKE, (0, mode), x, (longer,), mode, fill_value, None)[: len(indices)]
     return read(_TAKE, (axis, mode), x, (indices,), mode, fill_value, out)
-
-
-def _is_another_length(x: Array, indices: Array) -> bool:
-    """Whether this is a small call on ndarrays, like earlier ones but for its number of rows."""
-    if type(x) is not ndarray or type(indices) is not ndarray or indices.ndim != 1 or not x.ndim:
-        return False
-    key, length = ["lengths", x.shape[1:], x.dtype], len(indices)
-    if length * x[:1].nbytes > _PADDED_BYTES:
-        return False
-    lengths: set[int] | None = look_up(key)
-    if lengths is None or len(lengths) >= MAX_PLANS:
-        remember(tuple(key), {length})
-        return False
-    is_new = length not in lengths
-    lengths.add(length)
-    return is_new
-
-
-def _take_padded(x: NDArray, indices: NDArray, mode: str, fill_value: Any) -> Array:
-    """Repeats some indices, to reach a length that has a plan: planning would take longer."""
-    padded = concatenate([indices, indices[: rounded_up(len(indices)) - len(indices)]])
-    return read(_TAKE, (0, mode), x, (padded,), mode, fill_value, None)[: len(indices)]
 
 
 @public

@@ -19,9 +19,10 @@ from stook.indexing.gathering import take
 from stook.indexing.segments import Segments, segment_reduce, segment_softmax
 from stook.sparse import kinds
 from stook.sparse.assembling import from_cells, reformatted
-from stook.sparse.matrices import Matrices, traced, unravelled, untraced
+from stook.sparse.matrices import Matrices, unravelled
 from stook.sparse.merging import merged
 from stook.sparse.selecting import broadcast_to
+from stook.sparse.tracing import traced, untraced
 
 _SIGNS = {"add": "a + b", "subtract": "a - b", "multiply": "a * b", "divide": "a / b"}
 

@@ -25,8 +25,9 @@ from stook.sparse.kernels.buckets import Buckets, Cargo, Listed, plan_buckets
 from stook.sparse.kernels.row_sort import OVERREAD, Entries, plan_ordered_rows
 from stook.sparse.kernels.walking import Structure, index_type, made_dense
 from stook.sparse.layout import Layout
-from stook.sparse.matrices import Format, Matrices, untraced
+from stook.sparse.matrices import Format, Matrices
 from stook.sparse.pattern import Frame, Pattern, check_blocks
+from stook.sparse.tracing import untraced
 from stook.sparse.transposing import TRANSPOSITION, parts_of, turn
 
 _SUMMED_DTYPES = "fdFDiIlLqQ"  # the kernel adds these as it goes; others are summed afterwards

@@ -25,8 +25,9 @@ from stook.sparse.kernels import compressing
 from stook.sparse.kernels.compressing import Compressed, Marks
 from stook.sparse.kernels.walking import index_type, plan_span
 from stook.sparse.layout import Layout
-from stook.sparse.matrices import Format, Matrices, traced, untraced
+from stook.sparse.matrices import Format, Matrices
 from stook.sparse.pattern import Frame, Pattern
+from stook.sparse.tracing import traced, untraced
 
 _NAME = "from_dense"
 _BOOL = np.dtype(bool)

@@ -15,11 +15,12 @@ from stook.core.operation import NDArray, Tensor
 from stook.sparse import kinds
 from stook.sparse.assembling import from_coordinates, reformatted
 from stook.sparse.checking import as_integers, from_compressed
-from stook.sparse.matrices import Format, Matrices, untraced
+from stook.sparse.matrices import Format, Matrices
 from stook.sparse.padding import padded, unpadded
 from stook.sparse.pattern import Frame
 from stook.sparse.products import multiply
 from stook.sparse.stacking import as_block_diagonal
+from stook.sparse.tracing import untraced
 
 _CSR = Format(False, ())
 _SCIPY_ARRAYS = {

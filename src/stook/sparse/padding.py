@@ -14,8 +14,9 @@ from stook.indexing.gathering import take
 from stook.sparse import kinds
 from stook.sparse.assembling import assemble
 from stook.sparse.checking import as_integers, check_offsets, in_order, spot
-from stook.sparse.matrices import FORMATS, Format, Matrices, untraced, upright
+from stook.sparse.matrices import FORMATS, Format, Matrices, upright
 from stook.sparse.pattern import Frame, Pattern
+from stook.sparse.tracing import untraced
 
 
 @untraced

@@ -30,8 +30,9 @@ from stook.sparse.bilinear import as_gradient, reduction_in, working_dtype
 from stook.sparse.kernels.pairs import Triple, plan_contraction, plan_pair_counts, plan_pair_product
 from stook.sparse.kernels.walking import Structure, made_dense
 from stook.sparse.layout import Layout, index_dtype
-from stook.sparse.matrices import Format, Matrices, untraced
+from stook.sparse.matrices import Format, Matrices
 from stook.sparse.pattern import Frame, Pattern
+from stook.sparse.tracing import untraced
 
 _NAME = "matmul"
 _CSR = Format(False, ())

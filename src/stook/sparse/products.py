@@ -21,9 +21,10 @@ from stook.ir import Buffer
 from stook.sparse import kinds
 from stook.sparse.bilinear import PRODUCT, SAMPLED, Multiplying, working_dtype
 from stook.sparse.layout import Layout
-from stook.sparse.matrices import Matrices, traced
+from stook.sparse.matrices import Matrices
 from stook.sparse.pattern import Pattern
 from stook.sparse.selecting import broadcast_to, spread_ids
+from stook.sparse.tracing import traced
 
 REDUCTIONS = ("sum", "mean", "min", "max")
 _NAME, _SAMPLED = "matmul", "sampled_matmul"

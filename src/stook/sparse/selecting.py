@@ -30,8 +30,9 @@ from stook.sparse import kinds
 from stook.sparse.kernels.locating import Runs, copy_runs
 from stook.sparse.kernels.walking import index_type, plan_span
 from stook.sparse.layout import Layout
-from stook.sparse.matrices import Matrices, untraced
+from stook.sparse.matrices import Matrices
 from stook.sparse.pattern import Frame, Pattern
+from stook.sparse.tracing import untraced
 
 _NAME = "SparseArray[...]"
 _ROWS, _COLUMNS, _ENTRIES = range(3)

@@ -12,8 +12,9 @@ from stook.sparse import kinds
 from stook.sparse.assembling import reformatted
 from stook.sparse.checking import as_integers
 from stook.sparse.layout import MAX_EXTENT
-from stook.sparse.matrices import Matrices, untraced
+from stook.sparse.matrices import Matrices
 from stook.sparse.pattern import Frame, Pattern, Sizes
+from stook.sparse.tracing import untraced
 
 
 @untraced

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from stook.core import tensor_memory
-from stook.core.operation import Spelling, Tensor, View
+from stook.core.operation import Tensor, View, spelled
 from stook.core.prepared import cache, prepare, recorders, remember
 from stook.core.tensors import hide_from_compiler, view_of
 from stook.core.writing import overlaps_itself
@@ -26,7 +26,6 @@ _INDEX_WORK = 7  # it takes as long over an index as over this many elements
 SIGHTINGS = 3
 _MAX_SIGHTED = 4096
 
-_GATHER, _SCATTER = Spelling("gather", GATHER), Spelling("scatter", SCATTER)
 _sighted: dict[Hashable, int] = {}
 _THEIRS = "PyTorch's"
 
@@ -119,7 +118,8 @@ def _has_their_bits(how: Access | Scattering, operands: Sequence[View]) -> bool:
 def _plan(
     how: Access | Scattering, operands: Sequence[View], views: Sequence[View], in_place: bool
 ) -> Any:
-    x, spelling = views[0], _GATHER if isinstance(how, Access) else _SCATTER
+    x, operation = views[0], GATHER if isinstance(how, Access) else SCATTER
+    spelling = spelled(operation.name, operation)
     outs = [x._replace(buffer=Buffer(len(views)))] * in_place
     if in_place and overlaps_itself(x):
         return _THEIRS
