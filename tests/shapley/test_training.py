@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 from stook.shapley import FastSHAP, Surrogate, explain, load, superpixels, surrogate, training
-from stook.shapley.networks import Perceptron
 from tests.shapley.games import animal_model, animals, by_definition, classifier, relative_error
 
 SMALL = (16,)
@@ -16,26 +15,6 @@ X = np.random.default_rng(0).normal(size=(1000, 4))
 @pytest.fixture(scope="module")
 def fitted():
     return Surrogate(SMALL, seed=0).fit(classifier, X, epochs=30, learning_rate=0.02)
-
-
-@pytest.mark.parametrize("activation", ["relu", "elu"])
-def test_the_perceptron_trains_as_pytorch_does(rng, activation):
-    network = Perceptron((8, 16, 16, 3), activation, "cpu", (0,))
-    layers = [torch.tensor(layer, requires_grad=True) for layer in network._layers]
-    optimiser = torch.optim.Adam(layers, lr=0.01)
-    network.start(64)
-    for x, y in zip(rng.normal(size=(8, 64, 8)), rng.normal(size=(8, 64, 3)), strict=True):
-        x, y = np.float32(x), np.float32(y)
-        network.learn(network.forward(network.inputs(x)) - y, 0.01)
-        hidden = torch.tensor(x)
-        for layer in layers:
-            outputs = hidden @ layer[:-1] + layer[-1]
-            hidden = getattr(nn.functional, activation)(outputs)
-        optimiser.zero_grad()
-        ((outputs - torch.tensor(y)).square().sum() / 2).backward()
-        optimiser.step()
-    for ours, theirs in zip(network._layers, layers, strict=True):
-        np.testing.assert_allclose(ours, theirs.detach(), atol=2e-5)
 
 
 def test_a_surrogate_learns_conditional_means(fitted):

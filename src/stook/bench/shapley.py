@@ -21,7 +21,7 @@ from stook.bench import census
 from stook.bench.harness import OURS, race
 from stook.bench.suite import Case, Contest, Figure, Group, Run, Settings, Suite
 from stook.core.operation import NDArray
-from stook.shapley.fastshap import Attribution
+from stook.shapley.attribution import Attribution
 from stook.shapley.networks import Perceptron, generator_on
 from stook.shapley.rows import Rows
 from stook.shapley.surrogate import fitted_of

@@ -26,6 +26,12 @@ _FORMATS = {32: _Format(23, 127, 8, 4), 64: _Format(52, 1023, 14, 10)}
 _LN2_HIGH = 355 / 512
 _LN2_LOW = -2.1219444005469058277e-4
 
+# (e^r - 1 - r) / r^2. For float32 a minimax fit, which leaves e^r - 1 a relative error of 2e-8.
+_EXPM1_SERIES = {
+    32: (0.49999997, 0.16666543, 0.0416672, 0.008366538, 0.0013882518),
+    64: tuple(1 / math.factorial(i) for i in range(2, 15)),
+}
+
 # Chebyshev fits, out to where erfc underflows, with errors of 6e-9 and 1e-17.
 # fmt: off
 _ERFC_SERIES = {
@@ -58,11 +64,26 @@ def exp(k: Builder, x: Value) -> Value:
 
 
 def small_expm1(k: Builder, x: Value) -> Value:
-    """e^x - 1 = 2^n * (e^r - 1) + (2^n - 1), exact near 0. Beyond 40, x counts as 40."""
+    """e^x - 1. Beyond 40, x counts as 40."""
     n, r = _split_by_ln2(k, x, 40)
-    series = [1 / math.factorial(i) for i in range(2, _FORMATS[x.type.bits].exp_terms + 1)]
-    scale = _power_of_two(n)
-    return k.multiply_add(scale, k.multiply_add(r * r, _polynomial(k, r, series), r), scale - 1)
+    return _scaled_expm1(k, _power_of_two(n), r)
+
+
+def elu(k: Builder, x: Value) -> Value:
+    """x, or below 0, e^x - 1. There 2^n shrinks the error of n ln 2, so one part of that will do."""
+    form, integer = _FORMATS[x.type.bits], x.type.scalar.as_kind("int")
+    bounded = k.max(-40, x)  # in this order NaN passes through
+    whole = k.constant(1.5 * 2**form.fraction_bits + form.bias, x.type)
+    shifted = k.multiply_add(bounded, 1 / math.log(2), whole)
+    r = k.multiply_add(shifted - whole, -math.log(2), bounded)
+    scale = (shifted.view(integer) << form.fraction_bits).view(x.type.scalar)
+    return k.select(x.view(integer) < 0, _scaled_expm1(k, scale, r), x)
+
+
+def _scaled_expm1(k: Builder, scale: Value, r: Value) -> Value:
+    """scale * e^r - 1 = scale * (e^r - 1) + (scale - 1), which is exact near 0."""
+    series = _polynomial(k, r, _EXPM1_SERIES[r.type.bits])
+    return k.multiply_add(scale, k.multiply_add(r * r, series, r), scale - 1)
 
 
 def tanh(k: Builder, x: Value) -> Value:

@@ -10,28 +10,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import stook
-from stook.core.operation import Array, NDArray
+from stook.core.operation import NDArray
 from stook.random import Generator
 from stook.shapley import saving, training
+from stook.shapley.attribution import Attribution, raw_values
 from stook.shapley.explaining import explain, most_budget
 from stook.shapley.explanation import Explanation, explanation_of
 from stook.shapley.modules import Module, check_module, device_for
-from stook.shapley.networks import Network, Perceptron, filled, generator_on, place
-from stook.shapley.options import Seed, as_positive, as_seed
+from stook.shapley.networks import Network, Perceptron
+from stook.shapley.options import as_positive, as_seed
 from stook.shapley.rows import Rows, on_host
 from stook.shapley.surrogate import Fitted, Surrogate, SurrogateGame, fitted_of
 from stook.shapley.training import Regimen, blocks
 
 # `error` comes from this many rows, at a budget that makes `explain` far the more accurate.
 _CHECKED_ROWS, _CHECK_BUDGET, _CHECK_BUDGET_A_PLAYER = 32, 512, 16
-# Smaller gains, such as a rare event's, would drown in the network's noise, and are scaled up.
-_SMALLEST_SPREAD = 0.1
-
-_centre = stook.fuse(lambda mask, share: mask - share)
-_offset = stook.fuse(
-    lambda worth, share, whole, base, unit: (base + share * (whole - base) - worth) / unit
-)
 
 
 class _Trained(NamedTuple):
@@ -162,7 +155,9 @@ class FastSHAP:
         values = np.empty((len(rows), *std_errors.shape))
         for block in blocks(len(rows), fitted.input_floats):
             features = fitted.encode(name, rows[block])
-            raw = np.asarray(_shares(fitted, network, features)).mT * (units * fitted.about.scale)
+            raw = np.asarray(raw_values(fitted, network, features)).mT * (
+                units * fitted.about.scale
+            )
             whole = fitted.worth(name, features, np.ones((len(features), fitted.players.number)))
             values[block] = raw + (whole - game.base - raw.sum(axis=1))[:, None] / raw.shape[1]
         if not np.isfinite(values).all():
@@ -250,90 +245,3 @@ def _options(record: saving.Record, what: str, module: Any) -> dict[str, Any]:
     if hidden is not None and module is not None:
         raise ValueError(f"it has a built-in network, so it takes no {what}=")
     return {"hidden": hidden or (), "network": module, "seed": tuple(record.facts["seed"])}
-
-
-def _shares(fitted: Fitted, network: Network, features: Array) -> Array:
-    """The network's own (rows, outputs, players), before they are made to sum right."""
-    parts = [
-        network.predict(network.inputs(features[rows]))
-        for rows in blocks(len(features), fitted.row_floats)
-    ]
-    return stook.concatenate(parts).reshape(len(features), fitted.outputs, fitted.players.number)
-
-
-class Attribution:
-    """The explainer's `Task`: make the values of a mask's players sum to what the mask gains.
-
-    Adding (total - sum(values)) / players to each value makes them sum to the total. That is
-    linear, so it moves into the masks and the targets, and out of the training step:
-
-        loss = ((mask - mean(mask)) . values + offset) ** 2
-        offset = base + mean(mask) * total - worth(mask)
-    """
-
-    def __init__(
-        self,
-        fitted: Fitted,
-        network: Network,
-        parts: tuple[Rows, Rows],
-        batch: int,
-        samples: int,
-        paired: bool,
-        seed: Seed,
-    ) -> None:
-        self._fitted, self.network, self._samples, self._paired = fitted, network, samples, paired
-        self._players, self._batch = fitted.players.number, min(batch, len(parts[0]))
-        self._row_floats = samples * max(self._players, fitted.outputs) + fitted.features
-        network.start(self._batch)
-        features, held_out = (fitted.encode("FastSHAP.fit", part) for part in parts)
-        self._base = fitted.predict(features[:1], filled((1, self._players), 0, fitted.device))
-        self._train = features, self._whole(features)
-        gains = self._train[1] - self._base
-        spreads = np.sqrt(np.asarray(stook.mean(gains * gains, axis=0), np.float64))
-        self.units = np.where(spreads > 0, np.minimum(spreads / _SMALLEST_SPREAD, 1), 1)
-        self._units = place(self.units.astype(np.float32)[:, None], fitted.device)
-        generator = generator_on(fitted.device, (*seed, training.VALIDATION))
-        self._validation = [
-            (each, *self._questions(each, self._whole(each), generator))
-            for each in (held_out[rows] for rows in blocks(len(held_out), self._row_floats))
-        ]
-        self._validation_masks = len(held_out) * samples
-
-    def _whole(self, features: Array) -> Array:
-        everyone = filled((len(features), self._players), 1, self._fitted.device)
-        return self._fitted.predict(features, everyone)
-
-    def _questions(
-        self, features: Array, whole: Array, generator: Generator
-    ) -> tuple[Array, Array]:
-        """New centred masks (rows, samples, players), and offsets (rows, outputs, samples)."""
-        rows, samples = len(features), self._samples
-        masks = generator.shapley_masks(rows * samples, self._players, paired=self._paired)
-        worths = self._fitted.predict(features, masks).reshape(rows, samples, -1)
-        shares = stook.mean(masks, axis=1).reshape(rows, samples, 1)
-        by_output = (each.transpose(0, 2, 1) for each in (worths, shares, whole[:, None]))
-        offsets = _offset(*by_output, self._base.T, self._units).copy("C")
-        return _centre(masks.reshape(rows, samples, -1), shares), offsets
-
-    def epoch(self, generator: Generator, rate: float) -> None:
-        network, batch = self.network, self._batch
-        order = generator.permutations(1, len(self._train[0]))[0]
-        for block in blocks(len(order), self._row_floats, batch):
-            features, whole = (stook.take(each, order[block], axis=0) for each in self._train)
-            masks, offsets = self._questions(features, whole, generator)
-            inputs, by_player = network.inputs(features), masks.transpose(0, 2, 1)
-            for start in range(0, len(features), batch):
-                rows = slice(start, start + batch)
-                values = network.forward(inputs[rows]).reshape(batch, -1, self._players)
-                misses = stook.matmul(values, by_player[rows], bias=offsets[rows])
-                gradient = stook.matmul(misses, masks[rows])
-                network.learn(gradient.reshape(batch, -1), rate)
-
-    def validation_loss(self) -> float:
-        total = 0
-        for features, masks, offsets in self._validation:
-            values = _shares(self._fitted, self.network, features)
-            misses = stook.matmul(values, masks.transpose(0, 2, 1), bias=offsets)
-            total = total + stook.sum(misses * misses)
-        unit = np.mean((self.units * self._fitted.about.scale) ** 2)
-        return float(total) / self._validation_masks * float(unit)

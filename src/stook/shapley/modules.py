@@ -11,7 +11,8 @@ import numpy as np
 
 import stook
 from stook.core.operation import Array, NDArray, Shape
-from stook.shapley.networks import BETAS, EPSILON
+from stook.shapley.layer_kernels import BETAS
+from stook.shapley.networks import EPSILON
 
 
 def check_module(name: str, what: str, module: Any) -> None:

@@ -1,4 +1,4 @@
-"""The built-in network: a perceptron on stook's operations, with its gradients written out."""
+"""The built-in network: a perceptron with its gradients written out."""
 
 from __future__ import annotations
 
@@ -10,12 +10,17 @@ from typing import Any, Protocol
 import numpy as np
 
 import stook
-from stook.core.operation import CACHE_LINE, Array, NDArray
+from stook.core.dispatch import invoke
+from stook.core.operation import Array, NDArray
 from stook.random import Generator
+from stook.shapley.layer_kernels import BETAS, adam
+from stook.shapley.layers import LEARN, LINE_FLOATS, PREDICT, TRACE, Layout, pitch
 from stook.shapley.options import Seed
 
-BETAS, EPSILON = (0.9, 0.999), 1e-8
-_LINE_FLOATS = CACHE_LINE // 4
+EPSILON = 1e-8
+# On the CPU, weights that stay in the second cache go through all the layers in one call. So does a
+# training step of up to so many multiplications a pass; a longer one repays `matmul`'s threads.
+_SMALL_WEIGHTS, _SMALL_STEP = 1 << 17, 1 << 22
 
 
 class Network(Protocol):
@@ -58,8 +63,8 @@ def filled(shape: tuple[int, ...], value: float, device: str) -> Array:
     """On the CPU it starts on a cache line, which saves a tenth of a training step."""
     if device != "cpu":
         return stook.full(shape, value, np.float32, device=device)
-    memory = np.full(math.prod(shape) + _LINE_FLOATS, value, np.float32)
-    start = -memory.ctypes.data // memory.itemsize % _LINE_FLOATS
+    memory = np.full(math.prod(shape) + LINE_FLOATS, value, np.float32)
+    start = -memory.ctypes.data // memory.itemsize % LINE_FLOATS
     return memory[start : start + math.prod(shape)].reshape(shape)
 
 
@@ -72,14 +77,7 @@ _THROUGH = {
     "relu": stook.fuse(lambda gradient, y: stook.where(y > 0, gradient, 0)),
     "elu": stook.fuse(lambda gradient, y: gradient + gradient * stook.minimum(y, 0)),
 }
-
-
-@stook.fuse
-def _adam(weights: Any, gradient: Any, mean: Any, square: Any, rate: Any, epsilon: Any) -> Any:
-    """The averages are kept as plain decaying sums; `rate` and `epsilon` make up for that."""
-    gradient = gradient + epsilon * epsilon  # or a dead unit's sums would decay to slow denormals
-    mean, square = BETAS[0] * mean + gradient, BETAS[1] * square + gradient * gradient
-    return weights - rate * mean / (stook.sqrt(square) + epsilon), mean, square
+_adam = stook.fuse(lambda *operands: adam(stook.sqrt, *operands))
 
 
 class Perceptron:
@@ -90,45 +88,107 @@ class Perceptron:
     """
 
     def __init__(self, sizes: Sequence[int], activation: str, device: str, seed: Seed) -> None:
-        self.device, self._activation = device, activation
-        self._shapes = [(inputs + 1, outputs) for inputs, outputs in itertools.pairwise(sizes)]
+        self.device, self.layout = device, Layout(tuple(sizes), activation)
+        self.state = filled((3, self.layout.starts[-1]), 0, device)  # with Adam's two averages
+        self.weights = self.state[0]
+        self.layers = _cut(self.weights, self.layout)
+        self.is_small = device == "cpu" and self.weights.size <= _SMALL_WEIGHTS
         generator = Generator(seed)
         drawn = [
             (2 * generator.random(rows * columns) - 1) / math.sqrt(rows - 1)
-            for rows, columns in self._shapes
+            for rows, columns in self.layout.shapes
         ]
-        self._weights = filled((weight_count(sizes),), 0, device)
-        self.restore(place(np.concatenate(drawn), device))
-        self._layers = self._cut(self._weights)
-
-    def _cut(self, flat: Array) -> list[Array]:
-        ends = itertools.accumulate(map(math.prod, self._shapes))
-        return [
-            flat[end - math.prod(shape) : end].reshape(shape)
-            for shape, end in zip(self._shapes, ends, strict=True)
-        ]
+        self.assign({"weights": np.concatenate(drawn)})
 
     def inputs(self, *parts: Array) -> Array:
         return stook.concatenate([*parts, filled((len(parts[0]), 1), 1, self.device)], axis=1)
 
     def predict(self, inputs: Array) -> Array:
+        if self.is_small:
+            return invoke(PREDICT, (self.layout,), (self.weights, inputs))
         x = inputs
-        for number, layer in enumerate(self._layers, 1):
+        for number, layer in enumerate(self.layers, 1):
             weights, bias = (layer, None) if number == 1 else (layer[:-1], layer[-1])
-            activation = self._activation if number < len(self._layers) else None
+            activation = self.layout.activation if number < len(self.layers) else None
             x = stook.matmul(x, weights, bias=bias, activation=activation)
         return x
 
+    def predict_masked(
+        self, features: NDArray, masks: NDArray, rows: NDArray, owners: NDArray
+    ) -> Array:
+        """`predict` on finite features[rows] under masks of 0 and 1, and those. If `is_small`."""
+        return invoke(PREDICT, (self.layout,), (self.weights, features, masks, rows, owners))
+
     def start(self, rows: int) -> None:
-        self._steps = 0
-        self._gradient, self._mean, self._square = (
-            filled(self._weights.shape, 0, self.device) for _ in range(3)
-        )
-        self._gradients = self._cut(self._gradient)
+        is_small = self.is_small and rows * self.weights.size <= _SMALL_STEP
+        self._passes = _WholePasses(self) if is_small else _LayeredPasses(self, rows)
+        self.state[1:], self._steps = 0, 0
+
+    def forward(self, inputs: Array) -> Array:
+        return self._passes.forward(inputs)
+
+    def learn(self, gradient: Array, rate: float) -> None:
+        self._steps += 1
+        to_mean, to_square = ((1 - beta) / (1 - beta**self._steps) for beta in BETAS)
+        root = to_square**-0.5
+        self._passes.learn(gradient, rate * to_mean * root, EPSILON * root)
+
+    def snapshot(self) -> Array:
+        return self.weights.copy()
+
+    def restore(self, snapshot: Array) -> None:
+        self.weights[...] = snapshot
+
+    def arrays(self) -> dict[str, NDArray]:
+        layers = _cut(np.asarray(self.weights), self.layout)
+        return {"weights": np.concatenate([layer.ravel() for layer in layers])}
+
+    def assign(self, arrays: Mapping[str, NDArray]) -> None:
+        padded, start = np.zeros(self.weights.shape, np.float32), 0
+        for layer in _cut(padded, self.layout):
+            layer[...] = arrays["weights"][start : start + layer.size].reshape(layer.shape)
+            start += layer.size
+        self.restore(place(padded, self.device))
+
+
+def _cut(flat: Array, layout: Layout) -> list[Array]:
+    return [
+        flat[start : start + rows * pitch(width)].reshape(rows, pitch(width))[:, :width]
+        for start, (rows, width) in zip(layout.starts, layout.shapes, strict=False)
+    ]
+
+
+class _WholePasses:
+    """Each pass is one call."""
+
+    def __init__(self, network: Perceptron) -> None:
+        self._weights, self._state = network.weights, network.state
+        self._options, self._rates = (network.layout,), np.empty(2, np.float32)
+        start = network.layout.columns[-2]
+        self._outputs = np.s_[:, start : start + network.layout.sizes[-1]]
+
+    def forward(self, inputs: Array) -> Array:
+        self._inputs, self._trace = inputs, invoke(TRACE, self._options, (self._weights, inputs))
+        return self._trace[self._outputs]
+
+    def learn(self, gradient: Array, rate: float, epsilon: float) -> None:
+        self._rates[0], self._rates[1] = rate, epsilon
+        operands = self._state, self._inputs, self._trace, gradient, self._rates
+        invoke(LEARN, self._options, operands, self._state)
+
+
+class _LayeredPasses:
+    """The same from a product or two for each layer, on any device."""
+
+    def __init__(self, network: Perceptron, rows: int) -> None:
+        self._layers, self._activation = network.layers, network.layout.activation
+        self._state = tuple(network.state[part] for part in range(3))
+        self._gradient = filled(network.weights.shape, 0, network.device)
+        self._gradients = _cut(self._gradient, network.layout)
         self._transposed = [layer[:-1].T for layer in self._layers[1:]]
         self._hidden, self._with_ones = [], []
-        for _, width in self._shapes[:-1]:
-            padded = filled((rows, width - width % _LINE_FLOATS + _LINE_FLOATS), 1, self.device)
+        for width in network.layout.sizes[1:-1]:
+            padded = filled((rows, pitch(width + 1)), 1, network.device)
             self._hidden.append(padded[:, :width])
             self._with_ones.append(padded[:, : width + 1])
         self._with_ones_transposed = [each.T for each in self._with_ones]
@@ -142,7 +202,7 @@ class Perceptron:
             x = with_ones
         return stook.matmul(x, self._layers[-1])
 
-    def learn(self, gradient: Array, rate: float) -> None:
+    def learn(self, gradient: Array, rate: float, epsilon: float) -> None:
         through = _THROUGH[self._activation]
         for below in reversed(range(len(self._hidden))):
             stook.matmul(
@@ -150,24 +210,8 @@ class Perceptron:
             )
             gradient = through(stook.matmul(gradient, self._transposed[below]), self._hidden[below])
         stook.matmul(self._inputs.T, gradient, out=self._gradients[0])
-        self._steps += 1
-        to_mean, to_square = ((1 - beta) / (1 - beta**self._steps) for beta in BETAS)
-        state, root = (self._weights, self._mean, self._square), to_square**-0.5
-        _adam(
-            state[0], self._gradient, *state[1:], rate * to_mean * root, EPSILON * root, out=state
-        )
-
-    def snapshot(self) -> Array:
-        return self._weights.copy()
-
-    def restore(self, snapshot: Array) -> None:
-        self._weights[...] = snapshot
-
-    def arrays(self) -> dict[str, NDArray]:
-        return {"weights": np.array(self._weights)}
-
-    def assign(self, arrays: Mapping[str, NDArray]) -> None:
-        self.restore(place(arrays["weights"].astype(np.float32), self.device))
+        state = self._state
+        _adam(state[0], self._gradient, *state[1:], rate, epsilon, out=state)
 
 
 def weight_count(sizes: Sequence[int]) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,8 +51,8 @@ class Fitted:
         self.outputs, self.link, self.device = len(about.shift), LINKS[about.link], device
         owners = self.players.owners.ravel()[self.encoder.sources]
         self.features, self._is_module = len(owners), module is not None
-        is_direct = np.array_equal(owners, np.arange(self.players.number))
-        self._owners = None if is_direct else place(owners, device)
+        self._is_direct = np.array_equal(owners, np.arange(self.players.number))
+        self._owners = place(owners.astype(np.int64), device)
         self.network: Network
         if module is None:
             sizes = (self.features + self.players.number, *hidden, self.outputs)
@@ -69,22 +69,38 @@ class Fitted:
 
     def inputs(self, features: Array, masks: Array) -> Array:
         """`masks` is (rows, players), where each row of `features` has the same number in turn."""
-        shown = masks if self._owners is None else stook.take(masks, self._owners, axis=1)
+        shown = masks if self._is_direct else stook.take(masks, self._owners, axis=1)
         kept = _hide(shown.reshape(len(features), -1, self.features), features[:, None])
         return self.network.inputs(kept.reshape(shown.shape), shown if self._is_module else masks)
 
     def predict(self, features: Array, masks: Array) -> Array:
         """(masks, outputs), before the shift and scale."""
         each = len(masks) // len(features)
-        parts = []
-        for rows in blocks(len(features), each * self.row_floats):
-            inputs = self.inputs(features[rows], masks[rows.start * each : rows.stop * each])
-            parts.append(self.network.predict(inputs))
+        return self._linked(
+            self.inputs(features[rows], masks[rows.start * each : rows.stop * each])
+            for rows in blocks(len(features), each * self.row_floats)
+        )
+
+    def predict_at(self, features: Array, masks: Array, rows: NDArray) -> Array:
+        """The same for features[rows], which should come in runs of the same row."""
+        network = self.network
+        if isinstance(network, Perceptron) and network.is_small:
+            return self.link.predict(network.predict_masked(features, masks, rows, self._owners))
+        return self._linked(
+            self.inputs(stook.take(features, rows[part], axis=0), masks[part])
+            for part in blocks(len(rows), self.row_floats)
+        )
+
+    def _linked(self, inputs: Iterable[Array]) -> Array:
+        parts = list(map(self.network.predict, inputs))
         return self.link.predict(parts[0] if len(parts) == 1 else stook.concatenate(parts))
 
-    def worth(self, name: str, features: Array, masks: NDArray) -> NDArray:
-        """The same in the model's units, with the masks and the result on the host."""
-        found = np.asarray(self.predict(features, place(masks.astype(np.float32), self.device)))
+    def worth(
+        self, name: str, features: Array, masks: NDArray, rows: NDArray | None = None
+    ) -> NDArray:
+        """Either of those in the model's units, with the masks and the result on the host."""
+        given = features, place(masks.astype(np.float32), self.device)
+        found = np.asarray(self.predict(*given) if rows is None else self.predict_at(*given, rows))
         if not np.isfinite(found).all():
             raise ValueError(
                 f"{name}: the surrogate's network returned NaN; did a row show it one?"
@@ -267,9 +283,10 @@ class SurrogateGame:
         return fitted_of(self._name, self._surrogate)
 
     def predict(self, x: Rows) -> NDArray:
-        worth, everyone = self.on(x), self.matter(x)
-        batches = np.split(np.arange(len(x)), range(self.batch, len(x), self.batch))
-        return np.concatenate([worth(rows, everyone[rows]) for rows in batches])
+        fitted, everyone = self.fitted, self.matter(x)
+        features = fitted.encode(self._name, x)
+        parts = (slice(start, start + self.batch) for start in range(0, len(x), self.batch))
+        return np.concatenate([fitted.worth(self._name, features[p], everyone[p]) for p in parts])
 
     def matter(self, x: Rows) -> NDArray:
         return np.ones((len(x), self.players.number), bool)
@@ -277,7 +294,7 @@ class SurrogateGame:
     def on(self, x: Rows) -> Callable[[NDArray, NDArray], NDArray]:
         fitted = self.fitted
         features = fitted.encode(self._name, x)
-        return lambda rows, masks: fitted.worth(self._name, stook.take(features, rows, 0), masks)
+        return lambda rows, masks: fitted.worth(self._name, features, masks, rows)
 
 
 class _Examples(NamedTuple):
