@@ -1,4 +1,4 @@
-"""`exp`, `log` and `tanh` keep their stated bounds, against a wider type."""
+"""`exp`, `log`, `elu` and `tanh` keep their stated bounds, against a wider type."""
 
 import numpy as np
 import pytest
@@ -7,8 +7,12 @@ from stook.ir import F32, F64
 from stook.primitives import maths
 from tests.kernels import launch
 
-BOUND_ULPS = {"exp": 2, "log": 2, "tanh": 3}
+BOUND_ULPS = {"exp": 2, "log": 2, "tanh": 3, "elu": 2}
 SPECIALS = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan, 1e30, -1e30]
+
+
+def elu(x):
+    return np.where(x > 0, x, np.expm1(x))
 
 
 def apply(k, function, type, x, out, size):
@@ -27,7 +31,7 @@ def test_within_the_stated_units_in_the_last_place(rng, name, dtype, type, wide)
     with np.errstate(all="ignore"):
         x = np.concatenate([any_bits, *near], dtype=dtype)
         launch(apply, getattr(maths, name), type, x, result := np.empty_like(x), len(x))
-        exact = getattr(np, name)(x.astype(wide))
+        exact = getattr(np, name, elu)(x.astype(wide))
         rounded = exact.astype(dtype)
     finite = np.isfinite(rounded)
     np.testing.assert_array_equal(result[~finite], rounded[~finite])

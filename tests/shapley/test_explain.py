@@ -5,7 +5,9 @@ import pytest
 import torch
 
 import stook
-from stook.shapley import coalitions, explain, superpixels
+from stook.shapley import coalitions, explain, interactions, superpixels
+from stook.shapley.mixing import mixed
+from stook.shapley.rows import Rows
 from tests.shapley.games import bumpy, bumpy_pair, by_definition, marginal, relative_error
 
 SAMPLED = ["kernel", "leverage", "auto"]
@@ -68,6 +70,36 @@ def test_standard_errors_cover_the_truth_and_auto_is_the_most_accurate(rng):
         assert 0.6 < (deviations < 1).mean() < 0.87
         errors[method] = np.mean([relative_error(e.values, truth) for e in runs])
     assert errors["auto"] < 0.3 * min(errors["kernel"], errors["leverage"])
+
+
+@pytest.mark.parametrize("budget", [256, 3000])
+def test_autos_standard_errors_stay_tight_at_large_budgets(rng, budget):
+    def model(x):
+        return 1 / (1 + np.exp(x @ np.linspace(-1, 1, 12) + 0.5))
+
+    x, background = rng.normal(size=(20, 12)), np.zeros(12)
+    e = explain(model, x, background, budget=budget, seed=0)
+    deviations = abs(e.values - explain(model, x, background, method="exact").values) / e.std_errors
+    assert (deviations < 1.96).mean() > 0.9
+    assert np.median(deviations) > 0.45 * 0.6745  # of a normal deviate's
+
+
+@pytest.mark.parametrize(("size", "sides"), [(1, 1), (5, 2), (37, 23)])
+def test_the_ridges_solver(rng, size, sides):
+    factor, ridges = rng.normal(size=(3, size, size // 2)), rng.uniform(0.03, 9, (3, size))
+    gram, right = factor @ factor.mT, rng.normal(size=(3, size, sides))
+    expected = np.linalg.solve(gram + ridges[..., None] * np.eye(size), right)
+    np.testing.assert_allclose(interactions.solve(gram, ridges, [right]), expected, atol=1e-10)
+
+
+@pytest.mark.parametrize("dtype", ["?", "i2", ">f4", "f8", "c16"])
+@pytest.mark.parametrize("columns", [1, 5, 67])
+def test_rows_are_mixed_at_any_width(rng, small_tasks, dtype, columns):
+    x, background = (rng.integers(0, 3, (n, 2 * columns)).astype(dtype)[:, ::2] for n in (3, 11))
+    rows, masks = rng.integers(0, 3, 9), rng.random((9, 4)) < 0.5
+    owners = rng.integers(0, 4, columns)
+    expected = np.where(masks[:, None, owners], x[rows, None], background).reshape(-1, columns)
+    assert np.array_equal(mixed(Rows(x), rows, masks, owners, Rows(background)), expected)
 
 
 @pytest.mark.parametrize("players", [30, 100])

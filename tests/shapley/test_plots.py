@@ -72,6 +72,16 @@ def test_shaps_own_plots(rng):
     shap.plots.beeswarm(converted, show=False)
 
 
+@pytest.mark.parametrize("column", ["island", "bill", "sex", "eggs", "seen"])
+def test_shaps_scatter_plots_take_missing_cells(rng, column):
+    shap = pytest.importorskip("shap")
+    frame = animals(rng, 20).reset_index(drop=True)
+    frame.loc[0, column] = None
+    converted = explain(animal_model, frame, frame.iloc[:1]).to_shap()
+    shap.plots.scatter(converted[:, column], color=converted[:, "island"], show=False)
+    assert str(converted[:, column].data[0]) == ("nan" if column in ("bill", "eggs") else "missing")
+
+
 def test_without_shap(monkeypatch):
     monkeypatch.setitem(sys.modules, "shap", None)
     with pytest.raises(ImportError, match="pip install shap"):

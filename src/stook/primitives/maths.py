@@ -1,6 +1,6 @@
 """Vectorised maths for float32 and float64.
 
-`exp` and `log` are within 2 units in the last place of the exact value, and `tanh` within 3,
+`exp`, `log` and `elu` are within 2 units in the last place of the exact value, and `tanh` within 3,
 subnormal numbers included. All treat zeros, infinities and NaN as NumPy does.
 """
 
@@ -70,7 +70,7 @@ def small_expm1(k: Builder, x: Value) -> Value:
 
 
 def elu(k: Builder, x: Value) -> Value:
-    """x, or below 0, e^x - 1. There 2^n shrinks the error of n ln 2, so one part of that will do."""
+    """x, or below 0, e^x - 1. There 2^n shrinks the error of n ln 2, so ln 2 needs no low part."""
     form, integer = _FORMATS[x.type.bits], x.type.scalar.as_kind("int")
     bounded = k.max(-40, x)  # in this order NaN passes through
     whole = k.constant(1.5 * 2**form.fraction_bits + form.bias, x.type)

@@ -98,8 +98,10 @@ def _as_tensors(*arrays: NDArray) -> tuple[Any, ...] | None:
     torch = sys.modules.get("torch")
     if torch is None:
         return None
-    with torch.inference_mode(False):  # or they could be changed only in that mode
-        return tuple(map(torch.from_numpy, arrays))
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):  # or they could be changed only in that mode
+            return _as_tensors(*arrays)
+    return tuple(map(torch.from_numpy, arrays))
 
 
 def _after_fork() -> None:

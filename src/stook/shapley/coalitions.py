@@ -36,9 +36,15 @@ def all_pairs(players: int) -> int:
     return (1 << (players - 1)) - 1
 
 
+def is_shared(players: int, rounds: tuple[int, ...], method: str) -> bool:
+    """Whether the design is the same for every seed."""
+    is_small = players <= _MAX_SWAP_PLAYERS and players * rounds[-1] <= _MAX_SWAP_SIZE
+    return method == "auto" and is_small
+
+
 def design(players: int, rounds: tuple[int, ...], method: str, seed: Seed) -> Design:
     """`rounds[-1]` pairs, which begin with those of the design for `rounds[:-1]`."""
-    if method == "auto" and players <= _MAX_SWAP_PLAYERS and players * rounds[-1] <= _MAX_SWAP_SIZE:
+    if is_shared(players, rounds, method):
         return _improved_design(players, rounds)
     return _drawn_design(players, rounds, method, seed)
 

@@ -28,6 +28,7 @@ MAX_SAMPLED_BUDGET, MAX_DESIGN_SIZE = 1 << 20, 1 << 27  # budget * players; 2 GB
 
 # Larger tasks spread Python's fixed costs; smaller ones feed more workers and need less memory.
 _TASKS, _TASK_WORTHS = 16, 1 << 15
+_LOCAL_TASKS = 4  # solved together when there are no workers; more would stall the progress bar
 _TASKS_IN_FLIGHT = 1024
 _NAME = "explain"
 
@@ -73,10 +74,12 @@ def explain(
     seeds = as_seed(_NAME, seed)
     rows, game = _as_game(model, x, background, groups, weights, batch_size)
     budget = _as_budget(budget, method, tolerance, game, rows)
-    solver = Solver(game, method, budget, None if method == "exact" else tolerance, seeds)
 
     worths = (2 + min(budget, 2 * all_pairs(game.players.number))) * len(game.base)
     size = max(1, min(-(-len(rows) // _TASKS), _TASK_WORTHS // worths))
+    solver = Solver(game, method, budget, None if method == "exact" else tolerance, seeds, size)
+    if executor is None:
+        size *= max(1, min(_LOCAL_TASKS, _TASK_WORTHS // (worths * size)))
     tasks = (rows[start : start + size] for start in range(0, len(rows), size))
     parts = [Solution.zeros(0, game)]
     with progress_bar(progress, "explaining", len(rows)) as advance:

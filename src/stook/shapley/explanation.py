@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import importlib
+import numbers
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from stook.core.operation import Array, NDArray
-from stook.shapley import plots
+from stook.shapley import frames, plots
 from stook.shapley.games import Game
 from stook.shapley.rows import Rows, on_host
 
@@ -40,10 +41,11 @@ class Explanation:
     def to_shap(self) -> Any:
         """The same as a `shap.Explanation`, for shap's plots."""
         shap = _optional("to_shap", "shap")
+        cells = self._player_cells()
         return shap.Explanation(
             values=on_host(self.values),
             base_values=on_host(self.base_values),
-            data=self._player_cells(),
+            data=cells if cells is None or not cells.dtype.hasobject else _sortable(cells),
             feature_names=list(self.feature_names),
             error_std=on_host(self.std_errors),
         )
@@ -95,7 +97,7 @@ def explanation_of(
     x: Rows, game: Game, values: NDArray, std_errors: NDArray, evaluations: NDArray
 ) -> Explanation:
     """From host arrays that end with an axis of outputs, whatever the model returns."""
-    bases = np.tile(game.base, (len(x), 1))
+    bases = game.base[None].repeat(len(x), axis=0)
     values, bases, std_errors = (
         x.as_result(array.reshape(*array.shape[:-1], *game.output_shape))
         for array in (values, bases, std_errors)
@@ -104,6 +106,18 @@ def explanation_of(
     return Explanation(
         values, bases, std_errors, names, evaluations, _cells=x.cells.copy(), _owners=owners
     )
+
+
+def _sortable(cells: NDArray) -> NDArray:
+    """shap's plots sort each column, so it must be all numbers or all text."""
+    found = np.empty_like(cells)
+    for player, column in enumerate(cells.T):
+        is_missing = frames.missing(column)
+        if all(isinstance(cell, numbers.Real | np.bool_) for cell in column[~is_missing]):
+            found[:, player] = np.where(is_missing, np.nan, column)
+        else:
+            found[:, player] = np.where(is_missing, "missing", np.frompyfunc(str, 1, 1)(column))
+    return found
 
 
 def _optional(name: str, module: str) -> Any:

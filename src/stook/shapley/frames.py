@@ -118,3 +118,10 @@ def column_of(frame: Frame, position: int) -> NDArray:
 
 def is_categorical(frame: Frame, position: int) -> bool:
     return hasattr(frame.dtypes.iloc[position], "categories")
+
+
+def missing(cells: NDArray) -> NDArray:
+    """Where a column of objects has None, NaN, or one of pandas's own markers."""
+    if _pandas() is not None:
+        return np.asarray(_pandas().isna(cells))
+    return np.array([cell is None or cell != cell for cell in cells], bool)

@@ -9,10 +9,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-import stook
 from stook.core import intake
 from stook.core.operation import NDArray, Shape
 from stook.shapley import frames
+from stook.shapley.mixing import mixed
 from stook.shapley.options import as_positive
 from stook.shapley.players import Players
 from stook.shapley.rows import Rows, on_host
@@ -59,7 +59,7 @@ class Model:
     def predict(self, x: Rows) -> NDArray:
         size = self.batch_size
         outputs = np.concatenate(
-            [self(x[s : s + size].for_model()) for s in range(0, len(x), size)]
+            [self(x[s : s + size].for_model()).copy() for s in range(0, len(x), size)]
         )
         if self._row_bytes is not None:  # a row's outputs may be far larger than it is
             row_bytes = max(self._row_bytes, outputs[0].nbytes)
@@ -67,6 +67,7 @@ class Model:
         return outputs
 
     def __call__(self, batch: Any) -> NDArray:
+        """The result may be the model's own memory, which it may reuse."""
         torch = sys.modules.get("torch")
         with torch.no_grad() if torch and intake.is_tensor(batch) else contextlib.nullcontext():
             returned = self._function(batch)
@@ -85,7 +86,7 @@ class Model:
             outputs = on_host(returned)
             if returned is None or outputs.dtype.kind in "cSU":
                 raise TypeError
-            return outputs.astype(np.float64)  # a copy: the model may reuse its memory
+            return outputs.astype(np.float64, copy=False)
         except (TypeError, ValueError):
             kind = getattr(returned, "dtype", type(returned).__name__)
             raise TypeError(
@@ -133,29 +134,15 @@ class BackgroundGame:
         owners, most = self.players.owners.ravel(), self._model.batch_size
 
         def worth(rows: NDArray, masks: NDArray) -> NDArray:
-            shown = stook.take(masks, owners, axis=1)
             total = np.zeros((len(rows), len(self.base)))
             for start in range(0, len(self._background), most):
                 part = slice(start, start + most)
                 others = self._background[part] if len(self._shares) > most else self._background
-                outputs = self._model(_mixed(x, rows, shown, others))
+                outputs = self._model(mixed(x, rows, masks, owners, others))
                 total += self._shares[part] @ outputs.reshape(len(rows), -1, len(self.base))
             return total
 
         return worth
-
-
-def _mixed(x: Rows, rows: NDArray, shown: NDArray, background: Rows) -> Any:
-    """Row (c, b) has x[rows[c]] where shown[c] is set, and background[b] elsewhere."""
-    if x.is_frame:
-        return frames.mixed(x.data, rows, shown, background.data)
-    # stook's `where` is for numbers. Text and objects can only be NumPy arrays.
-    is_text = isinstance(x.data, np.ndarray) and x.data.dtype.kind not in "biufc"
-    library: Any = np if is_text else stook
-    own = library.take(x.data.reshape(len(x), 1, x.columns), rows, axis=0)
-    others = background.data.reshape(1, len(background), x.columns)
-    mixed = library.where(x.beside(shown[:, None]), own, others)
-    return x.for_model(mixed.reshape(-1, *x.shape))
 
 
 def _as_shares(weights: Any, rows: int) -> NDArray:

@@ -58,7 +58,7 @@ class Rows:
 
     def as_result(self, array: NDArray) -> Array:
         """Frames give NumPy. Not every device has float64."""
-        if self.is_frame:
+        if self.is_frame or (type(self.data) is np.ndarray and self._way_back is None):
             return array
         is_far = intake.is_on_device(self.data)
         return self.for_model(self.beside(array.astype(np.float32) if is_far else array))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,7 +14,7 @@ import stook
 from stook.core.operation import NDArray
 from stook.random import Generator
 from stook.shapley import estimators
-from stook.shapley.coalitions import all_pairs, design
+from stook.shapley.coalitions import all_pairs, design, is_shared
 from stook.shapley.estimators import Regression
 from stook.shapley.games import Game
 from stook.shapley.options import Seed
@@ -41,12 +43,17 @@ class Solver:
     budget: int
     tolerance: float | None
     seed: Seed
+    task_rows: int
     _regressions: dict[Any, Regression] = field(default_factory=dict)
 
     def __call__(self, x: Rows) -> Solution:
-        """Players that cannot matter get 0, and leave the budget to the others."""
+        """Of one task or several, which still make their own calls of the model.
+
+        Players that cannot matter get 0, and leave the budget to the others.
+        """
         solution, matter = Solution.zeros(len(x), self.game), self.game.matter(x)
-        totals = self.game.predict(x) - self.game.base
+        tasks = (x[start : start + self.task_rows] for start in range(0, len(x), self.task_rows))
+        totals = np.concatenate(list(map(self.game.predict, tasks))) - self.game.base
         counts = matter.sum(axis=1)
         for players in sorted(set(counts.tolist()) - {0}):
             rows = np.flatnonzero(counts == players)
@@ -54,9 +61,11 @@ class Solver:
             part = x if len(rows) == len(x) else x[rows]
             if rounds := self._rounds(players):
                 seated = stook.take_along_axis(seated, self._shuffles(part, players), axis=1)
-                found = self._sample(_Table(self.game, part, seated), totals[rows], rounds)
+            table = _Table(self.game, part, seated, rows // self.task_rows)
+            if rounds:
+                found = self._sample(table, totals[rows], rounds)
             else:
-                found = self._enumerate(_Table(self.game, part, seated), totals[rows])
+                found = self._enumerate(table, totals[rows])
             solution.values[rows[:, None], seated] = found.values
             solution.std_errors[rows[:, None], seated] = found.std_errors
             solution.evaluations[rows] = found.evaluations
@@ -103,13 +112,17 @@ class Solver:
             values, std_errors = regression.fit(halves, totals[rows], self.method == "auto")
             found.values[rows], found.std_errors[rows] = values, std_errors
             found.evaluations[rows] = 2 * pairs
-            goes_on = std_errors.max(axis=(1, 2)) > (self.tolerance or np.inf)
+            if number == len(rounds):
+                break
+            goes_on = std_errors.max(axis=(1, 2)) > self.tolerance
             rows, halves = rows[goes_on], halves[goes_on]
             if len(rows) == 0:
                 break
         return found
 
     def _regression(self, players: int, rounds: tuple[int, ...]) -> Regression:
+        if is_shared(players, rounds, self.method):
+            return _shared_regression(players, rounds)
         kept = self._regressions  # replaced, never changed: threads may share a solver
         if (players, rounds) in kept:
             return kept[players, rounds]
@@ -119,10 +132,17 @@ class Solver:
         return regression
 
 
+@functools.lru_cache(maxsize=32)
+def _shared_regression(players: int, rounds: tuple[int, ...]) -> Regression:
+    """Up to 4 MiB each."""
+    return Regression(design(players, rounds, "auto", ()))
+
+
 class _Table:
     """Rows whose players have taken seats: `seated[row, seat]` is a player. Masks are of seats."""
 
-    def __init__(self, game: Game, x: Rows, seated: NDArray) -> None:
+    def __init__(self, game: Game, x: Rows, seated: NDArray, tasks: NDArray) -> None:
+        self._tasks = tasks  # of each row
         self._game, self._worth, self.seats = game, game.on(x), seated.shape[1]
         # A player that cannot matter may follow any seat.
         self._seat_of = np.zeros((len(x), game.players.number), np.int32)
@@ -131,10 +151,16 @@ class _Table:
     def worths(self, rows: NDArray, count: int, masks: Callable[..., NDArray]) -> NDArray:
         """(rows, count, outputs), where `masks(numbers)` gives some of the `count` coalitions."""
         found = np.empty((len(rows) * count, len(self._game.base)))
-        for start in range(0, len(found), self._game.batch):
-            stop = min(start + self._game.batch, len(found))
+        for start, stop in self._batches(rows, count):
             which, numbers = np.divmod(np.arange(start, stop), count)
             seats = stook.take(self._seat_of, rows[which], axis=0)
             shown = stook.take_along_axis(masks(numbers), seats, axis=1)
             found[start:stop] = self._worth(rows[which], shown)
         return found.reshape(len(rows), count, found.shape[1])
+
+    def _batches(self, rows: NDArray, count: int) -> Iterator[tuple[int, int]]:
+        first, size = 0, self._game.batch
+        for _, own in itertools.groupby(self._tasks[rows].tolist()):
+            last = first + count * len(list(own))
+            yield from ((start, min(start + size, last)) for start in range(first, last, size))
+            first = last
