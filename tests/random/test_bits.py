@@ -9,7 +9,7 @@ import pytest
 
 import stook
 from stook.core import prepared
-from stook.random import Generator, mask_kernels
+from stook.random import Generator, halving, mask_kernels
 from stook.runtime.cpu import compiler
 from stook.runtime.cpu.targets import PORTABLE, host_target
 from tests.random.draws import DRAWS
@@ -53,10 +53,23 @@ def test_the_width_of_vectors_changes_nothing(tune, vector_bytes):
     target = dataclasses.replace(host_target(), isa="baseline", vector_bytes=vector_bytes)
     if target.is_x86 and vector_bytes == 16:
         target = dataclasses.replace(target, cpu="x86-64", features="")
-    Generator(0).random(1)  # loads the runtime as it is
+    long = Generator(0).uniform_masks(3, 2049)  # also loads the runtime as it is
     tune(prepared, host_target=lambda: target)
     tune(compiler, host_target=lambda: target, _addresses={})
+    assert np.array_equal(Generator(0).uniform_masks(3, 2049), long)
     assert {name: digest(draw) for name, draw in DRAWS.items()} == RELEASED
+
+
+@pytest.mark.parametrize("n", [65, 1025, 5003])
+def test_a_long_row_fills_the_lanes_with_the_same_bits(tune, small_tasks, n):
+    def draws():
+        g = Generator(n)
+        return [g.shapley_masks(9, n, paired=True, first_row=3), g.subsets([0, 1, n // 2, n], n)]
+
+    tune(halving, _LONG_ITEMS=n + 1)
+    expected = draws()
+    tune(halving, _LONG_ITEMS=n)
+    assert all(map(np.array_equal, draws(), expected))
 
 
 @pytest.mark.parametrize("name", DRAWS)

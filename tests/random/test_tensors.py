@@ -103,6 +103,21 @@ def test_a_compiled_graph_draws_anew_and_as_uncompiled_code_does(dynamic):
     assert len(graphs) == 1
 
 
+def test_every_draw_works_under_each_transformation():
+    def draws(g, x):
+        return [draw(g, 3, 2).double() * x for draw in DRAWS.values()]
+
+    def total(x):
+        return sum(part.sum() for part in draws(for_tensors(), x))
+
+    x = torch.tensor([2.0, 3.0], dtype=torch.float64)
+    expected = draws(for_tensors(), x[0])
+    mapped = torch.vmap(lambda x: draws(for_tensors(), x))(x)
+    assert all(torch.equal(got[0], wanted) for got, wanted in zip(mapped, expected, strict=True))
+    torch.testing.assert_close(torch.func.grad(total)(x[0]), total(x[0]) / 2)
+    torch.testing.assert_close(torch.func.jvp(total, (x[0],), (x[0],))[1], total(x[0]))
+
+
 def test_numpy_draws_and_new_generators_leave_the_graph():
     torch._dynamo.reset()
 

@@ -290,7 +290,7 @@ def test_progress(capsys):
         ({"tolerance": 0}, ValueError, "tolerance is 0"),
         ({"weights": [1, 1]}, ValueError, "background has 3 rows"),
         ({"weights": [1, -1, 1]}, ValueError, "weights must be finite, 0 or more"),
-        ({"seed": -1}, ValueError, "seed is -1"),
+        ({"seed": 0.5}, TypeError, "seed must be an integer"),
         ({"batch_size": 0}, ValueError, "batch_size is 0"),
         ({"executor": 2}, TypeError, "executor must be"),
     ],

@@ -72,6 +72,7 @@ def test_shaps_own_plots(rng):
     shap.plots.beeswarm(converted, show=False)
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")  # shap's own, for any NaN
 @pytest.mark.parametrize("column", ["island", "bill", "sex", "eggs", "seen"])
 def test_shaps_scatter_plots_take_missing_cells(rng, column):
     shap = pytest.importorskip("shap")

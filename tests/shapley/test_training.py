@@ -181,6 +181,29 @@ def test_pytorch_modules_explain_pictures(tmp_path):
         FastSHAP(s, network=nn.Linear(4, 4)).fit(x)
 
 
+def test_lazy_modules_train_and_load(tmp_path):
+    class Lazy(nn.LazyLinear):
+        cls_to_become = None
+
+        def initialize_parameters(self, x, mask):
+            super().initialize_parameters(torch.cat([x, mask], 1))
+
+        def forward(self, x, mask):
+            return super().forward(torch.cat([x, mask], 1))
+
+    def explainer():
+        return nn.Sequential(nn.LazyBatchNorm1d(), nn.LazyLinear(12), nn.Unflatten(1, (4, 3)))
+
+    torch.manual_seed(0)
+    s = Surrogate(network=Lazy(3), seed=0).fit(classifier, X, epochs=2)
+    f = FastSHAP(s, network=explainer(), seed=0).fit(X, epochs=2)
+    assert s.history[1] < s.history[0]
+    assert f.history[1] < f.history[0]
+    f.save(tmp_path / "f")
+    loaded = load(tmp_path / "f", network=explainer(), surrogate_network=Lazy(3))
+    assert np.array_equal(loaded.explain(X).values, f.explain(X).values)
+
+
 def test_mistakes_are_named(fitted):
     refitted = Surrogate(SMALL).fit(classifier, X, epochs=1)
     stale = FastSHAP(refitted, (32,)).fit(X, epochs=1)

@@ -81,8 +81,7 @@ class Generator:
 
     @_never_compiled
     def __init__(self, seed: int | Sequence[int] | None = None, *, like: Array = None) -> None:
-        chosen = streams.entropy() if seed is None else streams.as_seed(seed)
-        self._stream = Stream(chosen, is_seeded=seed is not None)
+        self._stream = Stream(streams.as_seed(_NAME, seed), is_seeded=seed is not None)
         self._follow(like)
 
     @property

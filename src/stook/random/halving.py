@@ -1,4 +1,4 @@
-"""Subsets of an exact size, by coin tosses alone, with one row in each lane.
+"""Subsets of an exact size, by coin tosses alone. Each lane has a row, or a word of a long one.
 
 Toss a coin for every open item. If the heads are no more than the row still needs, take them all
 and leave the tails open; otherwise keep only the heads open. No step tells one item from another,
@@ -8,14 +8,18 @@ count. Once the open items fit in one word they are packed into it, so few tosse
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from stook.ir import I64, U16, U32, U64, Builder, Operand, Pointer, Size, Type, Value
-from stook.random.philox import STAGE, TURN, Philox
+from stook.ir import I64, U16, U32, U64, Builder, Operand, Pointer, Size, Target, Type, Value
+from stook.random.philox import STAGE, TURN, Philox, block_lanes, in_order
 
 WORD_BITS = 64
 PLANES = 3  # of a wide row's workspace: the items taken, those open, and the last toss's heads
+# From so many items on, one row fills the lanes itself: none idles when the rows are few, and the
+# planes are a row's alone. Below it, finishing each row in one lane would cost more.
+_LONG_ITEMS = 2048
 
 _PACKED_STAGE, _WIDE_STAGE = STAGE, 2 * STAGE  # stage 0 draws the size
 
@@ -25,24 +29,35 @@ class Width(NamedTuple):
 
     items: Size
     packed: Type  # the word that holds the last open ones
-    words: Size | None  # in each plane, an even number; None if all the items fit in `packed`
+    words: Size | None  # in each plane, for whole tosses; None if all the items fit in `packed`
+    is_long: bool = False
 
     @staticmethod
-    def of(items: int) -> Width:
-        if items > WORD_BITS:
-            return Width(items, U64, -(-items // (2 * WORD_BITS)) * 2)
-        return Width(items, next(type for type in (U16, U32, U64) if items <= type.bits), None)
+    def of(items: int, target: Target) -> Width:
+        if items <= WORD_BITS:
+            return Width(items, next(type for type in (U16, U32, U64) if items <= type.bits), None)
+        is_long = items >= _LONG_ITEMS and not target.is_gpu
+        tossed = 2 * block_lanes(target) if is_long else 2
+        return Width(items, U64, -(-items // (tossed * WORD_BITS)) * tossed, is_long)
 
 
 class Planes(NamedTuple):
-    """The lanes' words lie side by side, and a lane's own are `stride` words apart."""
+    """Strides are in words."""
 
     memory: Pointer
-    stride: Operand
+    word_stride: Operand
+    plane_stride: Operand
+
+    @staticmethod
+    def of(memory: Pointer, width: Width, rows: Operand) -> Planes:
+        """The words of so many `rows` lie side by side; those of a long row, end to end."""
+        if width.is_long and width.words is not None:
+            return Planes(memory, 1, width.words)
+        return Planes(memory, PLANES * rows, rows)
 
     def at(self, word: Operand) -> tuple[Pointer, ...]:
-        first = self.memory.of(U64).at(word * PLANES * self.stride)
-        return tuple(first.at(plane * self.stride) for plane in range(PLANES))
+        first = self.memory.of(U64).at(word * self.word_stride)
+        return tuple(first.at(plane * self.plane_stride) for plane in range(PLANES))
 
 
 def choose(philox: Philox, rows: Value, sizes: Value, width: Width, planes: Planes) -> Value:
@@ -78,28 +93,39 @@ def _halve_wide(
     philox: Philox, rows: Value, sizes: Value, width: Width, planes: Planes
 ) -> tuple[Value, Value]:
     """Until each row's open items fit in a word. Returns how many are open, and needed."""
-    k, lanes = philox.k, rows.type.lanes
+    k = philox.k
     assert width.words is not None
+    blocks = block_lanes(k.target) if width.is_long else 1  # of one toss
+    step = 2 * blocks if width.is_long else 1  # a row's words in one vector
+    lanes = rows.type.lanes * step
     nothing = k.constant(0, U64.vector(lanes))
-    for word in k.range(0, width.words):
+
+    def toss(place: Value) -> list[Value]:
+        if not width.is_long:
+            return philox.words(rows, place, is_wide=True)
+        words = philox.words(k.splat(rows, blocks), place + k.iota(blocks), is_wide=True)
+        return [in_order(k, *words)]
+
+    for word in k.range(0, width.words, step):
         taken, still_open, _ = planes.at(word)
         taken.store(nothing)
-        still_open.store(k.splat(low_bits(k, width.items - word * WORD_BITS), lanes))
-    count, needed = k.var(k.splat(width.items, lanes)), k.var(sizes)
+        items = width.items - (word + k.iota(step)) * WORD_BITS
+        still_open.store(k.splat(low_bits(k, items), lanes))
+    count, needed = k.var(k.splat(width.items, rows.type.lanes)), k.var(sizes)
     place = k.var(_WIDE_STAGE)
     with k.loop():
         is_wide = count > WORD_BITS
         k.break_if(~k.any(is_wide))
         total = k.var(nothing)
-        for block in k.range(0, width.words >> 1):
-            for half, coins in enumerate(philox.words(rows, place + block, is_wide=True)):
+        for block in k.range(0, width.words >> 1, blocks):
+            for half, coins in enumerate(toss(place + block)):
                 _, still_open, heads = planes.at(2 * block + half)
                 heads.store(shown := still_open.load(lanes) & coins)
                 total += k.popcount(shown)
-        tossed = total.view(I64)
+        tossed = (k.fold(operator.add, total.get()) if width.is_long else total).view(I64)
         takes, drops = is_wide & (tossed <= needed), is_wide & (tossed > needed)
         taking, dropping = (k.select(each, ~nothing, nothing) for each in (takes, drops))
-        for word in k.range(0, width.words):
+        for word in k.range(0, width.words, step):
             taken, still_open, heads = planes.at(word)
             shown, before = heads.load(lanes), still_open.load(lanes)
             taken.store(taken.load(lanes) | (shown & taking))

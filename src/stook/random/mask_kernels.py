@@ -32,6 +32,8 @@ class Job(NamedTuple):
 
     def lanes(self, target: Target) -> int:
         """Units drawn at once: more, if their packed words would not fill a vector."""
+        if self.width.is_long:
+            return 1
         return max(block_lanes(target), target.lanes(self.width.packed))
 
     def unit_start(self, row: Value) -> Value:
@@ -61,7 +63,7 @@ class Output(NamedTuple):
 def plan_masks(site: Site, source: Source, sizes: Sizes, is_paired: bool = False) -> list[Step]:
     result, target = site.result, site.target
     items = result.shape[-1]
-    rows, job = math.prod(result.shape[:-1]), Job(source, sizes, Width.of(items), is_paired)
+    rows, job = math.prod(result.shape[:-1]), Job(source, sizes, Width.of(items, target), is_paired)
     row_work, words = items * _ITEM_WORK + _ROW_WORK, job.width.words or 0
     if target.is_gpu:
         units = rows // 2 + 1 if is_paired else rows
@@ -87,12 +89,12 @@ def draw_masks(k: Builder, crew: Crew, job: Job, out: Output, streams: Size) -> 
     for share in crew.own_share(k):
         writer = _BitWriter(k, out, share.first * items, streams != 0)
         for first in k.range(job.unit_start(share.first), share.last, lanes * unit_rows):
-            packed.store(job.choose(philox, first, Planes(share.workspace, lanes)))
+            packed.store(job.choose(philox, first, Planes.of(share.workspace, job.width, lanes)))
             stop = k.min(first + lanes * unit_rows, share.last)
             for row in k.range(k.max(first, share.first), stop):
                 lane = (row - first) >> job.is_paired
                 flip = -((row - first) & job.is_paired).view(U64)
-                planes = Planes(share.workspace + lane * U64.bytes, lanes)
+                planes = Planes.of(share.workspace + lane * U64.bytes, job.width, lanes)
                 for item, word in chosen_words(k, packed[lane], job.width, planes):
                     count = k.min(items - item, WORD_BITS)
                     writer.append(word ^ (flip & low_bits(k, count)), count)
@@ -143,7 +145,7 @@ class _BitWriter:
 def choose_bits(k: Builder, job: Job, bits: Address, units: Size) -> None:
     """On a device, a work-item for each unit. It leaves its words in the first plane."""
     for unit in own_position(k, units):
-        planes = Planes(bits + unit * U64.bytes, units)
+        planes = Planes.of(bits + unit * U64.bytes, job.width, units)
         first = job.unit_start(unit << job.is_paired)
         packed = job.choose(Philox(k, job.source), first, planes)
         for item, word in chosen_words(k, packed, job.width, planes):
@@ -158,6 +160,7 @@ def write_bits(
         row = divide(position, job.width.items, is_narrow)
         item, first = position - row * job.width.items, job.unit_start(row)
         unit = (first + job.is_paired) >> job.is_paired
-        word = Planes(bits + unit * U64.bytes, units).at(item >> 6)[0].load().view(I64)
+        planes = Planes.of(bits + unit * U64.bytes, job.width, units)
+        word = planes.at(item >> 6)[0].load().view(I64)
         is_set = ((word >> (item & (WORD_BITS - 1))) & 1) != row - first
         out.address.of(out.type)[position] = k.select(is_set, out.one, 0).to(out.type)

@@ -23,9 +23,17 @@ _unseeded: weakref.WeakSet[Stream] = weakref.WeakSet()
 process_token = os.urandom(_ENTROPY_BYTES)  # tells a pickle whether it has left its process
 
 
-def as_seed(seed: Any) -> Seed:
+def as_seed(name: str, seed: Any) -> Seed:
+    """None draws a new one."""
+    if seed is None:
+        return entropy()
     is_many = isinstance(seed, tuple | list) or getattr(seed, "ndim", 0) > 0
-    return (as_ints if is_many else as_int)("Generator", "seed", seed)
+    return (as_ints if is_many else as_int)(name, "seed", seed)
+
+
+def numbers_of(seed: Seed) -> tuple[int, ...]:
+    """The same seed as a tuple, to which each use can add a number of its own."""
+    return seed if isinstance(seed, tuple) else (seed,)
 
 
 def entropy() -> int:
@@ -33,8 +41,7 @@ def entropy() -> int:
 
 
 def _digest(seed: Seed, purpose: bytes, *more: int) -> bytes:
-    numbers = (*(seed if isinstance(seed, tuple) else (seed,)), *more)
-    text = ",".join(map(hex, numbers)).encode()
+    text = ",".join(map(hex, (*numbers_of(seed), *more))).encode()
     return hashlib.blake2b(text, digest_size=_ENTROPY_BYTES, person=purpose).digest()
 
 

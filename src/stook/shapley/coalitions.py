@@ -130,7 +130,11 @@ def _draw(generator: Generator, kept: NDArray, size: int, count: int) -> NDArray
 def _determines_all(masks: NDArray) -> bool:
     centred = masks - masks.mean(axis=1, keepdims=True)
     gram = centred.T @ centred + 1 / masks.shape[1]
-    return bool(np.linalg.eigvalsh(gram)[0] > 1e-7)
+    try:
+        np.linalg.cholesky(gram - 1e-7 * np.eye(len(gram)))  # its least eigenvalue is above that
+    except np.linalg.LinAlgError:
+        return False
+    return True
 
 
 def _improved_by_swaps(drawn: Design, first: int) -> NDArray:

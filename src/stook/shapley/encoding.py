@@ -17,7 +17,7 @@ from stook.shapley.rows import Rows, as_rows, check_columns
 from stook.shapley.saving import require
 
 MAX_CATEGORIES = 64  # of one column; the rarer ones look alike to the network
-_MAX_DEVIATIONS = 30  # how far an outlier or an infinity may pull
+MAX_DEVIATIONS = 30  # how far an outlier or an infinity may pull
 _NUMBERS = "biufV"  # bfloat16 is of kind V
 
 
@@ -101,7 +101,7 @@ class Encoder:
         numbers = _numbers(name, x, self.numeric)
         if self.is_raw:
             return numbers.astype(np.float32)
-        scaled = np.clip((numbers - self.means) / self.scales, -_MAX_DEVIATIONS, _MAX_DEVIATIONS)
+        scaled = np.clip((numbers - self.means) / self.scales, -MAX_DEVIATIONS, MAX_DEVIATIONS)
         parts = [np.nan_to_num(scaled, copy=False), np.isnan(numbers[:, self.flagged])]
         for column, known in self.categories.items():
             codes = {category: code for code, category in enumerate(known)}

@@ -56,9 +56,9 @@ class Regression:
         self._absent = np.ascontiguousarray(np.vstack([~design.masks.T, [False] * self._pairs]))
         self._mean_sign, self._scale = signs.mean(axis=1), np.sqrt(design.weights)
         self._basis = (signs - self._mean_sign[:, None]) * (self._scale[:, None] / 2)
+        self._gram, self._unseen = self._basis.T @ self._basis, design.unseen[:, None]
         # The basis is blind to a shift of all the values; the constant rules that out.
-        gram = self._basis.T @ self._basis + self._pairs / self._players**2
-        self._solver, self._unseen = np.linalg.inv(gram) @ self._basis.T, design.unseen[:, None]
+        self._solver = np.linalg.inv(self._gram + self._pairs / self._players**2) @ self._basis.T
         self._freedom = np.maximum(0, 1 - np.einsum("mp,pm->m", self._basis, self._solver))
         self._spare = max(1, self._pairs - self._players + 1)
         self._is_complete = not design.unseen.any()
@@ -99,33 +99,38 @@ class Regression:
 
         Each term's Shapley values are known, and so is the plain regression's error on it.
         """
-        terms = interactions.likeliest_terms(values, self._absent, self._mean_sign, self._scale)
-        fitted = terms.columns @ self._solver.T
+        columns, shares, ridges = interactions.likeliest_terms(
+            values, self._absent, self._mean_sign, self._scale
+        )
+        fitted = columns @ self._solver.T
         # The regression has taken its part of each term. The residuals have none of that.
-        columns, errors = fitted @ self._basis.T, terms.shares - fitted
-        np.subtract(terms.columns, columns, out=columns)
-        gram = columns @ columns.mT
-        solved = interactions.solve(gram, terms.ridges, [errors, columns @ residuals])
+        errors, gram = shares - fitted, columns @ columns.mT
+        gram -= fitted @ self._gram @ fitted.mT
+        solved = interactions.solve(gram, ridges, [errors, columns @ residuals])
         spread, coefficients = solved[..., : self._players], solved[..., self._players :]
-        absorbed = 1 - terms.ridges / (terms.ridges + gram.diagonal(0, 1, 2))
-        left = residuals - columns.mT @ coefficients
-        return _Ridge(errors.mT @ coefficients, columns, errors, spread, absorbed, left)
+        absorbed = 1 - ridges / (ridges + gram.diagonal(0, 1, 2))
+        # Each player's and each output's sum of terms, again without the regression's part.
+        if solved.shape[2] < ridges.shape[1]:
+            sums = solved.mT @ columns - (solved.mT @ fitted) @ self._basis.T
+        else:
+            sums = solved.mT @ (columns - fitted @ self._basis.T)
+        solver, left = self._solver + sums[:, : self._players], sums[:, self._players :].mT
+        return _Ridge(errors.mT @ coefficients, solver, residuals - left, errors * spread, absorbed)
 
     def _doubt(self, ridge: _Ridge, residuals: NDArray) -> NDArray:
         """The variance of the corrected values."""
-        if self._spare >= _SANDWICH_FROM * ridge.columns.shape[1]:
+        if self._spare >= _SANDWICH_FROM * ridge.absorbed.shape[1]:
             kept = 1 - ridge.absorbed.sum(axis=1)[:, None, None] / self._spare
-            return self._sandwich(self._solver + ridge.spread.mT @ ridge.columns, ridge.left, kept)
+            return self._sandwich(ridge.solver, ridge.left, kept)
         # The fit may pass through every pair, so this is the posterior's.
         variance = (residuals * ridge.left).sum(axis=1, keepdims=True) / self._spare
         plain = (self._solver * self._solver) @ self._unseen
-        return np.asarray(variance * ((ridge.errors * ridge.spread).sum(axis=1)[..., None] + plain))
+        return np.asarray(variance * (ridge.doubts.sum(axis=1)[..., None] + plain))
 
 
 class _Ridge(NamedTuple):
     correction: NDArray  # to add to the values
-    columns: NDArray  # (rows, terms, pairs)
-    errors: NDArray  # (rows, terms, players)
-    spread: NDArray  # `errors` under the inverse of the ridge's matrix
-    absorbed: NDArray  # (rows, terms): at most so many degrees of freedom
+    solver: NDArray  # (rows, players, pairs): from the targets to the corrected values
     left: NDArray  # of the residuals
+    doubts: NDArray  # (rows, terms, players): their sum is the posterior's variance, for noise of 1
+    absorbed: NDArray  # (rows, terms): at most so many degrees of freedom

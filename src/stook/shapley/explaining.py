@@ -11,14 +11,16 @@ from typing import Any
 import numpy as np
 
 from stook.core.arguments import as_int, check_choice
+from stook.random.streams import as_seed, numbers_of
 from stook.shapley.coalitions import all_pairs
 from stook.shapley.explanation import Explanation, explanation_of
 from stook.shapley.games import BackgroundGame, Game, Model
-from stook.shapley.options import as_positive_real, as_seed, progress_bar
+from stook.shapley.options import as_positive_real, progress_bar
 from stook.shapley.players import as_players
 from stook.shapley.rows import Rows, with_background
 from stook.shapley.solving import Solution, Solver
 from stook.shapley.surrogate import Surrogate, SurrogateGame
+from stook.shapley.tracking import never_compiled
 
 METHODS = ("auto", "exact", "kernel", "leverage")
 DEFAULT_BUDGET, DEFAULT_BUDGET_A_PLAYER = 2048, 8
@@ -33,6 +35,7 @@ _TASKS_IN_FLIGHT = 1024
 _NAME = "explain"
 
 
+@never_compiled
 def explain(
     model: Any,
     x: Any,
@@ -71,7 +74,7 @@ def explain(
             f"{_NAME}: executor must be a concurrent.futures.Executor or a Dask client, "
             f"not {executor!r}"
         )
-    seeds = as_seed(_NAME, seed)
+    seeds = numbers_of(as_seed(_NAME, seed))
     rows, game = _as_game(model, x, background, groups, weights, batch_size)
     budget = _as_budget(budget, method, tolerance, game, rows)
 
@@ -93,7 +96,7 @@ def explain(
         warnings.warn(
             f"{_NAME}: a budget of {budget} left a standard error of {worst:.3g}, "
             f"above the tolerance {tolerance:g}",
-            stacklevel=2,
+            stacklevel=3,
         )
     return explanation_of(rows, game, values, std_errors, evaluations)
 

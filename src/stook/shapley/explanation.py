@@ -31,7 +31,7 @@ class Explanation:
     std_errors: Array
     feature_names: list[str]
     evaluations: NDArray
-    _cells: NDArray = field(kw_only=True)  # (rows, columns): what was explained
+    _cells: Array = field(kw_only=True)  # (rows, columns): what was explained
     _owners: NDArray = field(kw_only=True)
 
     def __repr__(self) -> str:
@@ -74,7 +74,7 @@ class Explanation:
             bases,
             self.feature_names,
             self._player_cells(),
-            self._cells,
+            on_host(self._cells),
             self._owners.ravel() if bars else self._owners,
         )
         return plots.draw(pyplot, subject, row, output, top, ax)
@@ -85,7 +85,7 @@ class Explanation:
         _, first, counts = np.unique(owners, return_index=True, return_counts=True)
         if (counts > 1).all():
             return None
-        cells = self._cells[:, first]
+        cells = on_host(self._cells)[:, first]
         if (counts > 1).any():
             cells = np.where(counts > 1, np.nan, cells.astype(object))
         if cells.dtype.hasobject and all(isinstance(cell, int | float) for cell in cells.flat):

@@ -12,15 +12,17 @@ import numpy as np
 
 from stook.core.operation import NDArray
 from stook.random import Generator
+from stook.random.streams import as_seed, numbers_of
 from stook.shapley import saving, training
 from stook.shapley.attribution import Attribution, raw_values
 from stook.shapley.explaining import explain, most_budget
 from stook.shapley.explanation import Explanation, explanation_of
 from stook.shapley.modules import Module, check_module, device_for
 from stook.shapley.networks import Network, Perceptron
-from stook.shapley.options import as_positive, as_seed
+from stook.shapley.options import as_positive
 from stook.shapley.rows import Rows, on_host
 from stook.shapley.surrogate import Fitted, Surrogate, SurrogateGame, fitted_of
+from stook.shapley.tracking import is_tracked, never_compiled
 from stook.shapley.training import Regimen, blocks
 
 # `error` comes from this many rows, at a budget that makes `explain` far the more accurate.
@@ -64,11 +66,12 @@ class FastSHAP:
             check_module(name, "network", network)
             device_for(name, surrogate.device, network)
         self.surrogate, self.network = surrogate, network
-        self.hidden, self._seed = training.as_widths(name, hidden), as_seed(name, seed)
+        self.hidden, self._seed = training.as_widths(name, hidden), numbers_of(as_seed(name, seed))
         self.history: list[float] = []
         self.error: float | None = None
         self._trained: _Trained | None = None
 
+    @never_compiled
     def fit(
         self,
         x_train: Any,
@@ -108,7 +111,7 @@ class FastSHAP:
         try:
             self._check(self._trained, parts[1])
         except KeyboardInterrupt:
-            warnings.warn(f"{name}: interrupted before `error` was measured", stacklevel=2)
+            warnings.warn(f"{name}: interrupted before `error` was measured", stacklevel=3)
         return self
 
     def _sizes(self, fitted: Fitted) -> tuple[int, ...]:
@@ -121,7 +124,7 @@ class FastSHAP:
         players, outputs = fitted.players.number, fitted.outputs
         results = [(players, outputs), *[(players,)] * (outputs == 1)]
         shape = fitted.encoder.network_shape
-        return Module("FastSHAP", self.network, shape, results, fitted.device)
+        return Module("FastSHAP", self.network, 1, shape, results, fitted.device)
 
     def _check(self, trained: _Trained, validation: Rows) -> None:
         seed = (*self._seed, training.CHECK)
@@ -150,6 +153,16 @@ class FastSHAP:
         `std_errors` has each player's root mean square error on the rows that gave `error`.
         """
         name = "FastSHAP.explain"
+        network, fitted, units, std_errors = self._ready(name)
+        if not is_tracked(fitted.encoder, x):
+            return self._on_host(name, x)
+        from stook.shapley import differentiable
+
+        rows = differentiable.as_rows(name, fitted.encoder, x)
+        return differentiable.explanation(fitted, network, units, std_errors, rows)
+
+    @never_compiled
+    def _on_host(self, name: str, x: Any) -> Explanation:
         network, fitted, units, std_errors = self._ready(name)
         game, rows = SurrogateGame(name, self.surrogate, None), fitted.encoder.as_rows(name, "x", x)
         values = np.empty((len(rows), *std_errors.shape))
@@ -188,7 +201,7 @@ class FastSHAP:
         saving.require(std_errors.shape == (fitted.players.number, fitted.outputs), "errors")
         if self.network is None:
             saving.require_weights(record, self._sizes(fitted))
-        units = np.broadcast_to(np.array(facts.get("units", 1), np.float64), fitted.outputs)
+        units = np.full(fitted.outputs, facts.get("units", 1), np.float64)
         self._trained = _Trained(self._new_network(fitted), fitted, units, std_errors)
         self._trained.network.assign(record.arrays)
         self.history, self.error = list(map(float, facts["history"])), facts["error"]

@@ -16,22 +16,21 @@ from stook.runtime.program import Program
 from stook.shapley import frames
 from stook.shapley.rows import Rows
 
-# With fewer background rows, spreading a mask over its columns' bytes is not repaid.
-_MANY_ROWS = 4
+_ITEMSIZES = (1, 2, 4, 8, 16)
 _BLENDED_ROWS = 8  # at once: more share the loads of x, but may evict each other
 
 
 def mixed(x: Rows, rows: NDArray, masks: NDArray, owners: NDArray, background: Rows) -> Any:
     """Row (c, b) has x[rows[c]] in the columns of the players in masks[c], else background[b]."""
-    is_numpy = isinstance(x.data, np.ndarray)
-    is_number = not is_numpy or x.data.dtype.kind in "biufc"
-    if is_numpy and is_number and len(background) >= _MANY_ROWS and x.data.itemsize <= 16:
-        operands = x.cells, background.cells, np.ascontiguousarray(masks), rows, owners
+    dtype = x.data.dtype if isinstance(x.data, np.ndarray) else None
+    if dtype is not None and dtype.itemsize in _ITEMSIZES and not dtype.hasobject:
+        indices = (np.ascontiguousarray(each, np.int64) for each in (rows, owners))
+        operands = x.cells, background.cells, np.ascontiguousarray(masks, bool), *indices
         return x.for_model(invoke(_MIX, (None,), operands).reshape(-1, *x.shape))
     shown = stook.take(masks, owners, axis=1)
     if x.is_frame:
         return frames.mixed(x.data, rows, shown, background.data)
-    library: Any = stook if is_number else np  # stook's `where` is for numbers
+    library: Any = stook if dtype is None else np  # only NumPy holds text and objects
     own = library.take(x.data.reshape(len(x), 1, x.columns), rows, axis=0)
     others = background.data.reshape(1, len(background), x.columns)
     found = library.where(x.beside(shown[:, None]), own, others)
@@ -56,6 +55,7 @@ class _Mix(Operation[None]):
 
     def program(self, parameters: None, site: Site) -> Program:
         x, background, masks, *_ = site.operands
+        assert (x.dtype, x.shape[1:]) == (background.dtype, background.shape[1:])
         sizes = _Sizes(x.shape[0], *background.shape, masks.shape[1])
         crew = Crew.of(site, masks.shape[0], 2 * background.nbytes, x.nbytes // sizes.rows)
         buffers = (view.buffer for view in (*site.operands, site.result))

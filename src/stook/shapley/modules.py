@@ -12,7 +12,7 @@ import numpy as np
 import stook
 from stook.core.operation import Array, NDArray, Shape
 from stook.shapley.layer_kernels import BETAS
-from stook.shapley.networks import EPSILON
+from stook.shapley.networks import EPSILON, filled
 
 
 def check_module(name: str, what: str, module: Any) -> None:
@@ -34,27 +34,39 @@ def device_for(name: str, device: str | None, module: Any) -> str:
 
 
 class Module:
-    """The module takes tensors with rows of `shape`, and returns one of `results`.
+    """The module takes `parts` tensors with rows of `shape`, and returns one of `results`.
 
     Results that are (rows, players, outputs) become (rows, outputs * players).
     """
 
     def __init__(
-        self, name: str, module: Any, shape: Shape, results: Sequence[Shape], device: str
+        self,
+        name: str,
+        module: Any,
+        parts: int,
+        shape: Shape,
+        results: Sequence[Shape],
+        device: str,
     ) -> None:
         self._name, self._shape, self._results = name, shape, results
         self._torch, self.device = sys.modules["torch"], device
         self._module = module.to(device).eval()
         first = next(module.parameters(), None)
         self._dtype = self._torch.float32 if first is None else first.dtype
+        if any(map(self._torch.nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
+            self.predict(filled((2, parts, math.prod(shape)), 0, device))  # which gives it weights
 
     def inputs(self, *parts: Array) -> Array:
         return stook.concatenate([part[None] for part in parts]).transpose(1, 0, 2)
 
     def _call(self, inputs: Array) -> Any:
-        torch, rows = self._torch, len(inputs)
+        torch = self._torch
         tensor = torch.from_numpy(inputs) if self.device == "cpu" else torch.from_dlpack(inputs)
-        parts = [part.reshape(rows, *self._shape).to(self._dtype) for part in tensor.unbind(1)]
+        return self.on_tensors(tensor.unbind(1))
+
+    def on_tensors(self, flat: Sequence[Any]) -> Any:
+        torch, rows = self._torch, flat[0].shape[0]
+        parts = [part.reshape(rows, *self._shape).to(self._dtype) for part in flat]
         try:
             result = self._module(*parts)
         except RuntimeError as error:
@@ -76,9 +88,12 @@ class Module:
         array = stook.asarray(tensor.detach())
         return np.asarray(array) if self.device == "cpu" else array
 
-    def predict(self, inputs: Array) -> Array:
+    def stop_training(self) -> None:
         if self._module.training:
             self._module.eval()
+
+    def predict(self, inputs: Array) -> Array:
+        self.stop_training()
         with self._torch.no_grad():
             return self._as_array(self._call(inputs))
 

@@ -138,6 +138,7 @@ class Perceptron:
 
     def restore(self, snapshot: Array) -> None:
         self.weights[...] = snapshot
+        self.host_layers = _cut(np.asarray(self.weights), self.layout)  # on the CPU, views
 
     def arrays(self) -> dict[str, NDArray]:
         layers = _cut(np.asarray(self.weights), self.layout)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import numbers
-import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -27,16 +26,6 @@ def as_positive_real(name: str, what: str, value: Any) -> float:
     if not 0 < float(value) < math.inf:
         raise ValueError(f"{name}: {what} is {value}, but must be finite and above 0")
     return float(value)
-
-
-def as_seed(name: str, seed: Any) -> Seed:
-    """A tuple, so that each use can add a number of its own. None draws a new one."""
-    if seed is None:
-        return (secrets.randbits(63),)
-    parts = tuple(as_int(name, "seed", p) for p in (seed if isinstance(seed, tuple) else (seed,)))
-    if any(part < 0 for part in parts):
-        raise ValueError(f"{name}: seed is {seed}, but must be 0 or more")
-    return parts
 
 
 @contextmanager

@@ -87,6 +87,8 @@ def as_rows(name: str, what: str, value: Any, rank: int | None = None) -> Rows:
         if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(value):
             raise TypeError(f"{name}: {what} is a sparse matrix; pass its .toarray()")
         array = intake.detached(intake.as_array(name, value))
+        if intake.is_tensor(array) and not intake.tensor_support().has_memory(array):
+            raise TypeError(f"{name}: {what} cannot be a tensor of torch.func's or a tracer's")
         if array.ndim == 0:
             raise TypeError(f"{name}: {what} must be an array or a frame of rows, not {value!r}")
         if isinstance(value, list | tuple) and array.dtype.kind == "U":
@@ -140,7 +142,7 @@ def check_columns(
 
 
 def on_host(value: Any) -> NDArray:
-    return np.asarray(stook.asarray(value) if intake.is_tensor(value) else value)
+    return np.asarray(stook.asarray(value.detach()) if intake.is_tensor(value) else value)
 
 
 def _common_dtype(name: str, own: Any, background: NDArray) -> Any:

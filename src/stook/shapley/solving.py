@@ -91,9 +91,12 @@ class Solver:
         )
 
     def _enumerate(self, table: _Table, totals: NDArray) -> Solution:
-        rows, bits = np.arange(len(totals)), 1 << np.arange(table.seats)
-        count = 2 * all_pairs(table.seats)
-        worths = table.worths(rows, count, lambda numbers: (numbers[:, None] + 1) & bits != 0)
+        def masks(numbers: NDArray) -> NDArray:
+            octets = (numbers + 1).astype("<u4").view(np.uint8)
+            return np.unpackbits(octets, bitorder="little").view(bool).reshape(-1, 32)
+
+        rows, count = np.arange(len(totals)), 2 * all_pairs(table.seats)
+        worths = table.worths(rows, count, masks)
         parts = [np.zeros_like(totals)[:, None], worths - self.game.base, totals[:, None]]
         values = estimators.exact(np.concatenate(parts, axis=1))
         return Solution(values, np.zeros_like(values), np.full(len(rows), count))

@@ -12,15 +12,17 @@ import stook
 from stook.core.arguments import check_choice
 from stook.core.operation import Array, NDArray, Shape
 from stook.random import Generator
+from stook.random.streams import as_seed, numbers_of
 from stook.shapley import saving, training
 from stook.shapley.encoding import Encoder
 from stook.shapley.games import Model
 from stook.shapley.losses import LINKS, choose_link
 from stook.shapley.modules import Module, check_module, device_for
 from stook.shapley.networks import Network, Perceptron, generator_on, place
-from stook.shapley.options import Seed, as_positive, as_seed
+from stook.shapley.options import Seed, as_positive
 from stook.shapley.players import Players, as_players
 from stook.shapley.rows import Rows, as_rows, on_host
+from stook.shapley.tracking import is_tracked, never_compiled
 from stook.shapley.training import Regimen, blocks
 
 # Few validation rows are each masked several times, or noise would choose the best epoch.
@@ -50,9 +52,10 @@ class Fitted:
         self.about, self.encoder, self.players = about, about.encoder, about.players
         self.outputs, self.link, self.device = len(about.shift), LINKS[about.link], device
         owners = self.players.owners.ravel()[self.encoder.sources]
-        self.features, self._is_module = len(owners), module is not None
+        self.features, self.is_module = len(owners), module is not None
         self._is_direct = np.array_equal(owners, np.arange(self.players.number))
-        self._owners = place(owners.astype(np.int64), device)
+        self.host_owners = owners.astype(np.int64)
+        self._owners = place(self.host_owners, device)
         self.network: Network
         if module is None:
             sizes = (self.features + self.players.number, *hidden, self.outputs)
@@ -60,7 +63,8 @@ class Fitted:
             self.input_floats, self.row_floats = sizes[0], max(sizes)
         else:
             results = [(self.outputs,), *[()] * (self.outputs == 1)]
-            self.network = Module("Surrogate", module, self.encoder.network_shape, results, device)
+            shape = self.encoder.network_shape
+            self.network = Module("Surrogate", module, 2, shape, results, device)
             self.input_floats = 2 * self.features
             self.row_floats = _MODULE_FLOATS_A_FEATURE * self.features
 
@@ -71,7 +75,7 @@ class Fitted:
         """`masks` is (rows, players), where each row of `features` has the same number in turn."""
         shown = masks if self._is_direct else stook.take(masks, self._owners, axis=1)
         kept = _hide(shown.reshape(len(features), -1, self.features), features[:, None])
-        return self.network.inputs(kept.reshape(shown.shape), shown if self._is_module else masks)
+        return self.network.inputs(kept.reshape(shown.shape), shown if self.is_module else masks)
 
     def predict(self, features: Array, masks: Array) -> Array:
         """(masks, outputs), before the shift and scale."""
@@ -135,9 +139,10 @@ class Surrogate:
         self.hidden, self.network = training.as_widths(name, hidden), network
         self.device = device_for(name, device, network)
         self.history: list[float] = []
-        self._groups, self._seed = groups, as_seed(name, seed)
+        self._groups, self._seed = groups, numbers_of(as_seed(name, seed))
         self._fitted: Fitted | None = None
 
+    @never_compiled
     def fit(
         self,
         model: Any,
@@ -194,13 +199,23 @@ class Surrogate:
         """
         name = "Surrogate"
         fitted = fitted_of(name, self)
-        rows, shown = fitted.encoder.as_rows(name, "x", x), np.atleast_2d(on_host(masks))
-        players, count = fitted.players.number, len(shown) if len(rows) == 1 else len(rows)
-        if shown.dtype.kind not in "biufV" or shown.shape not in ((count, players), (1, players)):
-            raise ValueError(
-                f"{name}: masks is {shown.dtype} of shape {np.shape(masks)}, but must be numbers "
-                f"of shape {(count, players)} or {(players,)}"
-            )
+        if not is_tracked(fitted.encoder, x, masks):
+            return self._on_host(name, fitted, x, masks)
+        from stook.shapley import differentiable
+
+        rows = differentiable.as_rows(name, fitted.encoder, x)
+        shown = differentiable.beside(rows, masks) != 0
+        _count(name, rows.shape[0], tuple(shown.shape), fitted.players.number)
+        shown = shown.reshape(-1, fitted.players.number)
+        return differentiable.as_result(fitted, differentiable.worth(fitted, rows, shown))
+
+    @never_compiled
+    def _on_host(self, name: str, fitted: Fitted, x: Any, masks: Any) -> Array:
+        rows, shown = fitted.encoder.as_rows(name, "x", x), on_host(masks)
+        if shown.dtype.kind not in "biufV":
+            raise ValueError(f"{name}: masks is {shown.dtype}, but must be numbers")
+        players = fitted.players.number
+        count = _count(name, len(rows), shown.shape, players)
         found = np.zeros((0, fitted.outputs))
         if count:
             shown = np.broadcast_to(shown != 0, (count, players))
@@ -239,7 +254,7 @@ class Surrogate:
         if self.network is None:
             inputs = len(encoder.sources) + players.number
             saving.require_weights(record, (inputs, *self.hidden, len(shift)))
-        scale = np.broadcast_to(np.array(facts["scale"], np.float64), shift.shape)
+        scale = np.full(shift.shape, facts["scale"], np.float64)
         about = Description(encoder, players, facts["link"], shape, shift, scale)
         self._fitted = Fitted(about, self.hidden, self.network, self.device, self._seed)
         self._fitted.network.assign(record.arrays)
@@ -257,6 +272,18 @@ class Surrogate:
         Surrogate.__init__(self, **state[1])
         if state[2]:
             self._adopt(saving.Record(*state[2]))
+
+
+def _count(name: str, rows: int, masks: Shape, players: int) -> int:
+    """The number of predictions."""
+    shape = (1,) * (2 - len(masks)) + masks
+    count = shape[0] if rows == 1 else rows
+    if shape != (count, players) and shape != (1, players):
+        raise ValueError(
+            f"{name}: masks has shape {masks}, but must be of shape {(count, players)} or "
+            f"{(players,)}"
+        )
+    return count
 
 
 def fitted_of(name: str, surrogate: Surrogate) -> Fitted:

@@ -101,7 +101,7 @@ def train(name: str, task: Task, regimen: Regimen, seed: Seed) -> list[float]:
     except KeyboardInterrupt:
         if not best.epoch:
             raise
-        warnings.warn(f"{name}: interrupted; keeping epoch {best.epoch}, the best", stacklevel=3)
+        warnings.warn(f"{name}: interrupted; keeping epoch {best.epoch}, the best", stacklevel=4)
     finally:
         network.restore(best.weights)
     if not math.isfinite(history[-1]):
@@ -111,7 +111,7 @@ def train(name: str, task: Task, regimen: Regimen, seed: Seed) -> list[float]:
                 f"{problem}; lower learning_rate, or if the network is your own, see that it "
                 "can take every value in the rows, NaN included"
             )
-        warnings.warn(f"{problem}; keeping epoch {best.epoch}, the best", stacklevel=3)
+        warnings.warn(f"{problem}; keeping epoch {best.epoch}, the best", stacklevel=4)
     return history
 
 
