@@ -2,6 +2,9 @@
 
     python examples/digits.py [--picture digits.png]
 
+The defaults are for a quick look, and stop FastSHAP well short of its best: with 160 values for
+each picture it learns slowly. Expect an error near 0.2, which more `--epochs` lower.
+
 This needs PyTorch, scikit-learn and Matplotlib.
 """
 

@@ -1,4 +1,4 @@
-"""The explainers add no kernels of their own, so nothing here needs to run under Oclgrind."""
+"""The explainers' own kernels are for the CPU, so nothing here needs to run under Oclgrind."""
 
 import numpy as np
 

@@ -118,6 +118,17 @@ def test_every_draw_works_under_each_transformation():
     torch.testing.assert_close(torch.func.jvp(total, (x[0],), (x[0],))[1], total(x[0]))
 
 
+def test_a_compiled_gradient_draws_anew():
+    def gradient(g):
+        return torch.func.grad(lambda x: (g.permuted(x) * g.permuted([1, 2, 3, 4])).sum())
+
+    torch._dynamo.reset()
+    compiled = torch.compile(gradient(for_tensors()), fullgraph=True, backend="aot_eager")
+    eager = gradient(for_tensors())
+    for _ in range(3):
+        assert torch.equal(compiled(torch.ones(4)), eager(torch.ones(4)))
+
+
 def test_numpy_draws_and_new_generators_leave_the_graph():
     torch._dynamo.reset()
 

@@ -90,6 +90,13 @@ def test_both_compile_to_one_graph(f):
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (found, expected)))
 
 
+@pytest.mark.parametrize("f", ["built in"], indirect=True)
+def test_a_gradient_compiles(f):
+    torch._dynamo.reset()
+    gradient, x = torch.func.grad(lambda x: f.explain(x).values[0, 0, 0]), torch.tensor(X[0])
+    torch.testing.assert_close(torch.compile(gradient, backend="eager")(x), gradient(x))
+
+
 def test_explain_and_fit_leave_a_compiled_graph():
     def model(rows):
         return rows[:, 0] * rows[:, 1].sin()

@@ -67,7 +67,7 @@ class Stream:
     def __init__(self, seed: Seed, is_seeded: bool, calls: int = 0, children: int = 0) -> None:
         self.key, self.origin = np.empty((), np.int64), np.empty((), np.int64)
         self._counter = memoryview(self.key.reshape(1))  # type: ignore[arg-type]
-        self.is_seeded, self.tensors = is_seeded, _as_tensors(self.key, self.origin)
+        self.is_seeded, self.tensors = is_seeded, as_tensors(self.key, self.origin)
         self.restart(seed, calls, children)
         if not is_seeded:
             _unseeded.add(self)
@@ -101,13 +101,14 @@ class Stream:
         return [Stream(int.from_bytes(digest, "little"), self.is_seeded) for digest in digests]
 
 
-def _as_tensors(*arrays: NDArray) -> tuple[Any, ...] | None:
+def as_tensors(*arrays: NDArray) -> tuple[Any, ...] | None:
+    """On the same memory; None unless PyTorch is loaded."""
     torch = sys.modules.get("torch")
     if torch is None:
         return None
     if torch.is_inference_mode_enabled():
         with torch.inference_mode(False):  # or they could be changed only in that mode
-            return _as_tensors(*arrays)
+            return as_tensors(*arrays)
     return tuple(map(torch.from_numpy, arrays))
 
 

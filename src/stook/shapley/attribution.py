@@ -8,10 +8,10 @@ import stook
 from stook.core.operation import Array, NDArray
 from stook.random import Generator
 from stook.shapley import training
+from stook.shapley.fitted import Fitted
 from stook.shapley.networks import Network, filled, generator_on, place
 from stook.shapley.options import Seed
 from stook.shapley.rows import Rows
-from stook.shapley.surrogate import Fitted
 from stook.shapley.training import blocks
 
 _MANY_MASKS = 8  # of one row; fewer do not repay the work that `predict_at` shares between them

@@ -32,7 +32,7 @@ class Explanation:
     feature_names: list[str]
     evaluations: NDArray
     _cells: Array = field(kw_only=True)  # (rows, columns): what was explained
-    _owners: NDArray = field(kw_only=True)
+    _owners: Array = field(kw_only=True)
 
     def __repr__(self) -> str:
         axes = zip(self.values.shape, ("rows", "players", "outputs"), strict=False)
@@ -68,6 +68,7 @@ class Explanation:
         pyplot = _optional("plot", "matplotlib.pyplot")
         values, std_errors = (np.atleast_3d(on_host(a)) for a in (self.values, self.std_errors))
         bases = on_host(self.base_values).reshape(len(values), values.shape[2])
+        owners = on_host(self._owners)
         subject = plots.Subject(
             values,
             std_errors,
@@ -75,13 +76,13 @@ class Explanation:
             self.feature_names,
             self._player_cells(),
             on_host(self._cells),
-            self._owners.ravel() if bars else self._owners,
+            owners.ravel() if bars else owners,
         )
         return plots.draw(pyplot, subject, row, output, top, ax)
 
     def _player_cells(self) -> NDArray | None:
         """(rows, players): each player's own cell; NaN for a group of several."""
-        owners = self._owners.ravel()
+        owners = on_host(self._owners).ravel()
         _, first, counts = np.unique(owners, return_index=True, return_counts=True)
         if (counts > 1).all():
             return None

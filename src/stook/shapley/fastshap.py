@@ -10,19 +10,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stook.core.operation import NDArray
+from stook.core.operation import Array, NDArray
 from stook.random import Generator
 from stook.random.streams import as_seed, numbers_of
 from stook.shapley import saving, training
 from stook.shapley.attribution import Attribution, raw_values
 from stook.shapley.explaining import explain, most_budget
 from stook.shapley.explanation import Explanation, explanation_of
+from stook.shapley.fitted import Fitted
 from stook.shapley.modules import Module, check_module, device_for
 from stook.shapley.networks import Network, Perceptron
 from stook.shapley.options import as_positive
 from stook.shapley.rows import Rows, on_host
-from stook.shapley.surrogate import Fitted, Surrogate, SurrogateGame, fitted_of
-from stook.shapley.tracking import is_tracked, never_compiled
+from stook.shapley.surrogate import Surrogate, SurrogateGame, fitted_of
+from stook.shapley.tracking import constants, is_tracked, never_compiled
 from stook.shapley.training import Regimen, blocks
 
 # `error` comes from this many rows, at a budget that makes `explain` far the more accurate.
@@ -34,6 +35,11 @@ class _Trained(NamedTuple):
     surrogate: Fitted  # to notice if that is fitted again
     units: NDArray  # for each output, what 1 from the network is worth to the surrogate
     std_errors: NDArray  # (players, outputs): the root mean square error on the checked rows
+    constants: tuple[Array, ...]  # the last two, for `differentiable`
+
+    @classmethod
+    def of(cls, network: Network, fitted: Fitted, units: NDArray, errors: NDArray) -> _Trained:
+        return cls(network, fitted, units, errors, constants(units * fitted.about.scale, errors))
 
 
 class FastSHAP:
@@ -106,7 +112,7 @@ class FastSHAP:
         history = training.train(name, task, regimen, self._seed)
         # Stored before the check, so that a Ctrl-C there loses nothing.
         unknown = np.full((fitted.players.number, fitted.outputs), math.nan)
-        self._trained = _Trained(network, fitted, task.units, unknown)
+        self._trained = _Trained.of(network, fitted, task.units, unknown)
         self.history, self.error = history, None
         try:
             self._check(self._trained, parts[1])
@@ -138,7 +144,7 @@ class FastSHAP:
         squares, scales = (found - truth) ** 2, trained.surrogate.about.scale**2
         misses, lengths = ((each / scales).sum(axis=(1, 2)) for each in (squares, truth**2))
         self.error = float(np.mean(misses / np.maximum(lengths, 1e-37)))
-        self._trained = trained._replace(std_errors=np.sqrt(squares.mean(axis=0)))
+        self._trained = _Trained.of(*trained[:3], np.sqrt(squares.mean(axis=0)))
 
     def _ready(self, name: str) -> _Trained:
         if self._trained is None:
@@ -153,17 +159,17 @@ class FastSHAP:
         `std_errors` has each player's root mean square error on the rows that gave `error`.
         """
         name = "FastSHAP.explain"
-        network, fitted, units, std_errors = self._ready(name)
-        if not is_tracked(fitted.encoder, x):
+        network, fitted, _, _, own = self._ready(name)
+        if not is_tracked(x, has_categories=bool(fitted.encoder.categories)):
             return self._on_host(name, x)
         from stook.shapley import differentiable
 
         rows = differentiable.as_rows(name, fitted.encoder, x)
-        return differentiable.explanation(fitted, network, units, std_errors, rows)
+        return differentiable.explanation(fitted, network, own, rows)
 
     @never_compiled
     def _on_host(self, name: str, x: Any) -> Explanation:
-        network, fitted, units, std_errors = self._ready(name)
+        network, fitted, units, std_errors, _ = self._ready(name)
         game, rows = SurrogateGame(name, self.surrogate, None), fitted.encoder.as_rows(name, "x", x)
         values = np.empty((len(rows), *std_errors.shape))
         for block in blocks(len(rows), fitted.input_floats):
@@ -202,7 +208,7 @@ class FastSHAP:
         if self.network is None:
             saving.require_weights(record, self._sizes(fitted))
         units = np.full(fitted.outputs, facts.get("units", 1), np.float64)
-        self._trained = _Trained(self._new_network(fitted), fitted, units, std_errors)
+        self._trained = _Trained.of(self._new_network(fitted), fitted, units, std_errors)
         self._trained.network.assign(record.arrays)
         self.history, self.error = list(map(float, facts["history"])), facts["error"]
 

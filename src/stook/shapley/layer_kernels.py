@@ -161,9 +161,11 @@ def _apply_masked(
 
 
 def copy_matrix(k: Builder, x: Matrix, out: Matrix, rows: Size, columns: Size) -> None:
+    """`out` is contiguous along its rows."""
+    most = k.target.lanes(F32) if x.column_bytes is None else 1
     for row in k.range(0, rows):
-        for column in k.range(0, columns):
-            out.at(row, column).store(x.at(row, column).load())
+        for column, lanes in k.strips(0, columns, most):
+            out.at(row, column).store(x.at(row, column).load(lanes))
 
 
 def pad_matrix(k: Builder, x: Matrix, out: Matrix, rows: Size, columns: Size) -> None:

@@ -16,6 +16,7 @@ from stook.random import Generator
 from stook.shapley.layer_kernels import BETAS, adam
 from stook.shapley.layers import LEARN, LINE_FLOATS, PREDICT, TRACE, Layout, pitch
 from stook.shapley.options import Seed
+from stook.shapley.tracking import constants
 
 EPSILON = 1e-8
 # On the CPU, weights that stay in the second cache go through all the layers in one call. So does a
@@ -138,7 +139,7 @@ class Perceptron:
 
     def restore(self, snapshot: Array) -> None:
         self.weights[...] = snapshot
-        self.host_layers = _cut(np.asarray(self.weights), self.layout)  # on the CPU, views
+        self.constants = constants(*_cut(np.asarray(self.weights), self.layout))  # on the host
 
     def arrays(self) -> dict[str, NDArray]:
         layers = _cut(np.asarray(self.weights), self.layout)

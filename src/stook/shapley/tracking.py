@@ -8,8 +8,9 @@ from sys import modules
 from typing import Any, TypeVar, cast
 
 from stook.core import intake
+from stook.core.operation import Array, NDArray
 from stook.core.public import is_frame_skipped
-from stook.shapley.encoding import Encoder
+from stook.random.streams import as_tensors
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -32,10 +33,15 @@ def never_compiled(function: F) -> F:
     return cast(F, call)
 
 
-def is_tracked(encoder: Encoder, x: Any, *others: Any) -> bool:
+def is_tracked(x: Any, *others: Any, has_categories: bool) -> bool:
     """Whether the call must be made of operations on tensors. Categories cannot be."""
     if not intake.is_tensor(x):
         return False
     if _is_compiling():
-        return x.requires_grad or not encoder.categories
+        return x.requires_grad or not has_categories
     return intake.needs_rules(x, *others)
+
+
+def constants(*arrays: NDArray) -> tuple[Array, ...]:
+    """Tensors, if PyTorch is loaded: it cannot compile `torch.func.grad` over a NumPy array."""
+    return as_tensors(*arrays) or arrays
