@@ -52,7 +52,7 @@ def _product(
     a: Matrix,
     b: Matrix,
     out: Matrix,
-    sizes: tuple[Operand, Operand, Operand],
+    sizes: tuple[Size, Size, Size],
     has_bias: bool = False,
     finish: Callable[[Value, Value, Value], Value] = lambda total, row, column: total,
 ) -> None:
@@ -153,8 +153,8 @@ def _apply_masked(
             player = k.clamp(masking.owners.at(feature).of(I64).load(), 0, players - 1)
             number = x.at(row, feature).load()
             for column in k.range(0, layer.outputs, lanes):
-                place, own = table.at(player, column), layer.weights.at(feature, column)
-                place.store(k.multiply_add(number, own.load(lanes), place.load(lanes)))
+                place, own = table.at(player, column), layer.weights.at(feature, column).load(lanes)
+                place.store(k.multiply_add(number, own, place.load(lanes)))
         masks, shown = masking.masks.starting(start), Layer(table, players, layer.outputs)
         apply_layer(k, masks, shown, out.starting(start - first), stop - start, activation)
         start.set(stop)

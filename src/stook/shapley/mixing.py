@@ -56,7 +56,7 @@ class _Mix(Operation[None]):
     def program(self, parameters: None, site: Site) -> Program:
         x, background, masks, *_ = site.operands
         assert (x.dtype, x.shape[1:]) == (background.dtype, background.shape[1:])
-        sizes = _Sizes(x.shape[0], *background.shape, masks.shape[1])
+        sizes = _Sizes(x.shape[0], background.shape[0], x.shape[1], masks.shape[1])
         crew = Crew.of(site, masks.shape[0], 2 * background.nbytes, x.nbytes // sizes.rows)
         buffers = (view.buffer for view in (*site.operands, site.result))
         return [crew.step(site.target, mix_rows, sizes, Type.raw(x.dtype.itemsize), *buffers)]
