@@ -23,6 +23,16 @@ def test_threads(rng):
             explain(lambda x: np.where(x[:, 0] > 1, np.nan, 0), x, x[0] * 0, executor=pool)
 
 
+@pytest.mark.parametrize("model", [bumpy, bumpy_pair])
+@pytest.mark.parametrize(("players", "budget"), [(7, None), (12, 96), (33, 600)])
+def test_tasks_solved_together_give_the_same_bits(rng, model, players, budget):
+    x = rng.normal(size=(21, players))
+    x[::4, 1] = x[0, 1]  # those rows have one player fewer
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert_same(pool, model, x[:7], x[:1], budget=budget)
+        assert_same(pool, model, x, x[:5], budget=budget, method="kernel", batch_size=999)
+
+
 def test_processes(rng):
     x, spawn = rng.normal(size=(20, 10)), multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, spawn) as pool:

@@ -126,7 +126,7 @@ class Attribution:
 
 @stook.fuse
 def _slot(size: Array, total: Array, players: Array, all_total: Array) -> Array:
-    """From a mask's size and the total of its players' numbers. The last slot is never filled."""
+    """From a mask's size and the total of its players' numbers. Other masks share a last slot."""
     absent = stook.where(size == players - 1, players + all_total - total, 2 * players)
     return stook.where(size == 1, total, absent)
 
@@ -161,5 +161,5 @@ class _Memo:
             found = self._fitted.predict_at(features, stook.take(masks, new, axis=0), new // each)
             stook.at(worths)[new].set(found, out=worths)
             stook.at(self._worths)[places].set(worths, out=self._worths)
-            self._worths[2 * players + self._slots * numbers] = np.nan
+            self._worths[2 * players + self._slots * numbers] = np.nan  # the shared slots
         return worths

@@ -83,7 +83,8 @@ class Predict(Operation[Layout]):
     name = "perceptron"
 
     def result(self, layout: Layout, operands: Sequence[Shaped]) -> Shaped:
-        return Shaped((operands[1:3][-1].shape[0], layout.sizes[-1]), _FLOAT)
+        _, x, *own = operands
+        return Shaped(((own[0] if own else x).shape[0], layout.sizes[-1]), _FLOAT)
 
     def program(self, layout: Layout, site: Site) -> Program:
         (weights, x, *own), rows = site.operands, site.result.shape[0]
@@ -141,6 +142,7 @@ class Learn(Operation[Layout]):
         state, x, trace, last, rates = site.operands
         rows, outputs, flow = x.shape[0], layout.sizes[-1], [_matrix(x), *layout.results(trace)]
         _check([last], (rows, outputs))
+        assert site.in_place
         change, work = _room(site, rows, outputs), rows * state.size
         steps = [_step(kernels.pad_matrix, _matrix(last), change, rows, outputs, work=last.nbytes)]
         # Each layer's transposed weights, and then its gradient.
