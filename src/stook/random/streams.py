@@ -23,9 +23,17 @@ _unseeded: weakref.WeakSet[Stream] = weakref.WeakSet()
 process_token = os.urandom(_ENTROPY_BYTES)  # tells a pickle whether it has left its process
 
 
-def as_seed(seed: Any) -> Seed:
+def as_seed(name: str, seed: Any) -> Seed:
+    """None draws a new one."""
+    if seed is None:
+        return entropy()
     is_many = isinstance(seed, tuple | list) or getattr(seed, "ndim", 0) > 0
-    return (as_ints if is_many else as_int)("Generator", "seed", seed)
+    return (as_ints if is_many else as_int)(name, "seed", seed)
+
+
+def numbers_of(seed: Seed) -> tuple[int, ...]:
+    """The same seed as a tuple, to which each use can add a number of its own."""
+    return seed if isinstance(seed, tuple) else (seed,)
 
 
 def entropy() -> int:
@@ -33,8 +41,7 @@ def entropy() -> int:
 
 
 def _digest(seed: Seed, purpose: bytes, *more: int) -> bytes:
-    numbers = (*(seed if isinstance(seed, tuple) else (seed,)), *more)
-    text = ",".join(map(hex, numbers)).encode()
+    text = ",".join(map(hex, (*numbers_of(seed), *more))).encode()
     return hashlib.blake2b(text, digest_size=_ENTROPY_BYTES, person=purpose).digest()
 
 
@@ -60,7 +67,7 @@ class Stream:
     def __init__(self, seed: Seed, is_seeded: bool, calls: int = 0, children: int = 0) -> None:
         self.key, self.origin = np.empty((), np.int64), np.empty((), np.int64)
         self._counter = memoryview(self.key.reshape(1))  # type: ignore[arg-type]
-        self.is_seeded, self.tensors = is_seeded, _as_tensors(self.key, self.origin)
+        self.is_seeded, self.tensors = is_seeded, as_tensors(self.key, self.origin)
         self.restart(seed, calls, children)
         if not is_seeded:
             _unseeded.add(self)
@@ -94,12 +101,15 @@ class Stream:
         return [Stream(int.from_bytes(digest, "little"), self.is_seeded) for digest in digests]
 
 
-def _as_tensors(*arrays: NDArray) -> tuple[Any, ...] | None:
+def as_tensors(*arrays: NDArray) -> tuple[Any, ...] | None:
+    """On the same memory; None unless PyTorch is loaded."""
     torch = sys.modules.get("torch")
     if torch is None:
         return None
-    with torch.inference_mode(False):  # or they could be changed only in that mode
-        return tuple(map(torch.from_numpy, arrays))
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):  # or they could be changed only in that mode
+            return as_tensors(*arrays)
+    return tuple(map(torch.from_numpy, arrays))
 
 
 def _after_fork() -> None:

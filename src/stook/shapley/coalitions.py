@@ -36,9 +36,15 @@ def all_pairs(players: int) -> int:
     return (1 << (players - 1)) - 1
 
 
+def is_shared(players: int, rounds: tuple[int, ...], method: str) -> bool:
+    """Whether the design is the same for every seed."""
+    is_small = players <= _MAX_SWAP_PLAYERS and players * rounds[-1] <= _MAX_SWAP_SIZE
+    return method == "auto" and is_small
+
+
 def design(players: int, rounds: tuple[int, ...], method: str, seed: Seed) -> Design:
     """`rounds[-1]` pairs, which begin with those of the design for `rounds[:-1]`."""
-    if method == "auto" and players <= _MAX_SWAP_PLAYERS and players * rounds[-1] <= _MAX_SWAP_SIZE:
+    if is_shared(players, rounds, method):
         return _improved_design(players, rounds)
     return _drawn_design(players, rounds, method, seed)
 
@@ -124,7 +130,11 @@ def _draw(generator: Generator, kept: NDArray, size: int, count: int) -> NDArray
 def _determines_all(masks: NDArray) -> bool:
     centred = masks - masks.mean(axis=1, keepdims=True)
     gram = centred.T @ centred + 1 / masks.shape[1]
-    return bool(np.linalg.eigvalsh(gram)[0] > 1e-7)
+    try:
+        np.linalg.cholesky(gram - 1e-7 * np.eye(len(gram)))  # its least eigenvalue is above that
+    except np.linalg.LinAlgError:
+        return False
+    return True
 
 
 def _improved_by_swaps(drawn: Design, first: int) -> NDArray:

@@ -11,14 +11,16 @@ from typing import Any
 import numpy as np
 
 from stook.core.arguments import as_int, check_choice
+from stook.random.streams import as_seed, numbers_of
 from stook.shapley.coalitions import all_pairs
 from stook.shapley.explanation import Explanation, explanation_of
 from stook.shapley.games import BackgroundGame, Game, Model
-from stook.shapley.options import as_positive_real, as_seed, progress_bar
+from stook.shapley.options import as_positive_real, progress_bar
 from stook.shapley.players import as_players
 from stook.shapley.rows import Rows, with_background
 from stook.shapley.solving import Solution, Solver
 from stook.shapley.surrogate import Surrogate, SurrogateGame
+from stook.shapley.tracking import never_compiled
 
 METHODS = ("auto", "exact", "kernel", "leverage")
 DEFAULT_BUDGET, DEFAULT_BUDGET_A_PLAYER = 2048, 8
@@ -28,10 +30,12 @@ MAX_SAMPLED_BUDGET, MAX_DESIGN_SIZE = 1 << 20, 1 << 27  # budget * players; 2 GB
 
 # Larger tasks spread Python's fixed costs; smaller ones feed more workers and need less memory.
 _TASKS, _TASK_WORTHS = 16, 1 << 15
+_LOCAL_TASKS = 4  # solved together when there are no workers; more would stall the progress bar
 _TASKS_IN_FLIGHT = 1024
 _NAME = "explain"
 
 
+@never_compiled
 def explain(
     model: Any,
     x: Any,
@@ -70,13 +74,15 @@ def explain(
             f"{_NAME}: executor must be a concurrent.futures.Executor or a Dask client, "
             f"not {executor!r}"
         )
-    seeds = as_seed(_NAME, seed)
+    seeds = numbers_of(as_seed(_NAME, seed))
     rows, game = _as_game(model, x, background, groups, weights, batch_size)
     budget = _as_budget(budget, method, tolerance, game, rows)
-    solver = Solver(game, method, budget, None if method == "exact" else tolerance, seeds)
 
     worths = (2 + min(budget, 2 * all_pairs(game.players.number))) * len(game.base)
     size = max(1, min(-(-len(rows) // _TASKS), _TASK_WORTHS // worths))
+    solver = Solver(game, method, budget, None if method == "exact" else tolerance, seeds, size)
+    if executor is None:
+        size *= max(1, min(_LOCAL_TASKS, _TASK_WORTHS // (worths * size)))
     tasks = (rows[start : start + size] for start in range(0, len(rows), size))
     parts = [Solution.zeros(0, game)]
     with progress_bar(progress, "explaining", len(rows)) as advance:
@@ -90,7 +96,7 @@ def explain(
         warnings.warn(
             f"{_NAME}: a budget of {budget} left a standard error of {worst:.3g}, "
             f"above the tolerance {tolerance:g}",
-            stacklevel=2,
+            stacklevel=3,
         )
     return explanation_of(rows, game, values, std_errors, evaluations)
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import importlib
+import numbers
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from stook.core.operation import Array, NDArray
-from stook.shapley import plots
+from stook.shapley import frames, plots
 from stook.shapley.games import Game
 from stook.shapley.rows import Rows, on_host
 
@@ -30,8 +31,8 @@ class Explanation:
     std_errors: Array
     feature_names: list[str]
     evaluations: NDArray
-    _cells: NDArray = field(kw_only=True)  # (rows, columns): what was explained
-    _owners: NDArray = field(kw_only=True)
+    _cells: Array = field(kw_only=True)  # (rows, columns): what was explained
+    _owners: Array = field(kw_only=True)
 
     def __repr__(self) -> str:
         axes = zip(self.values.shape, ("rows", "players", "outputs"), strict=False)
@@ -40,10 +41,11 @@ class Explanation:
     def to_shap(self) -> Any:
         """The same as a `shap.Explanation`, for shap's plots."""
         shap = _optional("to_shap", "shap")
+        cells = self._player_cells()
         return shap.Explanation(
             values=on_host(self.values),
             base_values=on_host(self.base_values),
-            data=self._player_cells(),
+            data=cells if cells is None or not cells.dtype.hasobject else _sortable(cells),
             feature_names=list(self.feature_names),
             error_std=on_host(self.std_errors),
         )
@@ -66,24 +68,25 @@ class Explanation:
         pyplot = _optional("plot", "matplotlib.pyplot")
         values, std_errors = (np.atleast_3d(on_host(a)) for a in (self.values, self.std_errors))
         bases = on_host(self.base_values).reshape(len(values), values.shape[2])
+        owners = on_host(self._owners)
         subject = plots.Subject(
             values,
             std_errors,
             bases,
             self.feature_names,
             self._player_cells(),
-            self._cells,
-            self._owners.ravel() if bars else self._owners,
+            on_host(self._cells),
+            owners.ravel() if bars else owners,
         )
         return plots.draw(pyplot, subject, row, output, top, ax)
 
     def _player_cells(self) -> NDArray | None:
         """(rows, players): each player's own cell; NaN for a group of several."""
-        owners = self._owners.ravel()
+        owners = on_host(self._owners).ravel()
         _, first, counts = np.unique(owners, return_index=True, return_counts=True)
         if (counts > 1).all():
             return None
-        cells = self._cells[:, first]
+        cells = on_host(self._cells)[:, first]
         if (counts > 1).any():
             cells = np.where(counts > 1, np.nan, cells.astype(object))
         if cells.dtype.hasobject and all(isinstance(cell, int | float) for cell in cells.flat):
@@ -95,7 +98,7 @@ def explanation_of(
     x: Rows, game: Game, values: NDArray, std_errors: NDArray, evaluations: NDArray
 ) -> Explanation:
     """From host arrays that end with an axis of outputs, whatever the model returns."""
-    bases = np.tile(game.base, (len(x), 1))
+    bases = game.base[None].repeat(len(x), axis=0)
     values, bases, std_errors = (
         x.as_result(array.reshape(*array.shape[:-1], *game.output_shape))
         for array in (values, bases, std_errors)
@@ -104,6 +107,18 @@ def explanation_of(
     return Explanation(
         values, bases, std_errors, names, evaluations, _cells=x.cells.copy(), _owners=owners
     )
+
+
+def _sortable(cells: NDArray) -> NDArray:
+    """shap's plots sort each column, so it must be all numbers or all text."""
+    found = np.empty_like(cells)
+    for player, column in enumerate(cells.T):
+        is_missing = frames.missing(column)
+        if all(isinstance(cell, numbers.Real | np.bool_) for cell in column[~is_missing]):
+            found[:, player] = np.where(is_missing, np.nan, column)
+        else:
+            found[:, player] = np.where(is_missing, "missing", np.frompyfunc(str, 1, 1)(column))
+    return found
 
 
 def _optional(name: str, module: str) -> Any:
