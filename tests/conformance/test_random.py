@@ -8,7 +8,8 @@ import pytest
 
 import stook
 from stook.ir import U32, U64
-from stook.random import Generator, rows
+from stook.primitives import workers
+from stook.random import Generator
 from stook.random.philox import Philox, Source
 from tests.arrays import assert_same_bytes
 from tests.devices import put, read
@@ -46,7 +47,7 @@ def test_philox_gives_its_published_answers(device):
 
 @pytest.mark.parametrize("name", DRAWS)
 def test_the_bits_are_the_same_everywhere(device, tune, name):
-    tune(rows, _WORKSPACE_BYTES=1 << 17)  # so that some work-items take several rows
+    tune(workers, _WORKSPACE_BYTES=1 << 17)  # so that some work-items take several rows
     g, reference = on(device), Generator(0)
     for count, first in [(301, 0), (300, 2**40 + 1), (1, 1), (0, 0)]:
         drawn = read(DRAWS[name](g, count, first), device)

@@ -2,11 +2,12 @@
 
 import inspect
 
+import numpy as np
 import pytest
 import torch
 
 import stook
-from stook import sparse
+from stook import shapley, sparse
 
 IDS, MASK = torch.tensor([2, 0, 2, 1]), torch.tensor([[1, 0, 1], [0, 0, 1], [1, 1, 1], [0, 1, 0]])
 ROWS = stook.IndexDims((1,), (0,), (0,))
@@ -24,6 +25,14 @@ def holding(a):
 def holding_others(b):
     return SECOND.with_values(b.flatten()[: SECOND.nnz])
 
+
+def fitted():
+    x = np.random.default_rng(0).uniform(0.25, 4, (64, 3))
+    surrogate = shapley.Surrogate((8,), seed=0).fit(lambda x: x.prod(1), x, epochs=1)
+    return shapley.FastSHAP(surrogate, (8,), seed=0).fit(x, epochs=1)
+
+
+FAST = fitted()
 
 # Each takes two (4, 3) tensors of positive numbers.
 CALLS = {
@@ -79,6 +88,11 @@ CALLS = {
     "SparseArray.__add__": lambda a, b: (holding(a) + holding(b)).values,
     "SparseArray.__sub__": lambda a, b: (holding(a) - holding(b)).values,
     "SparseArray.__mul__": lambda a, b: (holding(a) * holding(b) * 2.0).values,
+}
+# These compute in float32, whatever they are given.
+FITTED = {
+    "shapley.Surrogate": lambda a, b: FAST.surrogate(a * b, MASK),
+    "shapley.FastSHAP": lambda a, b: FAST.explain(a * b).values,
 }
 # These make a pattern, or are operators beside a tensor. Either way they run between graphs.
 BETWEEN_GRAPHS = {
@@ -138,6 +152,7 @@ OTHERS = {
     *("Array", "arange", "asarray", "empty", "full", "zeros", "devices", "synchronize"),
     *("IndexDims", "plan", "stats", "empty_cache", "get_num_threads", "set_num_threads"),
     *("Schedule", "tune", "vector_width", "pack", "Generator.spawn"),
+    *("shapley.explain", "shapley.Explanation", "shapley.load", "shapley.superpixels"),
     *("sparse.SparseArray", "sparse.from_scipy", "sparse.load", "sparse.save"),
     *(f"SparseArray.{name}" for name in ("coords", "to_scipy", "as_linear_operator")),
 }
@@ -156,15 +171,23 @@ def methods(prefix, kind):
 def test_the_table_is_complete():
     public = {*stook.__all__, *(f"sparse.{name}" for name in sparse.__all__)}
     public |= methods("SparseArray", sparse.SparseArray) | methods("at", type(stook.at(IDS)[0]))
+    public |= {f"shapley.{name}" for name in shapley.__all__}
     public |= methods("Generator", stook.random.Generator)
-    covered = {*CALLS, *BETWEEN_GRAPHS, *BUILDERS, *(f"Generator.{name}" for name in DRAWS)}
+    covered = {
+        *CALLS,
+        *BETWEEN_GRAPHS,
+        *FITTED,
+        *BUILDERS,
+        *(f"Generator.{name}" for name in DRAWS),
+    }
     assert public - covered - WITHIN_OTHER_CASES == OTHERS
 
 
-@pytest.mark.parametrize("name", CALLS | BETWEEN_GRAPHS)
+@pytest.mark.parametrize("name", CALLS | BETWEEN_GRAPHS | FITTED)
 def test_each_transformation_agrees_with_finite_differences(rng, name):
     a, b, *steps = torch.tensor(rng.uniform(0.5, 2, (4, 4, 3)))
-    call = (CALLS | BETWEEN_GRAPHS)[name]
+    call = (CALLS | BETWEEN_GRAPHS | FITTED)[name]
+    step, error = (1e-3, 1e-2) if name in FITTED else (1e-6, 1e-6)
 
     def loss(a, b):
         return call(a, b).sin().sum()
@@ -173,13 +196,13 @@ def test_each_transformation_agrees_with_finite_differences(rng, name):
         leaves = a.clone().requires_grad_(), b.clone().requires_grad_()
         return torch.autograd.grad(function(*leaves), leaves, materialize_grads=True)
 
-    ahead, behind = (loss(a + h * steps[0], b + h * steps[1]) for h in (1e-6, -1e-6))
-    slope, gradient = (ahead - behind) / 2e-6, gradient_of(loss)
+    ahead, behind = (loss(a + h * steps[0], b + h * steps[1]) for h in (step, -step))
+    slope, gradient = (ahead - behind) / (2 * step), gradient_of(loss)
     torch.testing.assert_close(
-        sum(map(torch.sum, map(torch.mul, gradient, steps))), slope, rtol=1e-6, atol=1e-6
+        sum(map(torch.sum, map(torch.mul, gradient, steps))), slope, rtol=error, atol=error
     )
     torch.testing.assert_close(
-        torch.func.jvp(loss, (a, b), tuple(steps))[1], slope, rtol=1e-6, atol=1e-6
+        torch.func.jvp(loss, (a, b), tuple(steps))[1], slope, rtol=error, atol=error
     )
 
     for _ in range(2):  # a repeated call takes a shorter way
@@ -189,7 +212,8 @@ def test_each_transformation_agrees_with_finite_differences(rng, name):
     torch.testing.assert_close(tuple(part[1] for part in each), gradient)
     torch._dynamo.reset()
     torch.testing.assert_close(
-        gradient_of(torch.compile(loss, backend="aot_eager", fullgraph=name in CALLS)), gradient
+        gradient_of(torch.compile(loss, backend="aot_eager", fullgraph=name not in BETWEEN_GRAPHS)),
+        gradient,
     )
 
 

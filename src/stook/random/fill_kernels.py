@@ -11,9 +11,9 @@ from typing import NamedTuple
 from stook.core.operation import Site, View
 from stook.ir import I64, U32, U64, Address, Builder, Step, Value
 from stook.primitives.elements import Element
+from stook.primitives.workers import NANOSECOND, Crew
 from stook.random import variates
 from stook.random.philox import Philox, Source, block_lanes, halves, in_order
-from stook.random.rows import NANOSECOND, Crew
 
 _BLOCK_WORK = 3 * NANOSECOND
 _DIGITS = {("bfloat", 2): 8, ("float", 2): 11, ("float", 4): 24, ("float", 8): 53}

@@ -6,9 +6,10 @@ import numpy as np
 
 from stook.core.operation import Site, View
 from stook.ir import I64, U64, Address, Builder, Pointer, Size, Step, Type, Value
+from stook.primitives.workers import NANOSECOND, Crew
 from stook.random.fill_kernels import Words, plan_fill
 from stook.random.philox import Source, block_lanes, wide_product
-from stook.random.rows import NANOSECOND, Crew, overlapping_strips
+from stook.random.rows import overlapping_strips
 from stook.random.variates import FRACTION_BITS
 from stook.random.weights import TOO_FEW, Weight, Weights
 

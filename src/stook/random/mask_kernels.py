@@ -11,10 +11,10 @@ from stook.core.operation import CACHE_LINE, Site, View
 from stook.ir import I64, U64, Address, Builder, Pointer, Size, Step, Target, Type, Value
 from stook.primitives.copying import CACHE_BYTES
 from stook.primitives.groups import divide, item_each, own_position
+from stook.primitives.workers import NANOSECOND, Crew
 from stook.random.halving import PLANES, WORD_BITS, Planes, Width, choose, chosen_words, low_bits
 from stook.random.mask_sizes import Sizes
 from stook.random.philox import Philox, Source, block_lanes
-from stook.random.rows import NANOSECOND, Crew
 
 _ITEM_WORK = NANOSECOND // 5
 _ROW_WORK = 8 * NANOSECOND

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from stook.core.operation import Site, View
 from stook.ir import F32, I32, I64, U32, Address, Builder, Pointer, Size, Step, Target, Type, Value
+from stook.primitives.workers import NANOSECOND, Crew
 from stook.random import variates
 from stook.random.philox import Philox, Source, block_lanes, halves, in_order
-from stook.random.rows import NANOSECOND, Crew, Draws, overlapping_strips
+from stook.random.rows import Draws, overlapping_strips
 from stook.random.weights import TOO_FEW, Weight, Weights
 
 _ITEM_WORK = 3 * NANOSECOND

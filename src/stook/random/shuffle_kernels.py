@@ -10,8 +10,9 @@ from stook.elementwise.map_kernels import plan_conversion
 from stook.ir import I64, U16, U32, U64, Address, Builder, Pointer, Size, Step, Type, Value
 from stook.primitives.groups import Space
 from stook.primitives.loops import Loop
+from stook.primitives.workers import NANOSECOND, Crew, Share
 from stook.random.philox import BLOCK_BYTES, NARROW_BOUND, Philox, Source, halves, in_order
-from stook.random.rows import NANOSECOND, Crew, Draws, Share
+from stook.random.rows import Draws
 
 # Up to this many items for each one drawn, listing them all is quicker than hashing, and no larger.
 _LISTED_A_DRAW = 32

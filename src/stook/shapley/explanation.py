@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import numbers
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from stook.core.operation import Array, NDArray
+from stook.core.optional import needed_by
 from stook.shapley import frames, plots
 from stook.shapley.games import Game
 from stook.shapley.rows import Rows, on_host
@@ -40,7 +40,7 @@ class Explanation:
 
     def to_shap(self) -> Any:
         """The same as a `shap.Explanation`, for shap's plots."""
-        shap = _optional("to_shap", "shap")
+        shap = needed_by("to_shap", "shap")
         cells = self._player_cells()
         return shap.Explanation(
             values=on_host(self.values),
@@ -65,7 +65,7 @@ class Explanation:
         players, the rest are drawn as one. `bars` draws those for rows with several axes too.
         Returns the Matplotlib figure, which is `ax`'s if given.
         """
-        pyplot = _optional("plot", "matplotlib.pyplot")
+        pyplot = needed_by("plot", "matplotlib.pyplot")
         values, std_errors = (np.atleast_3d(on_host(a)) for a in (self.values, self.std_errors))
         bases = on_host(self.base_values).reshape(len(values), values.shape[2])
         owners = on_host(self._owners)
@@ -119,11 +119,3 @@ def _sortable(cells: NDArray) -> NDArray:
         else:
             found[:, player] = np.where(is_missing, "missing", np.frompyfunc(str, 1, 1)(column))
     return found
-
-
-def _optional(name: str, module: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        package = module.partition(".")[0]
-        raise ImportError(f"{name}: this needs {package}; pip install {package}") from error

@@ -18,7 +18,7 @@ from stook.core.dispatch import invoke
 from stook.core.operation import NDArray, Operation, Shaped, Site, Spelling
 from stook.ir import F64, I64, U8, Address, Builder, Pointer, Size, Value
 from stook.primitives import maths
-from stook.random.rows import Crew
+from stook.primitives.workers import Crew
 from stook.runtime.program import Program
 
 # Fitting n terms takes n * n * pairs operations a row, so n grows slowly.

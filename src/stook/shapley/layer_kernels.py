@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from stook.ir import F32, I64, Address, Builder, Operand, Pointer, Size, Value
 from stook.primitives import maths
-from stook.random.rows import Crew
+from stook.primitives.workers import Crew
 
 # Rows that go through all the layers together. More share each weight's trip from the second
 # cache, and fewer leave it more room.

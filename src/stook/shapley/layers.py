@@ -10,7 +10,7 @@ import numpy as np
 
 from stook.core.operation import CACHE_LINE, Operation, Shape, Shaped, Site, Spelling, View
 from stook.ir import Step
-from stook.random.rows import Crew
+from stook.primitives.workers import Crew
 from stook.runtime.program import Program
 from stook.shapley import layer_kernels as kernels
 from stook.shapley.layer_kernels import CHUNK_ROWS, Layer, Masking, Matrix

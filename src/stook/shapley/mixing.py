@@ -11,7 +11,7 @@ import stook
 from stook.core.dispatch import invoke
 from stook.core.operation import NDArray, Operation, Shaped, Site, Spelling
 from stook.ir import I64, U8, Address, Builder, Pointer, Size, Type, Value
-from stook.random.rows import Crew
+from stook.primitives.workers import Crew
 from stook.runtime.program import Program
 from stook.shapley import frames
 from stook.shapley.rows import Rows

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 from stook.core import intake
 from stook.core.arguments import as_shape
 from stook.core.operation import NDArray, Tensor
+from stook.core.optional import needed_by
 from stook.sparse import kinds
 from stook.sparse.assembling import from_coordinates, reformatted
 from stook.sparse.checking import as_integers, from_compressed
@@ -30,13 +30,6 @@ _SCIPY_ARRAYS = {
     "coo": ("coords",),
     "dia": ("offsets",),
 }
-
-
-def _optional(name: str, module: str, extra: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise ImportError(f"{name} needs {module}: pip install 'stook[{extra}]'") from None
 
 
 def is_scipy(matrix: Any) -> bool:
@@ -93,7 +86,7 @@ def as_scipy(a: Matrices) -> Any:
     """SciPy has no BSC, which becomes BSR. Each batch axis is a level of lists."""
     name = "to_scipy"
     kinds.need_cpu(name, a.values)
-    scipy = _optional(name, "scipy.sparse", "sparse")
+    scipy = needed_by(name, "scipy.sparse")
     if a.dense_shape:
         raise ValueError(f"{name}: a has the dense axes {a.dense_shape}, and SciPy has none")
     a = a.holding(kinds.on_host(name, a.values))
@@ -116,7 +109,7 @@ def as_linear_operator(a: Matrices) -> Any:
     """A stack stands for its block-diagonal matrix."""
     name = "as_linear_operator"
     kinds.need_cpu(name, a.values)
-    linalg = _optional(name, "scipy.sparse.linalg", "sparse")
+    linalg = needed_by(name, "scipy.sparse.linalg")
     if a.dense_shape:
         raise ValueError(f"{name}: a has the dense axes {a.dense_shape}; an operator needs none")
     a = a.holding(kinds.on_host(name, a.values))
@@ -155,7 +148,7 @@ def read_torch(name: str, tensor: Any) -> Matrices:
 
 @untraced
 def as_torch(a: Matrices) -> Tensor:
-    torch = _optional("to_torch", "torch", "torch")
+    torch = needed_by("to_torch", "torch")
     *arrays, values = padded("to_torch", a, "zeros")
     if not intake.is_tensor(values):
         values = intake.tensor_support().as_tensor("to_torch", values)
