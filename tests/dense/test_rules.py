@@ -63,6 +63,13 @@ def test_matmul(rng, a, b, bias, activation):
         assert_close(vmap(ours, axes)(*batch), vmap(theirs, axes)(*batch))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_slope_of_elu_is_accurate_far_below_zero(dtype):
+    x = torch.linspace(-80, 3, 84, dtype=dtype)[:, None].requires_grad_()
+    stook.matmul(x, torch.ones(1, 1, dtype=dtype), activation="elu").sum().backward()
+    assert_close(x.grad, torch.where(x > 0, 1, x.exp()), rtol=1e-6, atol=0)
+
+
 def test_complex_and_mixed_dtypes(rng):
     a, b, c = tensors(rng, (5, 3), (3, 4), (3, 4))
     operands = [a.float(), torch.complex(b, c)]

@@ -36,7 +36,7 @@ def through(
         case "relu":
             return change.masked_fill(result <= 0, 0)
         case "elu":
-            return change * _elu_slope(result, argument)
+            return change * argument().clamp(max=0).exp()  # result + 1 would cancel
         case "gelu":
             x = argument()
             density = (-0.5 * x * x).exp() / math.sqrt(2 * math.pi)
@@ -47,10 +47,3 @@ def through(
         case "tanh":
             return change * (1 - result * result)
     return change
-
-
-def _elu_slope(result: Tensor, argument: Callable[[], Tensor]) -> Tensor:
-    """result + 1 has the result's rounding error, which in half precision is most of it."""
-    if result.itemsize < 4:
-        return argument().clamp(max=0).exp()
-    return (result + 1).masked_fill(result > 0, 1)

@@ -93,7 +93,7 @@ class Fused(Operation[P]):
         return True
 
     def keeps_result(self, parameters: P) -> bool:
-        return self.fusion(parameters).activation in ("relu", "elu", "tanh")
+        return self.fusion(parameters).activation in ("relu", "tanh")
 
     def jvp(self, parameters: P, saved: Saved, tangents: Sequence[Tensor | None]) -> Tensor:
         (a, b, *_), fusion = saved.operands, self.fusion(parameters)
