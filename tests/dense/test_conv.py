@@ -1,8 +1,10 @@
+import itertools
+
 import numpy as np
 import pytest
 
 import stook
-from stook.dense import choosing, winograd
+from stook.dense import choosing, planes, winograd
 from stook.runtime.cpu import compiler
 from stook.runtime.cpu.targets import PORTABLE
 from stook.runtime.program import all_steps
@@ -91,6 +93,44 @@ def test_planar_images_and_few_filters(rng, taps, filters, sign):
     assert_close(stook.conv2d(guarded(x), guarded(w), bias, **options), expected)
 
 
+@pytest.mark.parametrize(
+    ("groups", "channels", "filters", "stride", "layout", "activation"),
+    [
+        (5, 1, 1, (1, 1), "NCHW", None),
+        (1, 3, 7, (2, 2), "NCHW", "relu"),
+        (2, 2, 3, (1, 3), "NHWC", "tanh"),
+    ],
+)
+def test_few_channels_have_their_vectors_along_x(
+    rng, tune, small_tasks, groups, channels, filters, stride, layout, activation
+):
+    tune(planes, MAX_COPIES_PER_TERM=100)
+    cases = [
+        (planes.PATCH_BYTES, (9, 61), ONE, (1, 1)),
+        (4096 * channels, (43, 203), ((3, 0), (2, 5)), (2, 3)),  # in several patches each way
+        (planes.PATCH_BYTES, (1, 2), ((9, 2), (30, 31)), (1, 2)),  # hardly any of it inside
+    ]
+    for room, size, padding, dilation in cases:
+        tune(planes, PATCH_BYTES=room)
+        x, w = (
+            normal(rng, 2, *size, groups * channels),
+            normal(rng, 2, 3, channels, groups * filters),
+        )
+        if layout == "NCHW":
+            x, w = x.transpose(0, 3, 1, 2).copy(), w.transpose(3, 2, 0, 1).copy()
+        options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+        options |= {
+            "layout": layout,
+            "activation": activation,
+            "bias": normal(rng, groups * filters),
+        }
+        expected = oracle.conv2d(x, w, **options)
+        assert "convolve_planes" in str(stook.plan(stook.conv2d, x, w, **options))
+        for at_end in (True, False):
+            out = guarded(np.empty(expected.shape, np.float32), at_end)
+            assert_close(stook.conv2d(guarded(x, at_end), guarded(w), out=out, **options), expected)
+
+
 def test_channels_last_in_memory_stays_so(rng):
     x, w = normal(rng, 2, 5, 5, 16).transpose(0, 3, 1, 2), normal(rng, 16, 16, 1, 1)
     assert stook.conv2d(x, w, layout="NCHW").transpose(0, 2, 3, 1).flags.c_contiguous
@@ -155,6 +195,28 @@ def test_auto_stays_within_its_error_past_an_activation_and_an_underflow(
     assert relative_error(*results) < 1e-5
 
 
+def test_what_relu_surely_zeroes_does_not_count_against_winograd(layer):
+    (x, w), bias = layer, np.where(np.arange(64) % 16, -1000, 0).astype(np.float32)
+    result, forced = (
+        stook.conv2d(x, w, bias, activation="relu", algorithm=each) for each in ("auto", "winograd")
+    )
+    np.testing.assert_array_equal(result, forced)
+    assert relative_error(result, oracle.conv2d(x, w, bias, activation="relu")) < 2e-6
+
+
+def test_auto_stays_within_its_error_as_relu_leaves_less(layer):
+    x, w = layer
+    w -= w.mean((0, 1))
+    for offset, cut in itertools.product((0, 1, 3, 10, 100), (0, 30, 60)):
+        operands = x + offset, w, np.full(64, -cut, np.float32)
+        expected = oracle.conv2d(*operands, activation="relu")
+        result, direct = (
+            relative_error(stook.conv2d(*operands, activation="relu", algorithm=each), expected)
+            for each in ("auto", "direct")
+        )
+        assert result < 1e-5 or result == direct
+
+
 def test_a_strided_gradient_is_copied_once():
     torch = pytest.importorskip("torch")
     x = torch.zeros(1, 3, 32, 32, requires_grad=True)
@@ -197,6 +259,19 @@ def test_every_kernel_compiles_for_other_processors(layer, isa):
         text = compiler.assembly(kernel.trace(target), target)
         assert "\tcall" not in text
         assert "\tbl\t" not in text
+
+
+@pytest.mark.parametrize("isa", ["neon", "avx512"])
+def test_planes_and_long_sums_compile_for_other_processors(isa):
+    x, w, a = (np.empty(s, np.float32) for s in [(1, 3, 64, 64), (8, 3, 3, 3), (20_000, 40)])
+    plans = (
+        stook.plan(stook.conv2d, x, w, stride=2, layout="NCHW"),
+        stook.plan(stook.matmul, a.T, a[:, :20]),
+    )
+    steps = [step for plan in plans for step in plan._calls[0].program(PORTABLE[isa])]
+    assert [step.kernel.name for step in steps] == ["convolve_planes", "contract", "add_parts"]
+    for step in steps:
+        assert "\tcall" not in compiler.assembly(step.kernel.trace(PORTABLE[isa]), PORTABLE[isa])
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import stook
-from stook.dense import choosing, planner
+from stook.dense import choosing, long_sums, lookahead, planner
 from stook.runtime.cpu import compiler
 from stook.runtime.cpu.targets import PORTABLE
 from tests.arrays import guarded, relaid, small_numbers
@@ -51,6 +51,47 @@ def test_each_form_with_tails_in_every_loop(small_blocks, rng, m, n, transposed,
     options = {"bias": guarded(bias), "activation": "relu", "out": guarded(normal(rng, m, n))}
     assert sign in str(stook.plan(stook.matmul, x, y, **options))
     assert_close(stook.matmul(x, y, **options), oracle.matmul(a, b, bias, "relu"))
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "transposed", "sign"),
+    [
+        (1, 37, "", "a * b"),
+        (2, 37, "", "a * b"),
+        (19, 37, "a", "a * staged b"),
+        (37, 19, "a", "vectorised ii"),
+        (13, 15, "b", "a * packed b"),
+        (3, 2, "b", "vectors of"),
+    ],
+)
+def test_a_long_sum_is_cut_into_parts(small_blocks, tune, rng, threads, m, n, transposed, sign):
+    tune(long_sums, PART_TERMS=16, PART_WORK=1, READ_PER_RESULT=1, _RUN=50)
+    tune(lookahead, FAR_BYTES=0, _LINES_PER_TERM=100)
+    a, b, bias = normal(rng, m, 1003), normal(rng, 1003, n), normal(rng, m, 1)
+    x = guarded(a.T.copy()).T if transposed == "a" else guarded(a)
+    y = guarded(b.T.copy()).T if transposed == "b" else guarded(b)
+    options = {"bias": guarded(bias), "activation": "relu", "out": guarded(normal(rng, m, n))}
+    plan = str(stook.plan(stook.matmul, x, y, **options))
+    assert "add_parts" in plan
+    assert sign in plan
+    result = stook.matmul(x, y, **options).copy()
+    assert_close(result, oracle.matmul(a, b, bias, "relu"))
+    threads(1)
+    np.testing.assert_array_equal(stook.matmul(x, y, **options), result)
+
+
+def test_parts_of_a_sum_with_batches_and_packed_weights(tune, rng):
+    tune(long_sums, PART_TERMS=16, PART_WORK=1)
+    a, b = normal(rng, 3, 5, 203), normal(rng, 3, 203, 21)
+    packed = stook.pack(stook.matmul, a, b)
+    assert "add_parts" in str(stook.plan(stook.matmul, a, packed))
+    assert_close(stook.matmul(a, packed), oracle.matmul(a, b))
+
+
+def test_a_narrow_b_is_copied_so_that_vectors_run_along_the_sum(rng):
+    a, b = normal(rng, 41, 67), normal(rng, 67, 2)
+    assert "vectors of" in str(stook.plan(stook.matmul, a, b))
+    assert_close(stook.matmul(guarded(a), guarded(b)), oracle.matmul(a, b))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import stook
+from stook.dense import long_sums
 from tests.dense import oracle
 
 
@@ -95,6 +96,21 @@ def test_depthwise_and_winograd_gradients(rng, groups, algorithm):
     ours = functools.partial(stook.conv2d, algorithm=algorithm, **options)
     operands = tensors(rng, (2, 5, 6, 4), (3, 3, 4 // groups, 4), (4,))
     assert_same_derivatives(rng, ours, functools.partial(torch_conv, **options), operands)
+
+
+@pytest.mark.parametrize(
+    ("images", "groups", "filters", "stride"), [(1, 3, 3, 1), (5, 1, 9, 2), (2, 1, 9, 2)]
+)
+def test_gradients_of_planes_and_of_long_sums(rng, tune, images, groups, filters, stride):
+    tune(long_sums, PART_TERMS=16, PART_WORK=1)
+    options = {"padding": ((1, 0), (2, 1)), "layout": "NCHW", "groups": groups, "stride": stride}
+    ours, theirs = (functools.partial(f, **options) for f in (stook.conv2d, torch_conv))
+    operands = tensors(rng, (images, 3, 23, 37), (filters, 3 // groups, 3, 3))
+    y = ours(*[each.requires_grad_() for each in operands])
+    plan = str(stook.plan(torch.autograd.grad, y, operands, torch.ones_like(y)))
+    assert "convolve_planes" in plan
+    assert "add_parts" in plan
+    assert_same_derivatives(rng, ours, theirs, operands, forward=False)
 
 
 @pytest.mark.parametrize("layout", ["NHWC", "NCHW"])

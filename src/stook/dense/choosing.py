@@ -20,8 +20,11 @@ BLOCK_BYTES = 256 << 10
 BLOCK_ROWS = 192
 # A `b` that is read where it lies, from beyond the cache, is read so many rows abreast.
 STREAMED_DEPTH = 64
-# Under a single row of `a` only bandwidth counts: few rows, each read in runs as long as can be.
-SWEPT_DEPTH = 8
+# Under a row or two of `a`, or from beyond the last cache, only bandwidth counts: few rows, each
+# read in runs as long as can be.
+SWEPT_DEPTH, SWEPT_ROWS, SWEPT_BYTES = 8, 2, 16 << 20
+# A transposed `a` has a cache line for each term, and the next tile needs the same lines.
+ACROSS_DEPTH = 192
 # From this many rows on, a copy of `b` in panels repays itself. Each task makes its own, in its
 # first cache, unless the rows are so many that tasks would repeat each other's.
 STAGING_ROWS, PACKING_ROWS = 9, 257
@@ -35,6 +38,7 @@ SMALL_BYTES = 64 << 10
 # The innermost loop is unrolled to hide its own upkeep. Any longer, and LLVM spills as it reorders.
 MAX_UNROLL, UNROLLED_FMAS = 4, 48
 _TASKS_PER_THREAD = 4
+_STREAMED_ROWS = 6  # of a matrix times a vector: they and the vector fit one set of the first cache
 _INNER_DEPTH = 4  # blocks: each visit to such a tile ends by adding up every vector's lanes
 
 
@@ -55,7 +59,9 @@ def choices(contraction: Contraction, target: Target, will_be_packed: bool = Fal
         lanes = min(lanes, 1 << columns.bit_length() - 1)
     matrices = size_of(axis for axis in contraction.batches if axis.moves(B))
     is_small = matrices * contraction.depth * columns * contraction.dtype.itemsize <= SMALL_BYTES
-    few = None if rows > FEW_ROWS or (is_small and form == "outer") else 1 if rows == 1 else 4
+    few = None if rows > FEW_ROWS or (is_small and form == "outer") else rows if rows <= 2 else 4
+    if form == "inner" and few is None and columns == 1:
+        few = _STREAMED_ROWS
     if form == "depthwise":  # with a stride memory is the limit, and likes to be read in order
         skips = abs(contraction.rows.strides[A]) > abs(contraction.axes[-2].strides[A])
         few = 1 if skips else None
@@ -89,6 +95,8 @@ def supply(contraction: Contraction) -> str:
     if contraction.depth * abs(contraction.axes[-1].strides[B]) <= RESIDENT_BYTES:
         return "in place"
     rows = contraction.rows.extent
+    if contraction.last_part and rows >= STAGING_ROWS:
+        return "staged"
     if rows * size_of(axis for axis in contraction.batches if not axis.moves(B)) >= PACKING_ROWS:
         return "packed"
     return "staged" if rows >= STAGING_ROWS else "in place"
@@ -112,20 +120,33 @@ def blocked(
     is_staged = form == "outer" and source == "staged"
     is_in_place = form == "outer" and source == "in place"
     streams = form == "transposed" or (is_in_place and is_streamed(contraction))
-    sweeps = streams and rows.extent == 1
+    is_far = contraction.depth * columns.extent * size * size_of(contraction.batches) > SWEPT_BYTES
+    sweeps = streams and (rows.extent <= SWEPT_ROWS or (is_far and rows.extent <= FEW_ROWS))
     if streams:
         most = SWEPT_DEPTH if sweeps else STREAMED_DEPTH
     elif is_staged:
         most = PANEL_BYTES // (width * size)
     else:
         most = DEPTH_BYTES // size * (_INNER_DEPTH if form == "inner" else 1)
+    is_across = form == "outer" and rows.strides[A] == size < abs(contraction.axes[-1].strides[A])
+    if is_across:
+        most = min(most, ACROSS_DEPTH)
     most = min(most, contraction.longest_chain or most)
     directives, outside, inside, depth = _cut_sum(contraction, choice, int(most * depth_scale))
 
-    block_columns = max(BLOCK_BYTES // (depth * size * width), 1)
+    block_bytes = BLOCK_BYTES // 2 if is_across else BLOCK_BYTES  # to leave room for `a`
+    block_columns = max(block_bytes // (depth * size * width), 1)
     block_rows = ceil_div(PACKING_ROWS if is_staged else BLOCK_ROWS, m)
+    if contraction.last_part:  # the parts are the tasks
+        block_rows, block_columns = rows.extent, columns.extent
     sides = (rows, m, block_rows), (columns, width, block_columns)
-    tiles = _block(contraction, sides, lanes, is_staged, 1 if sweeps else _TASKS_PER_THREAD)
+    tiles = _block(
+        contraction,
+        sides,
+        lanes,
+        is_staged,
+        1 if sweeps or contraction.last_part else _TASKS_PER_THREAD,
+    )
     r, c = rows.name, columns.name
     for name, edge, count in ((r, m, tiles[0]), (c, width, tiles[1])):
         directives.append(("split", name, f"{name}_tile", f"{name}i", edge))

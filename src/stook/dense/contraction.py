@@ -69,6 +69,8 @@ class Contraction(NamedTuple):
     margins: int | None = None  # at the first position, if `a` is read as if padded with zeros
     packed: tuple[bool, bool] = (False, False)  # whether a, and b, lie in panels as wide as a tile
     longest_chain: int | None = None  # of additions, where rounding matters more than usual
+    # If the first axis counts parts of a reduction: which that is, and its extent in the last part.
+    last_part: tuple[int, int] | None = None
 
     @property
     def type(self) -> Type:
@@ -103,6 +105,17 @@ class Contraction(NamedTuple):
     def is_depthwise(self) -> bool:
         """Whether each column has an `a` of its own, so that no load of `a` is shared."""
         return self.columns.moves(A)
+
+
+def mirrored(contraction: Contraction) -> Contraction:
+    """The same sums with a and b, and so rows and columns, exchanged."""
+    axes = [
+        each._replace(parts=tuple(Loop(n, (s[B], s[A], *s[OUT:])) for n, s in each.parts))
+        for each in contraction.axes
+    ]
+    column, (a, b, out, bias) = contraction.column_axis, contraction.buffers
+    axes[column - 1], axes[column] = axes[column], axes[column - 1]
+    return contraction._replace(axes=tuple(axes), buffers=(b, a, out, bias))
 
 
 def size_of(axes: Iterable[Axis]) -> int:

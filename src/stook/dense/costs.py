@@ -52,6 +52,11 @@ def _vector_registers(accumulators: int, loads: tuple[int, int], target: Target)
     return accumulators + min(loads) + (not is_memory_operand) + (target.isa == "baseline")
 
 
+def fits_registers(m: int, n: int, target: Target) -> bool:
+    """Whether m values by n, and their sums, do."""
+    return _vector_registers(m * n, (m, n), target) <= available(target).vector
+
+
 @functools.lru_cache(1024)
 def ranked_tiles(
     rows: int | None, columns: int, lanes: int, form: str, target: Target

@@ -9,6 +9,7 @@ from typing import Any
 from stook.core.operation import CACHE_LINE
 from stook.dense.contraction import MARGINS, STREAMS, ZERO_BYTES, A, B, Contraction, size_of
 from stook.dense.costs import Report, work_of
+from stook.dense.lookahead import Fetcher, lookaheads
 from stook.dense.nest import Level, Nest
 from stook.dense.tile import Code, Edge, Job, Offsets, Place, Tile, Walk
 from stook.ir import BOOL, U8, Builder, Fixed, Pointer, Step, Target, Value
@@ -45,6 +46,8 @@ def lower(
         tuple(Walk.of(level) for level in nest.parallel),
         tuple(Walk.of(level, axes[level.axis].is_reduction) for level in nest.serial),
         tuple(_summed(contraction, nest)),
+        contraction.last_part and (Fixed(contraction.last_part[0]), contraction.last_part[1]),
+        lookaheads(contraction, nest),
     )
     step = Step.of(
         contract, job, points, chunk, zero_bytes, groups=ceil_div(points, chunk), work=work
@@ -99,7 +102,7 @@ def _are_one_loop(outer: Level, inner: Level) -> bool:
 
 def contract(k: Builder, job: Job, points: Value, chunk: Value, zero_bytes: Value) -> None:
     """A task takes `chunk` neighbouring points of the parallel loops."""
-    tile = Tile(k, job, None if job.margins is None else _zeros(k, zero_bytes))
+    zeros = None if job.margins is None else _zeros(k, zero_bytes)
     for point in k.range(k.group * chunk, k.min((k.group + 1) * chunk, points)):
         starts = [k.constant(0)] * len(job.extents)
         counters = _digits(point, [walk.turns for walk in job.parallel])
@@ -107,11 +110,18 @@ def contract(k: Builder, job: Job, points: Value, chunk: Value, zero_bytes: Valu
         for walk, counter in zip(job.parallel, counters, strict=True):
             starts[walk.axis] = starts[walk.axis] + counter * walk.step
             is_inside = is_inside & (starts[walk.axis] < job.extents[walk.axis])
+        extents = list(job.extents)
+        if job.last_part is not None:
+            axis, extent = job.last_part
+            extents[axis] = k.select(starts[0] == extents[0] - 1, extent, extents[axis])
         with k.when(is_inside):
+            tile = Tile(k, job._replace(extents=tuple(extents)), zeros)
             _descend(k, tile, job.serial, Place(starts, {}, always, always))
 
 
-def _descend(k: Builder, tile: Tile, walks: Sequence[Walk], place: Place) -> None:
+def _descend(
+    k: Builder, tile: Tile, walks: Sequence[Walk], place: Place, fetchers: Sequence[Fetcher] = ()
+) -> None:
     """Each axis's offsets are worked out as soon as no loop is left that changes them."""
     job, changing = tile.job, {walk.axis for walk in walks}
     settled = {
@@ -122,7 +132,11 @@ def _descend(k: Builder, tile: Tile, walks: Sequence[Walk], place: Place) -> Non
     place = place._replace(offsets=place.offsets | settled)
     if job.code.is_staged and len(walks) == 1:
         tile.stage(place)
+    if len(walks) == 2 and job.lookaheads:
+        fetchers = _fetchers(k, job, place)
     if not walks:
+        for fetcher in fetchers:
+            fetcher.advance()
         tile.compute(place)
         return
     walk, start = walks[0], place.starts[walks[0].axis]
@@ -134,7 +148,17 @@ def _descend(k: Builder, tile: Tile, walks: Sequence[Walk], place: Place) -> Non
                 is_first=place.is_first & (position == start),
                 is_last=place.is_last & (position + walk.step >= stop),
             )
-        _descend(k, tile, walks[1:], inner)
+        _descend(k, tile, walks[1:], inner, fetchers)
+
+
+def _fetchers(k: Builder, job: Job, place: Place) -> list[Fetcher]:
+    block = job.serial[-3]
+    starts = place.at(block.axis, place.starts[block.axis] + block.step).starts
+    corner = [_slots(k, job, axis, start)[0] for axis, start in enumerate(starts)]
+    return [
+        Fetcher(k, plan, job.buffers[plan.stream] + sum(each[plan.stream] for each in corner))
+        for plan in job.lookaheads
+    ]
 
 
 def _slots(k: Builder, job: Job, axis: int, start: Value) -> list[Offsets]:

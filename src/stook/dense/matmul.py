@@ -25,6 +25,7 @@ from stook.core.operation import (
 from stook.core.public import public
 from stook.core.rules import unbroadcast, with_rank
 from stook.core.shortcut import shortcut
+from stook.dense.choosing import STAGING_ROWS
 from stook.dense.contraction import Contraction, axis, loop, reduction
 from stook.dense.fused import Fused, Fusion, fusion_of, rules_for
 from stook.dense.planner import Prepacked, plan_contraction
@@ -88,6 +89,15 @@ def contraction_of(a: View, b: View, bias: View | None, out: View, how: Fusion) 
     return Contraction(axes, buffers, out.dtype, how.activation)
 
 
+def _is_better_by_columns(a: View, b: View, work: Workspace) -> bool:
+    """Whether `b` is too narrow to fill a vector, so that a copy should let them run along k."""
+    size = b.dtype.itemsize
+    if len(b.shape) != 2 or a.strides[-1] != size or b.strides[0] == size:
+        return False
+    (depth, columns), lanes = b.shape, work.target.vector_bytes // size
+    return 0 < 2 * columns <= lanes <= depth // 4 and a.size >= STAGING_ROWS * 4 * depth
+
+
 def _with_axis(view: View, place: int) -> View:
     shape, strides = view.shape, view.strides
     return view._replace(
@@ -108,6 +118,8 @@ class Matmul(Fused[Fusion]):
 
         def product(work: Workspace, a: View, b: View, bias: View | None, out: View) -> None:
             prepacked = Prepacked.find(how.form, site.operands[-1], self.name, site.result.dtype)
+            if prepacked is None and how.schedule is None and _is_better_by_columns(a, b, work):
+                b = work.copy(b, order=(1, 0))
             plan_contraction(work, contraction_of(a, b, bias, out, how), how.directives, prepacked)
 
         return plan_product(self.name, site, a, b, rest[0] if how.has_bias else None, product)

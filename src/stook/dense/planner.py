@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from stook.core.operation import DType, View
-from stook.dense import choosing, gpu
-from stook.dense.contraction import A, B, Contraction, loop, reduction, size_of
+from stook.dense import choosing, gpu, long_sums
+from stook.dense.contraction import A, B, Contraction, loop, mirrored, reduction, size_of
 from stook.dense.lowering import lower
 from stook.dense.nest import Nest, Side, arrange
 from stook.dense.packing import Panels, in_panels, plan_packing
@@ -75,18 +75,57 @@ def plan_contraction(
     ready = prepacked.panels if prepacked else None
     if prepacked and in_panels(contraction, B, prepacked.panels)[1] != prepacked.array.size:
         ready = None
+    cut = long_sums.cut_for(contraction, work.target) if directives is None else None
+    if directives is ready is None and _is_better_mirrored(contraction):
+        contraction, cut = (
+            mirrored(contraction),
+            cut or long_sums.Cut(-1, contraction.axes[-1].extent, 1),
+        )
+    if cut is None:
+        _plan_tiles(work, contraction, directives, ready, lambda whole: whole)
+        return
+    results = size_of(contraction.axes[: contraction.column_axis + 1])
+    sums = work.array((cut.parts, results), contraction.dtype).buffer
+    _plan_tiles(work, contraction, None, ready, lambda whole: long_sums.in_parts(whole, cut, sums))
+    work.steps.append(long_sums.plan_total(contraction, cut, sums, work.target))
+
+
+def _is_better_mirrored(contraction: Contraction) -> bool:
+    """Whether a wide transposed `a` has too few columns to repay packing. As `b` it is staged."""
+    rows, columns, size = contraction.rows, contraction.columns, contraction.dtype.itemsize
+    return (
+        len(rows.parts) == 1
+        and rows.strides[A] == size
+        and contraction.margins is None
+        and not contraction.is_depthwise
+        and columns.extent < min(rows.extent, PACKING_COLUMNS)
+        and contraction.depth >= 2 * long_sums.PART_TERMS
+        and contraction.depth * rows.extent * size > choosing.BLOCK_BYTES
+    )
+
+
+def _plan_tiles(
+    work: Workspace,
+    whole: Contraction,
+    directives: Directives,
+    ready: Panels | None,
+    as_run: Callable[[Contraction], Contraction],
+) -> None:
+    """Operands are packed `whole`, before `as_run` cuts the sum."""
+    contraction = as_run(whole)
     nest = nest_for(work.name, contraction, directives, work.target, ready)
     is_staged = ready is None and _can_stage(contraction, nest)
     for stream in (A,) if is_staged else (B, A):
         side = packable_side(contraction, nest, stream)
         if side and ready and stream == B and (side.slots, side.lanes) == ready[1:]:
-            contraction, _ = in_panels(contraction, B, ready)
+            whole, _ = in_panels(whole, B, ready)
         elif side and _repays_packing(contraction, side, stream):
             panels = Panels(Buffer(0), side.slots, side.lanes)
-            _, elements = in_panels(contraction, stream, panels)
+            _, elements = in_panels(whole, stream, panels)
             panels = panels._replace(buffer=work.array((elements,), contraction.dtype).buffer)
-            work.steps.append(plan_packing(contraction, stream, panels))
-            contraction, _ = in_panels(contraction, stream, panels)
+            work.steps.append(plan_packing(whole, stream, panels))
+            whole, _ = in_panels(whole, stream, panels)
+    contraction = as_run(whole)
     is_in_place = not contraction.packed[B] and contraction.rows.extent > 1
     streams = is_in_place and choosing.is_streamed(contraction)
     prefetch = PREFETCH_BYTES if streams and packable_side(contraction, nest, B) else 0
@@ -143,6 +182,8 @@ def _repays_packing(contraction: Contraction, side: Side, stream: int) -> bool:
         return side.width > 1 and choosing.supply(contraction) != "in place"
     # Packing a convolution's image would repeat each pixel for every tap.
     if len(contraction.reductions) > 1 or contraction.columns.extent < PACKING_COLUMNS:
+        return False
+    if contraction.last_part:
         return False
     stride, size = abs(contraction.axes[-1].strides[A]), contraction.dtype.itemsize
     return side.lanes > 1 or (stride > size and contraction.depth * stride > choosing.BLOCK_BYTES)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from stook.core import intake
 from stook.core.operation import Array, Shaped, View
 from stook.core.prepared import lower
-from stook.dense import convolution, matmul, windows
+from stook.dense import convolution, direct, matmul, windows
 from stook.dense.contraction import Contraction
 from stook.dense.fused import Fusion, rules_for
 from stook.dense.geometry import as_options
@@ -41,7 +41,7 @@ class Rehearsal(NamedTuple):
     def contraction(self, weights: View | None = None) -> Contraction:
         if self.convolving is None:
             return matmul.contraction_of(*self.views(weights), self.fusion)
-        return windows.contraction_of(self.convolution(weights), self.fusion.directives)
+        return direct.contraction_of(self.convolution(weights), self.fusion.directives)
 
 
 def rehearse(name: str, operation: Callable[..., Any], *args: Array, **options: Any) -> Rehearsal:

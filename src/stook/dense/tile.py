@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from stook.core.operation import CACHE_LINE
 from stook.dense.activations import activate
 from stook.dense.contraction import BIAS, MARGINS, OUT, OUTSIDE, A, B
+from stook.dense.lookahead import Lookahead
 from stook.dense.nest import Level
 from stook.ir import I32, I64, Address, Builder, Fixed, Pointer, Size, Type, Value, Variable
 from stook.primitives.loops import Loop
@@ -68,6 +69,8 @@ class Job(NamedTuple):
     parallel: tuple[Walk, ...]
     serial: tuple[Walk, ...]
     summed: tuple[Walk, ...]
+    last_part: tuple[Fixed, Size] | None
+    lookaheads: tuple[Lookahead, ...]
 
 
 class Place(NamedTuple):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import struct
 from typing import NamedTuple
 
@@ -11,9 +10,10 @@ import numpy as np
 from stook.core.operation import CACHE_LINE, View
 from stook.dense import winograd_kernels as kernels
 from stook.dense.contraction import B, Contraction, axis, loop, reduction
+from stook.dense.direct import plan_direct
 from stook.dense.packing import Panels, in_panels
 from stook.dense.planner import Form, Prepacked, nest_for, plan_contraction
-from stook.dense.windows import Convolution, plan_direct, with_channels_last
+from stook.dense.windows import Convolution, with_channels_last
 from stook.dense.workspace import Workspace
 from stook.ir import Buffer, Step, Target
 from stook.primitives.elements import Element
@@ -79,10 +79,10 @@ def _products(
     patches: tuple[Buffer, int],
     sums: tuple[Buffer, int],
 ) -> Contraction:
-    """For each pair of points, tiles by channels times channels by filters."""
+    """For each pair of points and for the energies, tiles by channels times channels by filters."""
     (groups, _, _, channels, filters), size = job.w.shape, job.out.dtype.itemsize
     axes = (
-        axis("(points)", loop((outputs + 2) ** 2, a=patches[1], b=1, out=sums[1])),
+        axis("(points)", loop((outputs + 2) ** 2 + 1, a=patches[1], b=1, out=sums[1])),
         axis("(group)", loop(groups, a=channels * size, b=1, out=filters * size)),
         axis("tile", loop(tiles, a=groups * channels * size, out=groups * filters * size)),
         axis("c", loop(filters, b=size, out=size)),
@@ -93,31 +93,24 @@ def _products(
 
 
 class _Layout(NamedTuple):
-    """Transformed filters are their panels, then each panel's energy in each channel."""
+    """Of the transformed filters."""
 
     planes: tuple[int, int]
     elements: int
     panels: int
-    total: int
 
 
 def _layout(job: Convolution, form: Form) -> _Layout:
-    nowhere, (groups, _, _, channels, filters) = (Buffer(0), 1), job.w.shape
+    nowhere, filters = (Buffer(0), 1), job.w.shape[4]
     products = _products(job, form.winograd, 1, nowhere, nowhere)
     packed, elements = in_panels(products, B, Panels(Buffer(0), form.slots, form.lanes))
     planes = packed.axes[0].strides[B], packed.axes[1].strides[B]
     panels = ceil_div(filters, form.slots * form.lanes)
-    return _Layout(planes, elements, panels, elements + panels * groups * channels)
+    return _Layout(planes, elements, panels)
 
 
 def packed_size(job: Convolution, form: Form) -> int:
-    return _layout(job, form).total
-
-
-def _filter_energies(job: Convolution, form: Form, buffer: Buffer) -> kernels.Energies:
-    layout = _layout(job, form)
-    address = buffer.moved(layout.elements * job.out.dtype.itemsize)
-    return kernels.Energies(address, layout.panels, job.x.shape[3])
+    return _layout(job, form).elements
 
 
 def plan_filters(job: Convolution, form: Form, buffer: Buffer) -> Step:
@@ -132,7 +125,6 @@ def plan_filters(job: Convolution, form: Form, buffer: Buffer) -> Step:
         kernels.Filters(w.buffer, w.strides, channels, filters, layout.panels, _FILTER_RUN),
         buffer,
         layout.planes,
-        _filter_energies(job, form, buffer),
         groups=groups * ceil_div(channels, _FILTER_RUN) * layout.panels,
         work=4 * layout.elements * w.dtype.itemsize,
     )
@@ -147,23 +139,13 @@ def plan_winograd(
         form = form_for(job, outputs, "", work.target)
         prepacked = Prepacked(form, work.array((packed_size(job, form),), dtype))
         work.steps.append(plan_filters(job, form, prepacked.array.buffer))
-    patch_energies, result_energies = _plan_rounds(work, job, prepacked)
+    energies, tasks = _plan_rounds(work, job, prepacked)
 
     # Each pixel of a patch counts once in its energy, and each filter's taps together.
-    tiles = job.out.shape[0] * math.prod(ceil_div(size, outputs) for size in job.out.shape[1:3])
-    expected = math.prod(job.out.shape[:3]) / (tiles * (outputs + 2) ** 2)
     error = _ERRORS[outputs] * float(np.finfo(dtype).eps)
-    scale = expected * (error / TOLERANCE) ** 2 if is_auto else 0.0
-    check = Step.of(
-        kernels.check_accuracy,
-        _code(work, job, outputs, job.x),
-        patch_energies,
-        _filter_energies(job, prepacked.form, prepacked.array.buffer),
-        result_energies,
-        struct.unpack("q", struct.pack("d", scale))[0],
-        groups=1,
-        work=0,
-    )
+    scale = (error / TOLERANCE / (outputs + 2)) ** 2 if is_auto else 0.0
+    bits, type = struct.unpack("q", struct.pack("d", scale))[0], Element.of(dtype).type
+    check = Step.of(kernels.check_accuracy, type, energies, tasks, bits, groups=1, work=0)
     fallback = Workspace(work.name, work.scratch, work.target)
     plan_direct(fallback, job)
     work.steps.append(Branch([check], [], fallback.steps))
@@ -180,11 +162,10 @@ def _code(work: Workspace, job: Convolution, outputs: int, image: View) -> kerne
     return kernels.Code(type, outputs, lanes, 1, job.activation, is_contiguous)
 
 
-def _plan_rounds(
-    work: Workspace, job: Convolution, prepacked: Prepacked
-) -> tuple[kernels.Energies, kernels.Energies]:
+def _plan_rounds(work: Workspace, job: Convolution, prepacked: Prepacked) -> tuple[Buffer, int]:
+    """Returns where the last transform's tasks leave their energies, and how many those are."""
     x, out, outputs, size = job.x, job.out, prepacked.form.winograd, job.out.dtype.itemsize
-    grid, pairs = [ceil_div(each, outputs) for each in out.shape[1:3]], (outputs + 2) ** 2
+    grid, pairs = [ceil_div(each, outputs) for each in out.shape[1:3]], (outputs + 2) ** 2 + 1
     tiles, tile_bytes = out.shape[0] * grid[0] * grid[1], pairs * (x.shape[3] + out.shape[3]) * size
     rounds = max(tiles // max(ROUND_BYTES // tile_bytes, ROUND_TILES), 1)
     each = ceil_div(tiles, rounds)
@@ -194,20 +175,19 @@ def _plan_rounds(
     patches, sums = (work.array((pairs * plane // size,), out.dtype).buffer for plane in planes)
     zeros, most = work.array(x.shape[3:], x.dtype), rounds * ceil_div(each, chunk)
     work.clear(zeros)
-    energies = [work.array((most, count), x.dtype).buffer for count in (x.shape[3], 1)]
+    energies = work.array((most, 2), x.dtype).buffer
 
     corner = (window.before for window in job.windows)
     source = kernels.Image(x.buffer, x.strides[:3], *x.shape[1:], *corner)
     target = kernels.Image(out.buffer, out.strides[:3], *out.shape[1:])
     bias = (job.bias.buffer, job.bias.strides[0]) if job.bias else None
-    panels = prepacked.array._replace(shape=(_layout(job, prepacked.form).elements,))
     products, done = dict[int, Workspace](), 0
     for first in range(0, tiles, each):
         count = min(each, tiles - first)
         if count not in products:
             products[count] = Workspace(work.name, work.scratch, work.target)
             contraction = _products(job, outputs, count, (patches, planes[0]), (sums, planes[1]))
-            plan_contraction(products[count], contraction, None, prepacked._replace(array=panels))
+            plan_contraction(products[count], contraction, None, prepacked)
         own, tasks = (first, first + count, chunk, *grid), ceil_div(count, chunk)
         forward = Step.of(
             kernels.transform_patches,
@@ -215,7 +195,6 @@ def _plan_rounds(
             source,
             kernels.Patches(patches, planes[0], *own),
             zeros.buffer,
-            energies[0].moved(done * x.shape[3] * size),
             groups=tasks,
             work=4 * pairs * planes[0],
             note=f"Winograd F({outputs}x{outputs}, 3x3)",
@@ -226,11 +205,11 @@ def _plan_rounds(
             target,
             kernels.Patches(sums, planes[1], *own),
             bias,
-            energies[1].moved(done * size),
+            energies.moved(2 * done * size),
             groups=tasks,
             work=4 * pairs * planes[1],
         )
         forward, back = (step._replace(details=_Repeated()) for step in (forward, back))
         work.steps += [forward, *products[count].steps, back]
         done += tasks
-    return kernels.Energies(energies[0], done, x.shape[3]), kernels.Energies(energies[1], done, 1)
+    return energies, done

@@ -2,6 +2,9 @@
 
 A patch of (m + 2)^2 pixels and a filter are read as polynomials, and evaluated at m + 1 points and
 at infinity. There a convolution is one product for each pair of points, in place of 9 m^2.
+
+One more plane follows those of the points. It holds each patch's and each filter's energy (sum of
+squares), so its product is the energy of the terms behind each tile of each output channel.
 """
 
 from __future__ import annotations
@@ -10,7 +13,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +24,8 @@ from stook.ir import F64, I64, POINTER, Address, Builder, Pointer, Size, Type, V
 # exact in binary, and nearly each other's inverse, which keeps the transforms' weights close to 1.
 _POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 _SMALLEST_ENERGY = {32: 1e-25, 64: 1e-290}  # below it, too many of the squares may have underflowed
+# In epsilons of the terms' norm, and fifty times the error: ReLU gives 0 below this, either way.
+_SURELY_NEGATIVE = 256
 
 Row = Sequence[float]
 
@@ -70,14 +75,6 @@ class Filters(NamedTuple):
     run: Size  # the channels in a task
 
 
-class Energies(NamedTuple):
-    """Sums of squares: a row for each task, and in it a number for each channel."""
-
-    address: Address
-    rows: Size
-    columns: Size
-
-
 @functools.cache
 def _matrices(outputs: int) -> tuple[list[Row], list[Row]]:
     """For patches, and for filters: the rows for 0, each positive point, and infinity."""
@@ -90,6 +87,24 @@ def _matrices(outputs: int) -> tuple[list[Row], list[Row]]:
         for point, each in zip((0.0, *points), others, strict=True)
     ]
     return patches, [*filters, [0.0, 0.0, 1.0]]
+
+
+@functools.cache
+def _error_shares(outputs: int) -> list[float]:
+    """Along a tile's side: each output's largest squared error, over the largest mean of them."""
+    points = _POINTS[outputs]
+    rows = [0, *(1 + n // 2 for n in range(2 * len(points))), -1]  # a negative has the same squares
+    patches, filters = (
+        np.square([np.pad(matrix[row], (0, outputs + 2 - len(matrix[row]))) for row in rows])
+        for matrix in _matrices(outputs)
+    )
+    back = np.vander([0, *np.repeat(points, 2)], outputs, increasing=True) ** 2
+    errors = np.einsum("po,px,pw->oxw", [*back, np.eye(outputs)[-1]], patches, filters)
+    return list(map(float, errors.max((1, 2)) / errors.mean(0).max()))
+
+
+def _limits(code: Code) -> np.finfo[Any]:
+    return np.finfo(f"f{code.type.bytes}")
 
 
 def _dot(k: Builder, row: Row, values: Sequence[Value]) -> Value:
@@ -148,12 +163,9 @@ def _vectors(k: Builder, count: Value, lanes: int) -> Iterator[Value]:
 
 
 def transform_patches(
-    k: Builder, code: Code, image: Image, patches: Patches, zeros: Address, energies: Address
+    k: Builder, code: Code, image: Image, patches: Patches, zeros: Address
 ) -> None:
     side, lanes, pixels = code.side, code.lanes, k.local(code.side**2, POINTER)
-    energy = energies.of(code.type).at(k.group * image.channels)
-    for channel in _vectors(k, image.channels, lanes):
-        energy.at(channel).store(k.constant(0, code.type.vector(lanes)))
     evaluate = functools.partial(_evaluate, k, _matrices(code.outputs)[0])
     for place, start, top, left in _own_tiles(k, code, image, patches):
         for y in range(side):
@@ -173,7 +185,7 @@ def transform_patches(
 
             for y, x, value in _both_ways(evaluate, side, read):
                 (place.at(channel) + (x * side + y) * patches.plane).store(value)
-            energy.at(channel).store(energy.at(channel).load(lanes) + squares[0] + squares[1])
+            (place.at(channel) + side**2 * patches.plane).store(squares[0] + squares[1])
 
 
 def transform_filters(
@@ -182,7 +194,6 @@ def transform_filters(
     w: Filters,
     panels: Address,
     planes: tuple[Size, Size],
-    energies: Energies,
 ) -> None:
     """Straight into panels. `planes` are their strides for a pair of points, and for a group."""
     lanes, runs = code.lanes, (w.channels + w.run - 1) // w.run
@@ -190,7 +201,6 @@ def transform_filters(
     group, first, width = rest // runs, rest % runs * w.run, code.slots * lanes
     evaluate = functools.partial(_evaluate, k, _matrices(code.outputs)[1])
     for channel in k.range(first, k.min(first + w.run, w.channels)):
-        squares = k.var(k.constant(0, code.type.vector(lanes)))
         for slot in k.range(0, width, lanes):
             column = k.min(panel * width + slot, w.filters - lanes)
             offset = group * w.strides[0] + channel * w.strides[3] + column * w.strides[4]
@@ -201,13 +211,15 @@ def transform_filters(
                 for y in range(3)
                 for x in range(3)
             ]
-            squares += sum((tap * tap for tap in taps[1:]), taps[0] * taps[0])
             place = (panels + group * planes[1]).of(code.type)
             place = place.at((panel * w.channels + channel) * width + slot)
             for y, x, value in _both_ways(evaluate, 3, taps.__getitem__):
                 (place + (x * code.side + y) * planes[0]).store(value)
-        index = panel * energies.columns + group * w.channels + channel
-        energies.address.of(code.type)[index] = k.fold(Value.__add__, squares.get())
+            # The least energy keeps a dead filter's products from being slow subnormal numbers.
+            energy = k.constant(math.sqrt(_limits(code).tiny), taps[0].type)
+            for tap in taps:
+                energy = k.multiply_add(tap, tap, energy)
+            (place + code.side**2 * planes[0]).store(energy)
 
 
 def _load(code: Code, address: Pointer, stride: Size) -> Value:
@@ -224,52 +236,52 @@ def transform_products(
     bias: tuple[Address, Size] | None,
     energies: Address,
 ) -> None:
-    side, lanes = code.side, code.lanes
-    energy = k.var(k.constant(0, code.type.vector(lanes)))
+    """Each task also leaves two energies: of its results, and of the terms that can spoil them."""
+    side, lanes, zero = code.side, code.lanes, k.constant(0, code.type.vector(code.lanes))
+    found, terms, shares = k.var(zero), k.var(zero), _error_shares(code.outputs)
     interpolate = functools.partial(_interpolate, k, code.outputs)
     for place, start, top, left in _own_tiles(k, code, image, patches):
         corner = start + (top * image.strides[1] + left * image.strides[2])
         for channel in _vectors(k, image.channels, lanes):
-            source = place.at(channel)
+            source, exposed = place.at(channel), k.var(zero)
             offset = None if bias is None else _load(code, bias[0] + channel * bias[1], bias[1])
 
             def read(number: int, source: Pointer = source, plane: Value = patches.plane) -> Value:
                 return (source + number * plane).load(lanes)
 
+            energy = read(side**2)
+            surely_zero = k.sqrt(energy) * (-_SURELY_NEGATIVE * float(_limits(code).eps))
             # The patches were stored transposed, and so these come out.
             for x, y, value in _both_ways(interpolate, side, read):
                 with k.when((top + y < image.height) & (left + x < image.width), likely=True):
                     value = value if offset is None else value + offset
-                    result = activate(k, code.activation, value)
-                    energy.set(k.multiply_add(result, result, energy))
+                    result, share = (
+                        activate(k, code.activation, value),
+                        zero + shares[x] * shares[y],
+                    )
+                    found.set(k.multiply_add(result, result, found))
                     if code.activation is not None:  # which may hide what is not finite
-                        energy.set(k.multiply_add(value, 0, energy))
+                        found.set(k.multiply_add(value, 0, found))
+                    if code.activation == "relu":
+                        share = k.select(value < surely_zero, 0, share)
+                    exposed += share
                     pixel = corner.at(channel) + (y * image.strides[1] + x * image.strides[2])
                     pixel.store(result)
-    energies.of(code.type)[k.group] = k.fold(Value.__add__, energy.get())
+            terms.set(k.multiply_add(energy, k.min(exposed, code.outputs**2), terms))
+    for number, total in enumerate((found, terms)):
+        energies.of(code.type)[2 * k.group + number] = k.fold(Value.__add__, total.get())
 
 
-def check_accuracy(
-    k: Builder, code: Code, patches: Energies, filters: Energies, results: Energies, scale: Value
-) -> None:
+def check_accuracy(k: Builder, type: Type, energies: Address, tasks: Size, scale: Value) -> None:
     """Fails if a result is not finite, or is far smaller than its terms would suggest.
 
     Rounding errors are in proportion to the terms, so such cancellation is what makes them large.
     `scale` is a float64's bits: the least ratio of the results' energy to the terms'.
     """
-
-    def total(energies: Energies, column: Value | int, lanes: int = 1) -> Value:
-        result = k.var(k.constant(0, F64.vector(lanes)))
-        for row in k.range(0, energies.rows):
-            address = energies.address.of(code.type).at(row * energies.columns + column)
-            result += address.load(lanes).to(F64)
-        return result.get()
-
-    terms = k.var(k.constant(0, F64))
-    for channel, lanes in k.strips(0, patches.columns, code.lanes):
-        products = total(patches, channel, lanes) * total(filters, channel, lanes)
-        terms += k.fold(Value.__add__, products)
-    found = total(results, 0)
-    ratio, smallest = scale.to(I64).view(F64), _SMALLEST_ENERGY[code.type.bits]
+    found, terms = (k.var(k.constant(0, F64)) for _ in range(2))
+    for task in k.range(0, tasks):
+        found += energies.of(type)[2 * task].to(F64)
+        terms += energies.of(type)[2 * task + 1].to(F64)
+    ratio, smallest = scale.to(I64).view(F64), _SMALLEST_ENERGY[type.bits]
     is_measured = (ratio == 0) | ((terms > smallest) & (found > smallest))
     k.fail_if(~(is_measured & (terms * ratio <= found) & (found < math.inf)))

@@ -1,0 +1,128 @@
+"""A long sum with a small result, cut into parts that tasks take whole, and then added up.
+
+Tasks that shared the result instead would each read all of one operand, and thin slices of the
+other. The cut depends on the shapes alone.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from stook.dense.activations import activate
+from stook.dense.contraction import BIAS, OUT, A, B, Contraction, axis, loop, size_of
+from stook.dense.costs import work_of
+from stook.ir import Address, Buffer, Builder, Fixed, Size, Step, Target, Type
+from stook.primitives.groups import Space
+from stook.primitives.loops import Loop, ceil_div, merge
+
+# A part's sums should stay in the caches,
+RESULT_BYTES = 1 << 20
+# and be few beside what it reads and computes, since they are written and read once more.
+READ_PER_RESULT, PART_TERMS, PART_WORK = 4, 128, 1 << 20
+MAX_PARTS = 16
+_RUN = 1024  # results that one task adds up
+
+
+class Cut(NamedTuple):
+    reduction: int  # counted from the last axis, so negative
+    length: int
+    parts: int
+
+
+def cut_for(contraction: Contraction, target: Target) -> Cut | None:
+    size, depth = contraction.dtype.itemsize, contraction.depth
+    rows, columns = contraction.rows.extent, contraction.columns.extent
+    results = size_of(contraction.axes[: contraction.column_axis + 1])
+    if depth < 2 * PART_TERMS or results * size > RESULT_BYTES or contraction.margins is not None:
+        return None
+    # Lines that lie along the sum can be shared out whole.
+    last = contraction.axes[-1].strides
+    sides = ((rows, last[A]), (columns, last[B]))
+    if any(n > MAX_PARTS and n >= max(rows, columns) and abs(s) == size for n, s in sides):
+        return None
+    read = depth * (rows + columns)
+    work = max(work_of(results * depth, target.lanes(contraction.type)), read * size)
+    most = min(
+        ceil_div(MAX_PARTS, size_of(contraction.batches)),
+        depth // PART_TERMS,
+        work // PART_WORK,
+        read // (READ_PER_RESULT * rows * columns),
+    )
+    if most < 2:
+        return None
+    parts, extents = 1 << most.bit_length() - 1, [each.extent for each in contraction.reductions]
+    # The outermost reduction that gives parts of about one length.
+    even = (n for n in extents if n % parts == 0 or n >= 4 * parts)
+    extent = next(even, max(extents))
+    length = ceil_div(extent, parts)
+    return Cut(extents.index(extent) - len(extents), length, ceil_div(extent, length))
+
+
+def in_parts(contraction: Contraction, cut: Cut, sums: Buffer) -> Contraction:
+    """With the parts as a first batch, and each one's results dense in `sums`."""
+    axes, stride = list(contraction.axes), contraction.dtype.itemsize
+    for number in reversed(range(contraction.column_axis + 1)):
+        parts: list[Loop] = []
+        for extent, strides in reversed(axes[number].parts):
+            parts.insert(0, loop(extent, strides[A], strides[B], stride))
+            stride *= extent
+        axes[number] = axes[number]._replace(parts=tuple(parts))
+    ((extent, strides),) = axes[cut.reduction].parts
+    axes[cut.reduction] = axes[cut.reduction]._replace(parts=(Loop(cut.length, strides),))
+    batch = loop(cut.parts, strides[A] * cut.length, strides[B] * cut.length, stride)
+    return contraction._replace(
+        axes=(axis("(part)", batch), *axes),
+        buffers=(contraction.buffers[A], contraction.buffers[B], sums, None),
+        activation=None,
+        last_part=(cut.reduction, extent - (cut.parts - 1) * cut.length),
+    )
+
+
+def plan_total(contraction: Contraction, cut: Cut, sums: Buffer, target: Target) -> Step:
+    outer, size = contraction.axes[: contraction.column_axis + 1], contraction.dtype.itemsize
+    loops = (Loop(n, (s[OUT], s[BIAS])) for each in outer for n, s in each.parts)
+    *lines, line = merge(loops) or [Loop(1, (0, 0))]
+    line = Loop(line.extent, tuple(Fixed(s) if s == size else s for s in line.strides))
+    results = size_of(outer)
+    return Step.of(
+        add_parts,
+        contraction.type.vector(target.lanes(contraction.type)),
+        contraction.activation,
+        (sums, *contraction.buffers[OUT:]),
+        Space.of(lines, 2),
+        line,
+        cut.parts,
+        groups=ceil_div(results, _RUN),
+        work=2 * cut.parts * results * size,
+    )
+
+
+def add_parts(
+    k: Builder,
+    vector: Type,
+    activation: str | None,
+    buffers: tuple[Address, ...],
+    lines: Space,
+    line: Loop,
+    parts: Size,
+) -> None:
+    """out = activation(the parts in order + bias). The streams are the result's and the bias's."""
+    (sums, out, bias), type, results = buffers, vector.scalar, lines.size * line.extent
+    first, last = k.group * _RUN, k.min((k.group + 1) * _RUN, results)
+    for number in k.range(first // line.extent, (last - 1) // line.extent + 1):
+        start, offsets = number * line.extent, lines.offsets(k, number)
+        span = k.max(first - start, 0), k.min(last - start, line.extent)
+        for index, lanes in k.strips(*span, vector.lanes):
+            total = k.var(k.constant(0, type.vector(lanes)))
+            for part in k.range(0, parts):
+                total += sums.of(type).at(part * results + start + index).load(lanes)
+            if bias is not None:
+                first_bias = (bias + (offsets[1] + index * line.strides[1])).of(type)
+                total += first_bias.gather([lane * line.strides[1] for lane in range(lanes)])
+            result = activate(k, activation, total.get())
+            place = out + (offsets[0] + index * line.strides[0])
+            if lanes == 1 or isinstance(line.strides[0], Fixed):
+                place.store(result)
+                continue
+            for lane in range(lanes):
+                (place + lane * line.strides[0]).store(k.shuffle(result, [lane]))

@@ -1,0 +1,73 @@
+"""While tiles work on one block of the sum, they ask for the next, in the order that it lies.
+
+An operand that lies across the sum has a cache line for each term. Tiles read those lines at a
+stride, which the processor's own prefetchers do not follow from memory.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from stook.core.operation import CACHE_LINE
+from stook.dense.contraction import A, B, Contraction, size_of
+from stook.dense.nest import Nest
+from stook.ir import Builder, Fixed, Pointer, Size
+from stook.primitives.loops import ceil_div
+
+# Smaller operands are in the second cache already.
+FAR_BYTES = 256 << 10
+# With more lines than this for each term of a tile, memory is the limit whoever asks.
+_LINES_PER_TERM = 0.5
+
+
+class Lookahead(NamedTuple):
+    """A block of one operand is runs of `run` bytes, `stride` apart."""
+
+    stream: Fixed
+    run: Size
+    stride: Size
+    lines: Size  # that each tile asks for
+
+
+def lookaheads(contraction: Contraction, nest: Nest) -> tuple[Lookahead, ...]:
+    """For a nest that ends in blocks of the sum, and then the two loops over the tiles."""
+    axes, size = contraction.axes, contraction.dtype.itemsize
+    if [axes[level.axis].is_reduction for level in nest.serial[-3:]] != [True, False, False]:
+        return ()
+    (block, *tiles), found = nest.serial[-3:], []
+    for stream in (A, B):
+        own = contraction.column_axis - 1 + stream
+        stride = axes[block.axis].strides[stream]
+        level = next((level for level in tiles if level.axis == own), None)
+        is_across = axes[own].strides[stream] == size < axes[-1].strides[stream]
+        total = size * size_of(axis for axis in axes if axis.moves(stream))
+        if level and is_across and not contraction.packed[stream] and total > FAR_BYTES:
+            is_matrix = axes[block.axis] is axes[-1] and len(axes[own].parts) == 1
+            run = (
+                min(level.turns * level.step * size + CACHE_LINE - size, stride)
+                if is_matrix
+                else stride
+            )
+            lines = block.step * ceil_div(run, CACHE_LINE)
+            each = ceil_div(lines, math.prod(level.turns for level in tiles))
+            if each <= _LINES_PER_TERM * math.prod(level.turns for level in nest.summed):
+                found.append(Lookahead(Fixed(stream), run, stride, each))
+    return tuple(found)
+
+
+class Fetcher:
+    """A place in the next block."""
+
+    def __init__(self, k: Builder, plan: Lookahead, corner: Pointer) -> None:
+        self.k, self.plan, self.corner = k, plan, corner
+        self.start, self.within = k.var(0), k.var(0)
+
+    def advance(self) -> None:
+        k, plan = self.k, self.plan
+        for _ in k.range(0, plan.lines):
+            (self.corner + (self.start + self.within)).prefetch()
+            self.within += CACHE_LINE
+            with k.when(self.within >= plan.run, likely=False):
+                self.start += plan.stride
+                self.within.set(0)
