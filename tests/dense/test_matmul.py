@@ -121,6 +121,28 @@ def test_dtypes_promote_and_wrap_as_in_numpy(rng, dtypes):
     )
 
 
+@pytest.mark.parametrize(
+    ("m", "n", "transposed", "dtype", "sign"),
+    [
+        (1, 131, "", np.float16, "a * b"),
+        (20, 67, "", ml_dtypes.bfloat16, "staged b"),
+        (45, 67, "", np.dtype(">f2"), "packed b"),
+        (45, 67, "b", ml_dtypes.bfloat16, "packed b"),
+        (3, 67, "b", np.float16, "vectors of"),
+        (67, 2, "a", ml_dtypes.bfloat16, "vectorised ii"),
+    ],
+)
+def test_half_precision_is_widened_as_it_is_read(small_blocks, rng, m, n, transposed, dtype, sign):
+    a, b = (rng.integers(-3, 4, shape).astype(dtype) for shape in [(m, 103), (103, n)])
+    x = guarded(a.T.copy()).T if transposed == "a" else guarded(a)
+    y = guarded(b.T.copy()).T if transposed == "b" else guarded(b)
+    plan = str(stook.plan(stook.matmul, x, y))
+    assert sign in plan
+    assert plan.count("map_") == 1 + (n > 4)  # the result, and an `a` that is used often
+    expected = oracle.matmul(a, b).astype(dtype)
+    np.testing.assert_array_equal(oracle.wide(stook.matmul(x, y)), oracle.wide(expected))
+
+
 def test_half_precision_accumulates_in_float32():
     ones = np.ones(5000, np.float16)
     assert stook.matmul(ones, ones) == 5000

@@ -71,6 +71,12 @@ def test_the_slope_of_elu_is_accurate_far_below_zero(dtype):
     assert_close(x.grad, torch.where(x > 0, 1, x.exp()), rtol=1e-6, atol=0)
 
 
+def test_the_gradient_of_transposed_weights_lies_as_they_do(rng):
+    x, w = (each.requires_grad_() for each in tensors(rng, (2, 5, 3), (4, 3)))
+    assert torch.autograd.grad(stook.matmul(x, w.T).sum(), w)[0].is_contiguous()
+    assert_same_derivatives(rng, lambda x, w: stook.matmul(x, w.T), functional.linear, [x, w])
+
+
 def test_complex_and_mixed_dtypes(rng):
     a, b, c = tensors(rng, (5, 3), (3, 4), (3, 4))
     operands = [a.float(), torch.complex(b, c)]

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from stook.core.operation import Tensor
+from stook.core.operation import Array, Tensor
+from stook.elementwise.functions import exp, where
+from stook.elementwise.fusing import fuse
 from stook.ir import Builder, Value
 from stook.primitives import maths
 
@@ -34,16 +36,40 @@ def through(
     """`change` times the activation's slope. Where the result hides it, `argument` is asked for."""
     match activation:
         case "relu":
-            return change.masked_fill(result <= 0, 0)
+            return _through_relu(change, result)
         case "elu":
-            return change * argument().clamp(max=0).exp()  # result + 1 would cancel
+            return _through_elu(change, argument())  # result + 1 would cancel
         case "gelu":
             x = argument()
-            density = (-0.5 * x * x).exp() / math.sqrt(2 * math.pi)
-            return change * (0.5 * (x * -math.sqrt(0.5)).erfc() + x * density)
+            return _through_gelu(change, x, (x * -math.sqrt(0.5)).erfc())
         case "silu":
-            share = (x := argument()).sigmoid()
-            return change * share * (1 + x * (1 - share))
+            x = argument()
+            return _through_silu(change, x, x.sigmoid())
         case "tanh":
-            return change * (1 - result * result)
+            return _through_tanh(change, result)
     return change
+
+
+@fuse
+def _through_relu(change: Array, result: Array) -> Array:
+    return where(result <= 0, 0, change)
+
+
+@fuse
+def _through_elu(change: Array, x: Array) -> Array:
+    return change * exp(where(x > 0, 0, x))
+
+
+@fuse
+def _through_gelu(change: Array, x: Array, erfc: Array) -> Array:
+    return change * (0.5 * erfc + x * exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi)))
+
+
+@fuse
+def _through_silu(change: Array, x: Array, share: Array) -> Array:
+    return change * share * (1 + x * (1 - share))
+
+
+@fuse
+def _through_tanh(change: Array, result: Array) -> Array:
+    return change * (1 - result * result)

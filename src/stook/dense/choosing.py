@@ -75,22 +75,21 @@ def _form(contraction: Contraction, target: Target, will_be_packed: bool) -> str
     if will_be_packed:
         return "outer"
     rows, columns, last = contraction.rows, contraction.columns, contraction.axes[-1]
-    size, lanes = contraction.dtype.itemsize, target.lanes(contraction.type)
+    is_contiguous, lanes = contraction.is_contiguous, target.lanes(contraction.type)
     is_narrow = columns.extent <= lanes // 2
-    is_along_sum = last.strides[A] == last.strides[B] == size and last.extent >= 2 * lanes
-    is_short = rows.extent <= FEW_ROWS and columns.strides[B] != size
+    is_along_sum = is_contiguous(last, A) and is_contiguous(last, B) and last.extent >= 2 * lanes
+    is_short = rows.extent <= FEW_ROWS and not is_contiguous(columns, B)
     if is_along_sum and (is_narrow or is_short):
         return "inner"
     is_matrix = len(contraction.reductions) == len(rows.parts) == 1
-    if is_narrow and is_matrix and rows.strides[A] == size and rows.extent >= lanes:
+    if is_narrow and is_matrix and is_contiguous(rows, A) and rows.extent >= lanes:
         return "transposed"
     return "outer"
 
 
 def supply(contraction: Contraction) -> str:
     """How `b` best reaches vectors along its columns: "packed", "staged" or "in place"."""
-    columns, size = contraction.columns, contraction.dtype.itemsize
-    if columns.strides[B] != size and columns.extent > 1:
+    if contraction.columns.extent > 1 and not contraction.is_contiguous(contraction.columns, B):
         return "packed"
     if contraction.depth * abs(contraction.axes[-1].strides[B]) <= RESIDENT_BYTES:
         return "in place"
@@ -128,7 +127,7 @@ def blocked(
         most = PANEL_BYTES // (width * size)
     else:
         most = DEPTH_BYTES // size * (_INNER_DEPTH if form == "inner" else 1)
-    is_across = form == "outer" and rows.strides[A] == size < abs(contraction.axes[-1].strides[A])
+    is_across = form == "outer" and contraction.lies_across(A)
     if is_across:
         most = min(most, ACROSS_DEPTH)
     most = min(most, contraction.longest_chain or most)

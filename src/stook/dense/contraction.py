@@ -64,13 +64,25 @@ class Contraction(NamedTuple):
 
     axes: tuple[Axis, ...]
     buffers: tuple[Buffer, Buffer, Buffer, Buffer | None]  # by stream
-    dtype: DType  # of all four
+    dtype: DType  # of all four, unless `halves` says otherwise
     activation: str | None = None
     margins: int | None = None  # at the first position, if `a` is read as if padded with zeros
     packed: tuple[bool, bool] = (False, False)  # whether a, and b, lie in panels as wide as a tile
     longest_chain: int | None = None  # of additions, where rounding matters more than usual
     # If the first axis counts parts of a reduction: which that is, and its extent in the last part.
     last_part: tuple[int, int] | None = None
+    halves: tuple[Element | None, ...] = (None, None)  # an a, or b, that is widened as it is read
+
+    def element(self, stream: int) -> Element:
+        return (self.halves[stream] if stream in (A, B) else None) or Element.of(self.dtype)
+
+    def is_contiguous(self, axis: Axis, stream: int) -> bool:
+        return axis.strides[stream] == self.element(stream).bytes
+
+    def lies_across(self, stream: int) -> bool:
+        """Whether a's rows, or b's columns, are neighbours in memory, and its terms are not."""
+        own, terms = self.axes[self.column_axis - 1 + stream], self.axes[-1]
+        return self.is_contiguous(own, stream) and abs(terms.strides[stream]) > own.strides[stream]
 
     @property
     def type(self) -> Type:
@@ -115,7 +127,8 @@ def mirrored(contraction: Contraction) -> Contraction:
     ]
     column, (a, b, out, bias) = contraction.column_axis, contraction.buffers
     axes[column - 1], axes[column] = axes[column], axes[column - 1]
-    return contraction._replace(axes=tuple(axes), buffers=(b, a, out, bias))
+    halves = contraction.halves[::-1]
+    return contraction._replace(axes=tuple(axes), buffers=(b, a, out, bias), halves=halves)
 
 
 def size_of(axes: Iterable[Axis]) -> int:

@@ -124,11 +124,11 @@ class Report(NamedTuple):
             return 0
         is_own_side = vector.axis == contraction.column_axis - 1 + stream
         if stream != OUT and contraction.packed[stream] and is_own_side:
-            return contraction.dtype.itemsize
+            return contraction.element(stream).bytes
         return contraction.axes[vector.axis].strides[stream]
 
     def _is_strided(self, stream: int) -> bool:
-        return self._vector_stride(stream) not in (0, self.contraction.dtype.itemsize)
+        return self._vector_stride(stream) not in (0, self.contraction.element(stream).bytes)
 
     def _parts(self, stream: int) -> int:
         """The registers that one of the stream's values fills."""

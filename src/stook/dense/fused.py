@@ -105,12 +105,12 @@ class Fused(Operation[P]):
         return self._through_activation(parameters, saved, sum(terms[1:], terms[0]))
 
     def vjp(self, parameters: P, saved: Saved, gradient: Tensor) -> Sequence[Tensor | None]:
-        a, b = (operand.conj() for operand in saved.operands[:2])
+        a, b = (each.conj() if each.is_complex() else each for each in saved.operands[:2])
         gradient = self._through_activation(parameters, saved, gradient)
         found = self.transposes(parameters, saved, a, b, gradient)
         return [
-            None
-            if each is None
+            each
+            if each is None or each.dtype == operand.dtype
             else (each if operand.is_complex() else each.real).to(operand.dtype)
             for each, operand in zip(found, saved.operands, strict=False)
         ]

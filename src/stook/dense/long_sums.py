@@ -36,10 +36,10 @@ def cut_for(contraction: Contraction, target: Target) -> Cut | None:
     if depth < 2 * PART_TERMS or results * size > RESULT_BYTES or contraction.margins is not None:
         return None
     # Lines that lie along the sum can be shared out whole.
-    last = contraction.axes[-1].strides
-    sides = ((rows, last[A]), (columns, last[B]))
-    if any(n > MAX_PARTS and n >= max(rows, columns) and abs(s) == size for n, s in sides):
-        return None
+    for stream, lines in ((A, rows), (B, columns)):
+        is_along = contraction.is_contiguous(contraction.axes[-1], stream)
+        if is_along and lines == max(rows, columns) > MAX_PARTS:
+            return None
     read = depth * (rows + columns)
     work = max(work_of(results * depth, target.lanes(contraction.type)), read * size)
     most = min(

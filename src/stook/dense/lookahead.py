@@ -7,11 +7,12 @@ stride, which the processor's own prefetchers do not follow from memory.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from stook.core.operation import CACHE_LINE
 from stook.dense.contraction import A, B, Contraction, size_of
-from stook.dense.nest import Nest
+from stook.dense.nest import Level, Nest
 from stook.ir import Builder, Fixed, Pointer, Size
 from stook.primitives.loops import ceil_div
 
@@ -32,28 +33,27 @@ class Lookahead(NamedTuple):
 
 def lookaheads(contraction: Contraction, nest: Nest) -> tuple[Lookahead, ...]:
     """For a nest that ends in blocks of the sum, and then the two loops over the tiles."""
-    axes, size = contraction.axes, contraction.dtype.itemsize
+    axes = contraction.axes
     if [axes[level.axis].is_reduction for level in nest.serial[-3:]] != [True, False, False]:
         return ()
     (block, *tiles), found = nest.serial[-3:], []
     for stream in (A, B):
-        own = contraction.column_axis - 1 + stream
-        stride = axes[block.axis].strides[stream]
+        own, size = contraction.column_axis - 1 + stream, contraction.element(stream).bytes
         level = next((level for level in tiles if level.axis == own), None)
-        is_across = axes[own].strides[stream] == size < axes[-1].strides[stream]
-        total = size * size_of(axis for axis in axes if axis.moves(stream))
-        if level and is_across and not contraction.packed[stream] and total > FAR_BYTES:
-            is_matrix = axes[block.axis] is axes[-1] and len(axes[own].parts) == 1
-            run = (
-                min(level.turns * level.step * size + CACHE_LINE - size, stride)
-                if is_matrix
-                else stride
-            )
-            lines = block.step * ceil_div(run, CACHE_LINE)
-            each = ceil_div(lines, math.prod(level.turns for level in tiles))
-            if each <= _LINES_PER_TERM * math.prod(level.turns for level in nest.summed):
-                found.append(Lookahead(Fixed(stream), run, stride, each))
+        if level is None or contraction.packed[stream] or not contraction.lies_across(stream):
+            continue
+        run = stride = axes[block.axis].strides[stream]
+        if axes[block.axis] is axes[-1] and len(axes[own].parts) == 1:  # only the task's own share
+            run = min(level.turns * level.step * size + CACHE_LINE - size, stride)
+        lines = ceil_div(block.step * ceil_div(run, CACHE_LINE), _turns(tiles))
+        is_far = size * size_of(axis for axis in axes if axis.moves(stream)) > FAR_BYTES
+        if is_far and 0 < lines <= _LINES_PER_TERM * _turns(nest.summed):
+            found.append(Lookahead(Fixed(stream), run, stride, lines))
     return tuple(found)
+
+
+def _turns(levels: Sequence[Level]) -> int:
+    return math.prod(level.turns for level in levels)
 
 
 class Fetcher:

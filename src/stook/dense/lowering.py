@@ -32,7 +32,8 @@ def lower(
     )
     sides = (contraction.column_axis - 1, contraction.column_axis)
     packed = tuple(axis if contraction.packed[i] else None for i, axis in enumerate(sides))
-    code = Code(contraction.type, contraction.activation, edges, packed, prefetch, is_staged)
+    elements = tuple(map(contraction.element, STREAMS[:MARGINS]))
+    code = Code(elements, contraction.activation, edges, packed, prefetch, is_staged)
     points = math.prod(level.turns for level in nest.parallel)
     work = work_of(size_of(axes), nest.lanes)
     chunk = max(1, task_work(work) * points // max(work, 1))
@@ -64,7 +65,7 @@ def _parts(contraction: Contraction, nest: Nest, number: int) -> tuple[Loop, ...
     is_vector = nest.vector is not None and nest.vector.axis == number
     if is_vector or axis is contraction.axes[-1]:
         for stream in STREAMS[:MARGINS]:
-            known[stream].add(size)
+            known[stream].add(contraction.element(stream).bytes)
     for stream in (A, B):
         side = nest.side(contraction.column_axis - 1 + stream)
         if side and contraction.packed[stream]:
@@ -183,7 +184,7 @@ def _slots(k: Builder, job: Job, axis: int, start: Value) -> list[Offsets]:
         offsets = [sum(digit * part.strides[stream] for digit, part in turns) for stream in STREAMS]
         for stream in (A, B):
             if code.packed[stream] == axis:  # packing has already moved the slots back
-                within = slot * edge.lanes * code.type.bytes
+                within = slot * edge.lanes * code.elements[stream].bytes
                 offsets[stream] = start * parts[0].strides[stream] + within
         slots.append(offsets)
     return slots

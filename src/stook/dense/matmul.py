@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from stook.core.arguments import as_values, broadcast, holds
+from stook.core.arguments import as_values, broadcast, holds, is_one
 from stook.core.dispatch import invoke
 from stook.core.operation import (
     Array,
@@ -25,16 +25,22 @@ from stook.core.operation import (
 from stook.core.public import public
 from stook.core.rules import unbroadcast, with_rank
 from stook.core.shortcut import shortcut
-from stook.dense.choosing import STAGING_ROWS
+from stook.dense import choosing
 from stook.dense.contraction import Contraction, axis, loop, reduction
 from stook.dense.fused import Fused, Fusion, fusion_of, rules_for
 from stook.dense.planner import Prepacked, plan_contraction
 from stook.dense.schedule import MATMUL_LOOPS, Outline, Schedule, text_of
 from stook.dense.weights import operands_of
-from stook.dense.workspace import Workspace, plan_product
+from stook.dense.workspace import Workspace, plan_product, working_dtype
 from stook.elementwise.promotion import NUMPY
+from stook.primitives.elements import Element
 from stook.primitives.loops import merge
 from stook.runtime.program import Program
+
+# A copy of a narrow `b`, column by column, is repaid by this many rows.
+_COPYING_ROWS = 32
+# A half-precision `a` is widened anew for each tile of columns. With more, a copy is cheaper.
+_WIDENING_COLUMNS = 4
 
 
 def result_shape(name: str, a: Shape, b: Shape) -> Shape:
@@ -86,16 +92,29 @@ def contraction_of(a: View, b: View, bias: View | None, out: View, how: Fusion) 
         reduction("k", loop(a.shape[-1], a=ak, b=bk)),
     )
     buffers = (a.buffer, b.buffer, out.buffer, bias.buffer if bias else None)
-    return Contraction(axes, buffers, out.dtype, how.activation)
+    halves = tuple(None if view.dtype == out.dtype else Element.of(view.dtype) for view in (a, b))
+    return Contraction(axes, buffers, out.dtype, how.activation, halves=halves)
 
 
-def _is_better_by_columns(a: View, b: View, work: Workspace) -> bool:
+def _is_better_by_columns(a: View, b: View, lanes: int) -> bool:
     """Whether `b` is too narrow to fill a vector, so that a copy should let them run along k."""
-    size = b.dtype.itemsize
-    if len(b.shape) != 2 or a.strides[-1] != size or b.strides[0] == size:
+    if len(b.shape) != 2 or a.strides[-1] != a.dtype.itemsize or b.strides[0] == b.dtype.itemsize:
         return False
-    (depth, columns), lanes = b.shape, work.target.vector_bytes // size
-    return 0 < 2 * columns <= lanes <= depth // 4 and a.size >= STAGING_ROWS * 4 * depth
+    depth, columns = b.shape
+    return 0 < 2 * columns <= lanes <= depth // 4 and a.size >= _COPYING_ROWS * depth
+
+
+def _is_widened_in_place(view: View, uses: int, site: Site) -> bool:
+    """Whether it is half precision, and the result's sums use each element at most `uses` times."""
+    out, depth = site.result, site.operands[0].shape[-1]
+    return (
+        not site.target.is_gpu
+        and out.dtype.kind != "c"
+        and view.dtype.itemsize == 2
+        and working_dtype(view.dtype) == working_dtype(out.dtype) == np.float32
+        and view.nbytes > choosing.RESIDENT_BYTES
+        and out.size * depth <= uses * view.size
+    )
 
 
 def _with_axis(view: View, place: int) -> View:
@@ -116,13 +135,22 @@ class Matmul(Fused[Fusion]):
     def program(self, how: Fusion, site: Site) -> Program:
         a, b, *rest = site.operands
 
+        prepacked = Prepacked.find(how.form, site.operands[-1], self.name, site.result.dtype)
+
         def product(work: Workspace, a: View, b: View, bias: View | None, out: View) -> None:
-            prepacked = Prepacked.find(how.form, site.operands[-1], self.name, site.result.dtype)
-            if prepacked is None and how.schedule is None and _is_better_by_columns(a, b, work):
-                b = work.copy(b, order=(1, 0))
+            lanes = work.target.vector_bytes // out.dtype.itemsize
+            if prepacked is None and how.schedule is None and _is_better_by_columns(a, b, lanes):
+                b = work.copy(b, out.dtype, (1, 0))
             plan_contraction(work, contraction_of(a, b, bias, out, how), how.directives, prepacked)
 
-        return plan_product(self.name, site, a, b, rest[0] if how.has_bias else None, product)
+        # Staging and packing widen `b` as they copy it.
+        widens = (
+            _is_widened_in_place(a, _WIDENING_COLUMNS, site),
+            _is_widened_in_place(b, site.result.size, site),
+        )
+        return plan_product(
+            self.name, site, a, b, rest[0] if how.has_bias else None, product, widens
+        )
 
     def fusion(self, how: Fusion) -> Fusion:
         return how
@@ -141,16 +169,18 @@ class Matmul(Fused[Fusion]):
             found[2] = unbroadcast(gradient, saved.shapes[2].shape)
         left, right, gradient = _as_matrices(a, b, gradient, (a.ndim == 1, b.ndim == 1))
         if saved.wanted[0]:
-            found[0] = unbroadcast(self.product(how, gradient, right.mT), left.shape).reshape(
-                a.shape
-            )
+            found[0] = _summed_to(a, left, self._as_laid_out(how, left, gradient, right.mT))
         if saved.wanted[1]:
-            if right.ndim == 2:  # one long sum, in place of a product for each batch
+            if right.ndim == 2 < left.ndim:  # one long sum, in place of a product for each batch
                 left, gradient = left.flatten(0, -2), gradient.flatten(0, -2)
-            found[1] = unbroadcast(self.product(how, left.mT, gradient), right.shape).reshape(
-                b.shape
-            )
+            found[1] = _summed_to(b, right, self._as_laid_out(how, right, left.mT, gradient))
         return found
+
+    def _as_laid_out(self, how: Fusion, operand: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        """a @ b, transposed in memory if `operand` is, or autograd would copy it to be so."""
+        if is_one(operand.stride(-2)) and not is_one(operand.stride(-1)):
+            return self.product(how, b.mT, a.mT).mT
+        return self.product(how, a, b)
 
     def batch(
         self, how: Fusion, operands: Sequence[Tensor], batched: Sequence[bool], size: int
@@ -168,6 +198,12 @@ class Matmul(Fused[Fusion]):
         b = with_rank(b, rank) if batched[1] else b
         result = invoke(_AGAIN, (how._replace(form=None),), (a, b, spread)[: 2 + how.has_bias])
         return result.reshape(size, *shape)
+
+
+def _summed_to(operand: Tensor, matrices: Tensor, gradient: Tensor) -> Tensor:
+    if gradient.ndim > 2:
+        gradient = unbroadcast(gradient, matrices.shape)
+    return gradient.reshape(operand.shape) if operand.ndim == 1 else gradient
 
 
 def _as_matrices(

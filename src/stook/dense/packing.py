@@ -14,7 +14,8 @@ from typing import NamedTuple
 from stook.core.operation import CACHE_LINE
 from stook.dense.contraction import Axis, Contraction
 from stook.dense.transposing import transposed
-from stook.ir import Address, Buffer, Builder, Pointer, Size, Step, Type, Value
+from stook.ir import Address, Buffer, Builder, Pointer, Size, Step, Value
+from stook.primitives.elements import Element
 from stook.primitives.groups import Space
 from stook.primitives.loops import Loop, ceil_div, merge, task_work
 
@@ -49,8 +50,9 @@ def in_panels(contraction: Contraction, stream: int, panels: Panels) -> tuple[Co
             stride *= axes[number].extent
     buffers, packed = list(contraction.buffers), list(contraction.packed)
     buffers[stream], packed[stream] = panels.buffer, True
+    halves = tuple(None if s == stream else each for s, each in enumerate(contraction.halves))
     changed = {"axes": tuple(axes), "buffers": tuple(buffers), "packed": tuple(packed)}
-    return contraction._replace(**changed), stride // size  # type: ignore[arg-type]
+    return contraction._replace(halves=halves, **changed), stride // size  # type: ignore[arg-type]
 
 
 def _with_stride(axis: Axis, stream: int, stride: int) -> Axis:
@@ -60,7 +62,7 @@ def _with_stride(axis: Axis, stream: int, stride: int) -> Axis:
 
 @dataclass(frozen=True, slots=True)
 class _Code:
-    type: Type
+    element: Element  # of the source
     slots: int
     lanes: int
     source: str  # which way it is contiguous: "across" the panel, "along" it, or "neither"
@@ -89,8 +91,13 @@ def plan_packing(contraction: Contraction, stream: int, panels: Panels) -> Step:
     )
     batches = [loop for loop in loops[: len(contraction.batches)] if loop.strides[0]]
     *taps, terms = merge(loops[first_reduction:]) or [Loop(1, (0, 0))]
-    source = "across" if columns.strides[0] == size else "neither"
-    if source == "neither" and terms.strides[0] == size and terms.extent >= panels.lanes > 1:
+    element = contraction.element(stream)
+    source = "across" if columns.strides[0] == element.bytes else "neither"
+    if (
+        source == "neither"
+        and terms.strides[0] == element.bytes
+        and terms.extent >= panels.lanes > 1
+    ):
         source = "along"
     run = _ROWS_ABREAST if abs(terms.strides[0]) > abs(columns.strides[0]) else _RUN
     outer = [Loop(loop.extent, (*loop.strides, 0, 0)) for loop in (*batches, *taps)]
@@ -115,14 +122,14 @@ def plan_packing(contraction: Contraction, stream: int, panels: Panels) -> Step:
         run,
         columns,
     )
-    code = _Code(contraction.type, panels.slots, panels.lanes, source)
+    code = _Code(element, panels.slots, panels.lanes, source)
     note = f"{'ab'[stream]} in panels of {width}"
     return Step.of(pack_panels, code, copy, groups=ceil_div(points, chunk), work=work, note=note)
 
 
 def pack_panels(k: Builder, code: _Code, copy: _Copy) -> None:
     """Slots past the last column move back onto it, as the tile's own do."""
-    lanes, size, first = code.lanes, code.type.bytes, k.group * copy.chunk
+    lanes, element, first = code.lanes, code.element, k.group * copy.chunk
     term_stride, column_stride = copy.terms.strides[0], copy.columns.strides[0]
     for point in k.range(first, k.min(first + copy.chunk, copy.space.size)):
         offset, place, start, column = copy.space.offsets(k, point)
@@ -130,8 +137,8 @@ def pack_panels(k: Builder, code: _Code, copy: _Copy) -> None:
         columns = [
             k.min(column + slot * lanes, copy.columns.extent - lanes) for slot in range(code.slots)
         ]
-        sources = [(copy.source + offset + c * column_stride).of(code.type) for c in columns]
-        panel = (copy.target + place).of(code.type)
+        sources = [(copy.source + offset + c * column_stride).of(element.raw) for c in columns]
+        panel = (copy.target + place).of(element.type)
         if code.source == "along":
             _transpose_run(k, code, copy, sources, panel, start, stop)
             continue
@@ -142,9 +149,9 @@ def pack_panels(k: Builder, code: _Code, copy: _Copy) -> None:
                     value = source.gather([lane * column_stride for lane in range(lanes)])
                 else:
                     value = source.load(lanes)
-                    if slot * lanes * size % CACHE_LINE == 0:
+                    if slot * lanes * element.bytes % CACHE_LINE == 0:
                         (source + _AHEAD_BYTES).prefetch()
-                panel.at((term * code.slots + slot) * lanes).store(value)
+                panel.at((term * code.slots + slot) * lanes).store(element.decode(k, value))
 
 
 def _transpose_run(
@@ -160,6 +167,8 @@ def _transpose_run(
     for slot, source in enumerate(sources):
         for position in k.range(start, stop, lanes):
             term = k.min(position, copy.terms.extent - lanes)
-            square = [(source.at(term) + lane * stride).load(lanes) for lane in range(lanes)]
+            square = [
+                code.element.load(source.at(term) + lane * stride, lanes) for lane in range(lanes)
+            ]
             for row, value in enumerate(transposed(k, square)):
                 panel.at(((term + row) * code.slots + slot) * lanes).store(value)

@@ -11,7 +11,7 @@ from stook.core.operation import DType, View
 from stook.dense import choosing, gpu, long_sums
 from stook.dense.contraction import A, B, Contraction, loop, mirrored, reduction, size_of
 from stook.dense.lowering import lower
-from stook.dense.nest import Nest, Side, arrange
+from stook.dense.nest import Level, Nest, Side, arrange
 from stook.dense.packing import Panels, in_panels, plan_packing
 from stook.dense.schedule import Directive
 from stook.dense.tile import STAGED_BYTES
@@ -95,7 +95,7 @@ def _is_better_mirrored(contraction: Contraction) -> bool:
     rows, columns, size = contraction.rows, contraction.columns, contraction.dtype.itemsize
     return (
         len(rows.parts) == 1
-        and rows.strides[A] == size
+        and contraction.lies_across(A)
         and contraction.margins is None
         and not contraction.is_depthwise
         and columns.extent < min(rows.extent, PACKING_COLUMNS)
@@ -140,13 +140,21 @@ def nest_for(
     ready: Panels | None = None,
     will_be_packed: bool = False,
 ) -> Nest:
-    if directives is None:
-        will_be_packed |= ready is not None
-        choices = choosing.choices(contraction, target, will_be_packed)
-        fitting = (each for each in choices if ready and each.shape[1:] == ready[1:])
-        source = "packed" if will_be_packed else choosing.supply(contraction)
-        directives = choosing.blocked(contraction, next(fitting, choices[0]), source)
-    return arrange(name, contraction, directives, target)
+    if directives is not None:
+        return arrange(name, contraction, directives, target)
+    will_be_packed |= ready is not None
+    choices = choosing.choices(contraction, target, will_be_packed)
+    fitting = (each for each in choices if ready and each.shape[1:] == ready[1:])
+    source = "packed" if will_be_packed else choosing.supply(contraction)
+    directives = choosing.blocked(contraction, next(fitting, choices[0]), source)
+    nest = arrange(name, contraction, directives, target)
+
+    def is_within_row(level: Level) -> bool:
+        """Groups of channels share their pixels' cache lines, so they should follow each other."""
+        own, rows = contraction.axes[level.axis], contraction.rows
+        return own.name == "(group)" and abs(own.strides[A]) < abs(rows.strides[A])
+
+    return nest._replace(parallel=tuple(sorted(nest.parallel, key=is_within_row)))
 
 
 def packable_side(contraction: Contraction, nest: Nest, stream: int) -> Side | None:
@@ -185,5 +193,5 @@ def _repays_packing(contraction: Contraction, side: Side, stream: int) -> bool:
         return False
     if contraction.last_part:
         return False
-    stride, size = abs(contraction.axes[-1].strides[A]), contraction.dtype.itemsize
+    stride, size = abs(contraction.axes[-1].strides[A]), contraction.element(A).bytes
     return side.lanes > 1 or (stride > size and contraction.depth * stride > choosing.BLOCK_BYTES)

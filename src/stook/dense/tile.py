@@ -12,7 +12,8 @@ from stook.dense.activations import activate
 from stook.dense.contraction import BIAS, MARGINS, OUT, OUTSIDE, A, B
 from stook.dense.lookahead import Lookahead
 from stook.dense.nest import Level
-from stook.ir import I32, I64, Address, Builder, Fixed, Pointer, Size, Type, Value, Variable
+from stook.ir import I32, I64, Address, Builder, Fixed, Pointer, Size, Value, Variable
+from stook.primitives.elements import Element
 from stook.primitives.loops import Loop
 
 Offsets: TypeAlias = list[Any]  # by stream
@@ -35,7 +36,7 @@ class Edge:
 class Code:
     """Not a tuple, so that its numbers are compiled in."""
 
-    type: Type
+    elements: tuple[Element, ...]  # by stream
     activation: str | None
     edges: tuple[Edge, ...]  # one of vectors comes last
     packed: tuple[int | None, ...]  # the axis along which a, and b, lie in panels
@@ -97,7 +98,7 @@ class _Cursor(NamedTuple):
 class Tile:
     def __init__(self, k: Builder, job: Job, zeros: Pointer | None) -> None:
         self.k, self.job, self.zeros = k, job, zeros
-        self.edges, self.type = job.code.edges, job.code.type
+        self.edges, self.type = job.code.edges, job.code.elements[OUT].type
         self.cells = list(itertools.product(*[range(edge.slots) for edge in self.edges]))
         self.vector = self.edges[-1] if self.edges and self.edges[-1].lanes > 1 else None
         self.summed_vector = job.summed[-1] if job.summed and job.summed[-1].lanes > 1 else None
@@ -178,14 +179,18 @@ class Tile:
 
     def _load(self, address: Pointer, stream: int, count: Value | None = None) -> Value:
         """A vector, or a scalar to broadcast. Lanes from `count` on are zero."""
-        k, address = self.k, address.of(self.type)
+        element = self.job.code.elements[stream]
+        return element.decode(self.k, self._bits(address.of(element.raw), stream, count))
+
+    def _bits(self, address: Pointer, stream: int, count: Value | None) -> Value:
+        k = self.k
         vector = self.vector or (self.summed_vector if stream in (A, B) else None)
         if vector is None:
             return address.load()
         stride, lanes = self._stride(vector.axis, stream), int(vector.lanes)
         mask = None if count is None else k.iota(lanes, I32) < count.to(I32)
         is_packed = stream in (A, B) and self.job.code.packed[stream] == vector.axis
-        if is_packed or _is(stride, self.type.bytes):
+        if is_packed or _is(stride, address.element.bytes):
             return address.load(lanes, mask)
         if count is None or mask is None:
             return address.load() if _is(stride, 0) else address.gather(_spaced(stride, lanes))
@@ -225,7 +230,7 @@ class Tile:
     def _operand(self, place: Place, cursor: _Cursor, key: Cell, stream: int) -> Value:
         address = self._along(place, cursor.lines[stream][self._line(key)], key, stream)
         ahead = self.job.code.prefetch if stream == B else 0
-        if ahead and key[-1] * self.lanes * self.type.bytes % CACHE_LINE == 0:
+        if ahead and key[-1] * self.lanes * self.job.code.elements[B].bytes % CACHE_LINE == 0:
             (address + ahead).prefetch()
         return self._load(address, stream, cursor.lanes)
 

@@ -51,7 +51,7 @@ class Workspace:
         self.steps += plan_map(formula, [left, right], [out], self.target)
 
 
-# Plans out = product(a, b) + bias, where all four have one dtype that kernels compute in.
+# Plans out = product(a, b) + bias, where out has a dtype that kernels compute in.
 Product = Callable[[Workspace, View, View, View | None, View], None]
 
 
@@ -61,15 +61,22 @@ def working_dtype(dtype: DType) -> DType:
 
 
 def plan_product(
-    name: str, site: Site, a: View, b: View, bias: View | None, product: Product
+    name: str,
+    site: Site,
+    a: View,
+    b: View,
+    bias: View | None,
+    product: Product,
+    widens: Sequence[bool] = (False, False),
 ) -> Sequence[Step | Branch]:
-    """Any dtypes, by way of a `product` of real numbers."""
+    """Any dtypes, by way of a `product` of real numbers, which `widens` a, or b, by itself."""
     work, out = Workspace(name, site.scratch, site.target), site.result
     dtype = working_dtype(out.dtype)
     if out.dtype.kind == "c":
         _plan_complex(work, a, b, bias, out, product)
     else:
-        a, b, bias = work.typed(a, dtype), work.typed(b, dtype), bias and work.typed(bias, dtype)
+        a, b = (v if own else work.typed(v, dtype) for v, own in zip((a, b), widens, strict=True))
+        bias = bias and work.typed(bias, dtype)
         sums = out if out.dtype == dtype else work.array(out.shape, dtype, out.order)
         product(work, a, b, bias, sums)
         if sums is not out:
