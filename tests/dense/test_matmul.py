@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import stook
-from stook.dense import choosing, long_sums, lookahead, planner
+from stook.dense import choosing, long_sums, lookahead
 from stook.runtime.cpu import compiler
 from stook.runtime.cpu.targets import PORTABLE
 from tests.arrays import guarded, relaid, small_numbers
@@ -18,8 +18,7 @@ def small_blocks(tune, small_tasks):
     """So that small products have several blocks, tasks and ways of reading `b`."""
     sizes = {"DEPTH_BYTES": 96, "BLOCK_BYTES": 2048, "PANEL_BYTES": 2048, "STREAMED_DEPTH": 8}
     tune(choosing, **sizes, RESIDENT_BYTES=0, SMALL_BYTES=0, BLOCK_ROWS=12, PACKING_ROWS=40)
-    tune(choosing, MIN_TASK_WORK=200)
-    tune(planner, PACKING_COLUMNS=40)
+    tune(choosing, MIN_TASK_WORK=200, PACKING_COLUMNS=40)
 
 
 def test_random_shapes_and_layouts(rng):
@@ -78,6 +77,25 @@ def test_a_long_sum_is_cut_into_parts(small_blocks, tune, rng, threads, m, n, tr
     assert_close(result, oracle.matmul(a, b, bias, "relu"))
     threads(1)
     np.testing.assert_array_equal(stook.matmul(x, y, **options), result)
+
+
+@pytest.mark.parametrize(("m", "n", "transposed"), [(13, 45, "b"), (45, 13, "a")])
+def test_a_large_transposed_operand_takes_the_place_of_the_other(
+    small_blocks, rng, m, n, transposed
+):
+    a, b, bias = normal(rng, 2, m, 301), normal(rng, 2, 301, n), normal(rng, n)
+    x = guarded(a.mT.copy()).mT if transposed == "a" else guarded(a)
+    y = guarded(b.mT.copy()).mT if transposed == "b" else guarded(b)
+    options = {"bias": guarded(bias), "activation": "elu", "out": guarded(normal(rng, 2, m, n))}
+    assert "vectorised ii" in str(stook.plan(stook.matmul, x, y, **options))
+    assert_close(stook.matmul(x, y, **options), oracle.matmul(a, b, bias, "elu"))
+
+
+def test_a_last_part_that_is_shorter_than_the_unrolled_loop(tune, rng):
+    tune(long_sums, PART_TERMS=3, PART_WORK=1, READ_PER_RESULT=1)
+    a, b = normal(rng, 1, 14), normal(rng, 14, 16)
+    assert "(part) in 4" in str(stook.plan(stook.matmul, a, b))
+    assert_close(stook.matmul(guarded(a), guarded(b)), oracle.matmul(a, b))
 
 
 def test_parts_of_a_sum_with_batches_and_packed_weights(tune, rng):

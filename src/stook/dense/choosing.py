@@ -28,6 +28,11 @@ ACROSS_DEPTH = 192
 # From this many rows on, a copy of `b` in panels repays itself. Each task makes its own, in its
 # first cache, unless the rows are so many that tasks would repeat each other's.
 STAGING_ROWS, PACKING_ROWS = 9, 257
+# A transposed `a` has a cache line for each term, and is packed if this many columns will use it.
+PACKING_COLUMNS = 192
+# Sums this long repay turning their results around, and with so many terms for each row of the
+# result, that costs less than packing a transposed `b`.
+MIRRORING_DEPTH, MIRRORING_TERMS = 256, 16
 PANEL_BYTES = 32 << 10
 # A `b` this small stays in the first cache, however its rows are spaced.
 RESIDENT_BYTES = 32 << 10
@@ -94,11 +99,36 @@ def supply(contraction: Contraction) -> str:
     if contraction.depth * abs(contraction.axes[-1].strides[B]) <= RESIDENT_BYTES:
         return "in place"
     rows = contraction.rows.extent
-    if contraction.last_part and rows >= STAGING_ROWS:
+    if contraction.is_in_parts and rows >= STAGING_ROWS:
         return "staged"
     if rows * size_of(axis for axis in contraction.batches if not axis.moves(B)) >= PACKING_ROWS:
         return "packed"
     return "staged" if rows >= STAGING_ROWS else "in place"
+
+
+def packs_a(contraction: Contraction) -> bool:
+    """Whether enough columns use `a` to repay packing it, should it lie badly."""
+    # Packing a convolution's image would repeat each pixel for every tap.
+    is_matrix = len(contraction.reductions) == len(contraction.rows.parts) == 1
+    return (
+        is_matrix and contraction.columns.extent >= PACKING_COLUMNS and not contraction.is_in_parts
+    )
+
+
+def is_better_mirrored(contraction: Contraction) -> bool:
+    """Whether a large operand is better read as the other one, with the result transposed."""
+    rows, columns, depth = contraction.rows, contraction.columns, contraction.depth
+    if len(rows.parts) > 1 or contraction.margins is not None or contraction.is_depthwise:
+        return False
+    longer = max(rows.extent, columns.extent)
+    if depth < MIRRORING_DEPTH or depth * longer * contraction.dtype.itemsize <= BLOCK_BYTES:
+        return False
+    if rows.extent > columns.extent:  # a transposed `a` is staged as `b`
+        return contraction.lies_across(A) and columns.extent < PACKING_COLUMNS
+    # A transposed `b` needs no packing as `a`.
+    most = min(columns.extent // 2, depth // MIRRORING_TERMS, PACKING_ROWS)
+    is_along_sum = contraction.is_contiguous(contraction.axes[-1], B)
+    return is_along_sum and contraction.halves[B] is None and FEW_ROWS < rows.extent <= most
 
 
 def is_streamed(contraction: Contraction) -> bool:
@@ -120,14 +150,14 @@ def blocked(
     is_in_place = form == "outer" and source == "in place"
     streams = form == "transposed" or (is_in_place and is_streamed(contraction))
     is_far = contraction.depth * columns.extent * size * size_of(contraction.batches) > SWEPT_BYTES
-    sweeps = streams and (rows.extent <= SWEPT_ROWS or (is_far and rows.extent <= FEW_ROWS))
+    sweeps = streams and (rows.extent <= SWEPT_ROWS or (is_far and rows.extent <= m))
     if streams:
         most = SWEPT_DEPTH if sweeps else STREAMED_DEPTH
     elif is_staged:
         most = PANEL_BYTES // (width * size)
     else:
         most = DEPTH_BYTES // size * (_INNER_DEPTH if form == "inner" else 1)
-    is_across = form == "outer" and contraction.lies_across(A)
+    is_across = form == "outer" and contraction.lies_across(A) and not packs_a(contraction)
     if is_across:
         most = min(most, ACROSS_DEPTH)
     most = min(most, contraction.longest_chain or most)
@@ -136,7 +166,7 @@ def blocked(
     block_bytes = BLOCK_BYTES // 2 if is_across else BLOCK_BYTES  # to leave room for `a`
     block_columns = max(block_bytes // (depth * size * width), 1)
     block_rows = ceil_div(PACKING_ROWS if is_staged else BLOCK_ROWS, m)
-    if contraction.last_part:  # the parts are the tasks
+    if contraction.is_in_parts:  # the parts are the tasks
         block_rows, block_columns = rows.extent, columns.extent
     sides = (rows, m, block_rows), (columns, width, block_columns)
     tiles = _block(
@@ -144,7 +174,7 @@ def blocked(
         sides,
         lanes,
         is_staged,
-        1 if sweeps or contraction.last_part else _TASKS_PER_THREAD,
+        1 if sweeps or contraction.is_in_parts else _TASKS_PER_THREAD,
     )
     r, c = rows.name, columns.name
     for name, edge, count in ((r, m, tiles[0]), (c, width, tiles[1])):

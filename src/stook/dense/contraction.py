@@ -114,6 +114,10 @@ class Contraction(NamedTuple):
         return size_of(self.reductions)
 
     @property
+    def is_in_parts(self) -> bool:
+        return self.last_part is not None
+
+    @property
     def is_depthwise(self) -> bool:
         """Whether each column has an `a` of its own, so that no load of `a` is shared."""
         return self.columns.moves(A)

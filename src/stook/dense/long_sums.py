@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from stook.dense.activations import activate
+from stook.dense.choosing import PACKING_COLUMNS
 from stook.dense.contraction import BIAS, OUT, A, B, Contraction, axis, loop, size_of
 from stook.dense.costs import work_of
 from stook.ir import Address, Buffer, Builder, Fixed, Size, Step, Target, Type
@@ -20,7 +21,7 @@ RESULT_BYTES = 1 << 20
 # and be few beside what it reads and computes, since they are written and read once more.
 READ_PER_RESULT, PART_TERMS, PART_WORK = 4, 128, 1 << 20
 MAX_PARTS = 16
-_RUN = 1024  # results that one task adds up
+_RUN = 4096  # results that one task adds up
 
 
 class Cut(NamedTuple):
@@ -34,6 +35,8 @@ def cut_for(contraction: Contraction, target: Target) -> Cut | None:
     rows, columns = contraction.rows.extent, contraction.columns.extent
     results = size_of(contraction.axes[: contraction.column_axis + 1])
     if depth < 2 * PART_TERMS or results * size > RESULT_BYTES or contraction.margins is not None:
+        return None
+    if min(rows, columns) >= PACKING_COLUMNS:  # packing both operands costs little by then
         return None
     # Lines that lie along the sum can be shared out whole.
     for stream, lines in ((A, rows), (B, columns)):
@@ -69,12 +72,13 @@ def in_parts(contraction: Contraction, cut: Cut, sums: Buffer) -> Contraction:
         axes[number] = axes[number]._replace(parts=tuple(parts))
     ((extent, strides),) = axes[cut.reduction].parts
     axes[cut.reduction] = axes[cut.reduction]._replace(parts=(Loop(cut.length, strides),))
+    last = extent - (cut.parts - 1) * cut.length
     batch = loop(cut.parts, strides[A] * cut.length, strides[B] * cut.length, stride)
     return contraction._replace(
         axes=(axis("(part)", batch), *axes),
-        buffers=(contraction.buffers[A], contraction.buffers[B], sums, None),
+        buffers=(*contraction.buffers[:2], sums, None),
         activation=None,
-        last_part=(cut.reduction, extent - (cut.parts - 1) * cut.length),
+        last_part=(cut.reduction, last) if cut.parts > 1 else None,
     )
 
 

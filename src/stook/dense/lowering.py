@@ -87,9 +87,11 @@ def _summed(contraction: Contraction, nest: Nest) -> list[Walk]:
             turns, unroll = outer.turns * level.turns, levels.pop().unroll * level.unroll
             level = level._replace(turns=turns, unroll=unroll)
         levels.append(level)
-    walks = []
+    walks, axes = [], contraction.axes
+    ragged = axes[contraction.last_part[0]] if contraction.last_part else None
     for level in levels:
-        is_whole = 1 < level.unroll == contraction.axes[level.axis].extent == level.turns
+        own = axes[level.axis]
+        is_whole = 1 < level.unroll == own.extent == level.turns and own is not ragged
         is_innermost = level.step == level.lanes
         walk = Walk.of(level, True)._replace(is_whole=is_whole)
         walks.append(walk._replace(step=Fixed(level.step)) if is_innermost else walk)

@@ -91,8 +91,9 @@ def plan_planes(job: Convolution, target: Target) -> Step | None:
         return None
     if terms > MAX_TERMS or across.outputs < min(MIN_WIDTH, widest):
         return None
-    m = ceil_div(filters, ceil_div(filters, _MAX_FILTERS))
-    rows = max(n for n in range(1, _MAX_ROWS + 1) if fits_registers(m, n, target))
+    m = _evened(filters, _MAX_FILTERS)
+    fitting = (n for n in range(1, _MAX_ROWS + 1) if fits_registers(m, n, target))
+    rows = _evened(down.outputs, max(fitting))
     code = _Code(type, m, rows, min(widest, 1 << across.outputs.bit_length() - 1), activation)
     patch = _largest_patch(code, down, across, PATCH_BYTES // (size * channels * across.stride))
     if patch is None:
@@ -139,7 +140,7 @@ def _largest_patch(code: _Code, down: Window, across: Window, room: int) -> _Pat
     return _Patch(height, width, (height - 1) * down.stride + reach, width + margin)
 
 
-def _evened(extent: int, most: int, unit: int) -> int:
+def _evened(extent: int, most: int, unit: int = 1) -> int:
     """The length of equal parts that cover `extent`: whole units, and no more than `most`."""
     if extent <= most:
         return extent
@@ -176,8 +177,8 @@ def convolve_planes(k: Builder, job: _Job, points: Value, chunk: Value) -> None:
 
 
 def _dot(counters: tuple[Value, ...], strides: tuple[Size, ...]) -> Value:
-    first, *rest = (counter * stride for counter, stride in zip(counters, strides, strict=True))
-    return sum(rest, first)
+    terms: list[Value] = [n * stride for n, stride in zip(counters, strides, strict=True)]
+    return sum(terms[1:], terms[0])
 
 
 def _slots(k: Builder, count: Value, slots: int) -> Iterator[list[Value]]:

@@ -18,8 +18,6 @@ from stook.dense.tile import STAGED_BYTES
 from stook.dense.workspace import Workspace, working_dtype
 from stook.ir import Buffer, Target
 
-# A transposed `a` has a cache line for each term, and is packed if this many columns will use it.
-PACKING_COLUMNS = 192
 PREFETCH_BYTES = 128
 
 Directives = Sequence[Directive] | None  # None leaves the schedule to the cost model
@@ -76,11 +74,9 @@ def plan_contraction(
     if prepacked and in_panels(contraction, B, prepacked.panels)[1] != prepacked.array.size:
         ready = None
     cut = long_sums.cut_for(contraction, work.target) if directives is None else None
-    if directives is ready is None and _is_better_mirrored(contraction):
-        contraction, cut = (
-            mirrored(contraction),
-            cut or long_sums.Cut(-1, contraction.axes[-1].extent, 1),
-        )
+    if directives is None and ready is None and choosing.is_better_mirrored(contraction):
+        contraction = mirrored(contraction)
+        cut = cut or long_sums.Cut(-1, contraction.axes[-1].extent, 1)  # adding up turns it back
     if cut is None:
         _plan_tiles(work, contraction, directives, ready, lambda whole: whole)
         return
@@ -88,20 +84,6 @@ def plan_contraction(
     sums = work.array((cut.parts, results), contraction.dtype).buffer
     _plan_tiles(work, contraction, None, ready, lambda whole: long_sums.in_parts(whole, cut, sums))
     work.steps.append(long_sums.plan_total(contraction, cut, sums, work.target))
-
-
-def _is_better_mirrored(contraction: Contraction) -> bool:
-    """Whether a wide transposed `a` has too few columns to repay packing. As `b` it is staged."""
-    rows, columns, size = contraction.rows, contraction.columns, contraction.dtype.itemsize
-    return (
-        len(rows.parts) == 1
-        and contraction.lies_across(A)
-        and contraction.margins is None
-        and not contraction.is_depthwise
-        and columns.extent < min(rows.extent, PACKING_COLUMNS)
-        and contraction.depth >= 2 * long_sums.PART_TERMS
-        and contraction.depth * rows.extent * size > choosing.BLOCK_BYTES
-    )
 
 
 def _plan_tiles(
@@ -188,10 +170,7 @@ def _can_stage(contraction: Contraction, nest: Nest) -> bool:
 def _repays_packing(contraction: Contraction, side: Side, stream: int) -> bool:
     if stream == B:
         return side.width > 1 and choosing.supply(contraction) != "in place"
-    # Packing a convolution's image would repeat each pixel for every tap.
-    if len(contraction.reductions) > 1 or contraction.columns.extent < PACKING_COLUMNS:
-        return False
-    if contraction.last_part:
+    if not choosing.packs_a(contraction):
         return False
     stride, size = abs(contraction.axes[-1].strides[A]), contraction.element(A).bytes
     return side.lanes > 1 or (stride > size and contraction.depth * stride > choosing.BLOCK_BYTES)

@@ -13,7 +13,7 @@ from stook.dense.contraction import B, Contraction, axis, loop, reduction
 from stook.dense.direct import plan_direct
 from stook.dense.packing import Panels, in_panels
 from stook.dense.planner import Form, Prepacked, nest_for, plan_contraction
-from stook.dense.windows import Convolution, with_channels_last
+from stook.dense.windows import FEW_CHANNELS, Convolution, with_channels_last
 from stook.dense.workspace import Workspace
 from stook.ir import Buffer, Step, Target
 from stook.primitives.elements import Element
@@ -30,7 +30,9 @@ ROUND_BYTES = 4 << 20
 # but be enough to repay reading all the transformed filters.
 ROUND_TILES = 96
 # In FMAs: moving one transformed vector of a patch or product; of a filter; and packing one.
-_PATCH_COST, _FILTER_COST, _PACKING_COST = 12, 20, 12
+_PATCH_COST, _FILTER_COST, _PACKING_COST = 32, 20, 12
+# Transformed filters that outgrow the last cache go to memory and back.
+_FAR_FILTER_BYTES, _FAR_FILTER_COST = 12 << 20, 50
 _STEPS_COST = 100_000
 _FILTER_RUN = 32
 
@@ -56,10 +58,11 @@ def choose_outputs(job: Convolution, target: Target, is_packed: bool, must: bool
     for m in OUTPUTS:
         tiles = n * ceil_div(height, m) * ceil_div(width, m)
         # Even packed filters have to be fetched, and there are more of them.
-        fetching = _FILTER_COST // (3 if is_packed else 1)
+        is_far = (m + 2) ** 2 * weights * target.vector_bytes > _FAR_FILTER_BYTES
+        fetching = (_FAR_FILTER_COST if is_far else _FILTER_COST) // (3 if is_packed else 1)
         each = tiles * (weights + vectors * _PATCH_COST) + weights * fetching
         costs[m] = (m + 2) ** 2 * each + _STEPS_COST
-    if must or min(channels, filters) < widest:
+    if must or channels < FEW_CHANNELS or filters < widest:
         costs = {m: cost for m, cost in costs.items() if bool(m) == must}
     return min(costs, key=costs.__getitem__)
 
