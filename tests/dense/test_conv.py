@@ -131,6 +131,12 @@ def test_few_channels_have_their_vectors_along_x(
             assert_close(stook.conv2d(guarded(x, at_end), guarded(w), out=out, **options), expected)
 
 
+def test_a_batch_of_tiny_planes_is_transposed_under_1x1_filters(rng):
+    x, w = normal(rng, 3, 128, 1, 5), normal(rng, 130, 128, 1, 1)
+    assert "vectorised ci" in str(stook.plan(stook.conv2d, x, w, layout="NCHW"))
+    assert_close(stook.conv2d(x, w, layout="NCHW"), oracle.conv2d(x, w, layout="NCHW"))
+
+
 def test_channels_last_in_memory_stays_so(rng):
     x, w = normal(rng, 2, 5, 5, 16).transpose(0, 3, 1, 2), normal(rng, 16, 16, 1, 1)
     assert stook.conv2d(x, w, layout="NCHW").transpose(0, 2, 3, 1).flags.c_contiguous

@@ -23,17 +23,16 @@ STREAMED_DEPTH = 64
 # Under a row or two of `a`, or from beyond the last cache, only bandwidth counts: few rows, each
 # read in runs as long as can be.
 SWEPT_DEPTH, SWEPT_ROWS, SWEPT_BYTES = 8, 2, 16 << 20
-# A transposed `a` has a cache line for each term, and the next tile needs the same lines.
-ACROSS_DEPTH = 192
 # From this many rows on, a copy of `b` in panels repays itself. Each task makes its own, in its
 # first cache, unless the rows are so many that tasks would repeat each other's.
 STAGING_ROWS, PACKING_ROWS = 9, 257
-# A transposed `a` has a cache line for each term, and is packed if this many columns will use it.
-PACKING_COLUMNS = 192
+PANEL_BYTES = 32 << 10
+# A transposed `a` has a cache line for each term. It is packed if this many columns will use it;
+# otherwise a visit is kept so short that the next tile finds those lines in the first cache.
+PACKING_COLUMNS, ACROSS_DEPTH = 192, 192
 # Sums this long repay turning their results around, and with so many terms for each row of the
 # result, that costs less than packing a transposed `b`.
 MIRRORING_DEPTH, MIRRORING_TERMS = 256, 16
-PANEL_BYTES = 32 << 10
 # A `b` this small stays in the first cache, however its rows are spaced.
 RESIDENT_BYTES = 32 << 10
 # So few rows have tiles of their own, and read a transposed `b` as it lies, along the sum. More
@@ -123,7 +122,7 @@ def is_better_mirrored(contraction: Contraction) -> bool:
     longer = max(rows.extent, columns.extent)
     if depth < MIRRORING_DEPTH or depth * longer * contraction.dtype.itemsize <= BLOCK_BYTES:
         return False
-    if rows.extent > columns.extent:  # a transposed `a` is staged as `b`
+    if rows.extent >= 2 * columns.extent:  # a transposed `a` is staged as `b`
         return contraction.lies_across(A) and columns.extent < PACKING_COLUMNS
     # A transposed `b` needs no packing as `a`.
     most = min(columns.extent // 2, depth // MIRRORING_TERMS, PACKING_ROWS)

@@ -27,7 +27,7 @@ from stook.dense.direct import loops_for, plan_direct
 from stook.dense.fused import Fused, Fusion, fusion_of, rules_for
 from stook.dense.geometry import Geometry, as_options, geometry_of
 from stook.dense.gradients import input_gradient, plan_weight_gradient
-from stook.dense.planner import Prepacked
+from stook.dense.packing import Prepacked
 from stook.dense.schedule import Outline, Schedule, text_of
 from stook.dense.weights import operands_of
 from stook.dense.windows import Convolution

@@ -14,8 +14,9 @@ from stook.dense.contraction import (
     margins_at,
     reduction,
 )
+from stook.dense.packing import Prepacked
 from stook.dense.planes import plan_planes
-from stook.dense.planner import Directives, Prepacked, plan_contraction
+from stook.dense.planner import Directives, plan_contraction
 from stook.dense.schedule import CONV_LOOPS, PIXEL_LOOPS, PIXELS, Outline, mentions
 from stook.dense.windows import (
     FEW_CHANNELS,
@@ -26,7 +27,11 @@ from stook.dense.windows import (
     with_channels_last,
 )
 from stook.dense.workspace import Workspace
-from stook.primitives.loops import merge
+from stook.ir import Target
+from stook.primitives.loops import ceil_div, merge
+
+# Where small planes fill their tiles this badly, so many channels repay a change of layout.
+_MAX_WASTE, _MANY_CHANNELS = 1.2, 128
 
 
 def loops_for(directives: Directives) -> Sequence[str]:
@@ -41,7 +46,7 @@ def plan_direct(
 ) -> None:
     out = job.out
     if job.x.size and out.size and not work.target.is_gpu and directives is None:
-        if (pointwise := _pointwise(job)) is not None:
+        if (pointwise := _pointwise(job, work.target)) is not None:
             plan_contraction(work, pointwise)
             return
         if (step := plan_planes(job, work.target)) is not None:
@@ -56,7 +61,7 @@ def plan_direct(
         work.assign(out, job.out)
 
 
-def _pointwise(job: Convolution) -> Contraction | None:
+def _pointwise(job: Convolution, target: Target) -> Contraction | None:
     """A 1x1 convolution of whole planes is weights times planes, with no change of layout."""
     x, w, bias, out, windows, activation = job
     is_pointwise = all(each == Window(each.size, each.size, 1, 1, 1, 0) for each in windows)
@@ -67,6 +72,10 @@ def _pointwise(job: Convolution) -> Contraction | None:
         or w.shape[0] > 1
         or [each.strides[1:3] for each in pixels] != [(size, size)]
     ):
+        return None
+    plane, tile = pixels[0].extent, 2 * target.vector_bytes // size
+    is_wasteful = ceil_div(plane, tile) * tile > _MAX_WASTE * plane
+    if is_wasteful and x.shape[0] > 1 and min(w.shape[3:]) >= _MANY_CHANNELS:
         return None
     axes = (
         axis("n", loop(x.shape[0], b=x.strides[0], out=out.strides[0])),

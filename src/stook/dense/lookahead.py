@@ -19,7 +19,7 @@ from stook.primitives.loops import ceil_div
 # Smaller operands are in the second cache already.
 FAR_BYTES = 256 << 10
 # With more lines than this for each term of a tile, memory is the limit whoever asks.
-_LINES_PER_TERM = 0.5
+_LINES_PER_TERM = 0.125
 
 
 class Lookahead(NamedTuple):

@@ -28,7 +28,8 @@ from stook.core.shortcut import shortcut
 from stook.dense import choosing
 from stook.dense.contraction import Contraction, axis, loop, reduction
 from stook.dense.fused import Fused, Fusion, fusion_of, rules_for
-from stook.dense.planner import Prepacked, plan_contraction
+from stook.dense.packing import Prepacked
+from stook.dense.planner import plan_contraction
 from stook.dense.schedule import MATMUL_LOOPS, Outline, Schedule, text_of
 from stook.dense.weights import operands_of
 from stook.dense.workspace import Workspace, plan_product, working_dtype

@@ -6,14 +6,16 @@ reads neighbouring, aligned memory whatever the operand's own strides were.
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stook.core.operation import CACHE_LINE
+from stook.core.operation import CACHE_LINE, DType, View
 from stook.dense.contraction import Axis, Contraction
 from stook.dense.transposing import transposed
+from stook.dense.workspace import working_dtype
 from stook.ir import Address, Buffer, Builder, Pointer, Size, Step, Value
 from stook.primitives.elements import Element
 from stook.primitives.groups import Space
@@ -30,6 +32,36 @@ class Panels(NamedTuple):
     buffer: Buffer
     slots: int
     lanes: int
+
+
+class Form(NamedTuple):
+    """How `stook.pack` laid weights out."""
+
+    purpose: str  # the operation, and whatever else gives the weights' axes their meaning
+    slots: int
+    lanes: int
+    winograd: int = 0  # the side of an output tile
+
+    @property
+    def text(self) -> str:
+        return json.dumps(self)
+
+
+class Prepacked(NamedTuple):
+    form: Form
+    array: View
+
+    @staticmethod
+    def find(text: str | None, array: View, purpose: str, dtype: DType) -> Prepacked | None:
+        """None if they are of no use to this call, which then reads the plain snapshot."""
+        if text is None or dtype.kind == "c" or array.dtype != working_dtype(dtype):
+            return None
+        form = Form(*json.loads(text))
+        return Prepacked(form, array) if form.purpose == purpose and array.is_dense else None
+
+    @property
+    def panels(self) -> Panels:
+        return Panels(self.array.buffer, self.form.slots, self.form.lanes)
 
 
 def in_panels(contraction: Contraction, stream: int, panels: Panels) -> tuple[Contraction, int]:

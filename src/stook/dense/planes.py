@@ -15,7 +15,7 @@ from typing import NamedTuple
 from stook.core.operation import CACHE_LINE
 from stook.dense.activations import activate
 from stook.dense.costs import fits_registers, work_of
-from stook.dense.tile import accumulate
+from stook.dense.tile import accumulate, whole_vectors
 from stook.dense.windows import FEW_CHANNELS, Convolution, Window, is_interleaved
 from stook.ir import (
     I64,
@@ -170,7 +170,7 @@ def convolve_planes(k: Builder, job: _Job, points: Value, chunk: Value) -> None:
         width = k.min(patch.width, across.outputs - left)
         for filters in _slots(k, job.filters, code.filters):
             for rows in _slots(k, height, code.rows):
-                for column in _vectors(k, 0, width, code.lanes):
+                for column in whole_vectors(k, 0, width, code.lanes):
                     sums = _sum_tile(k, job, copy.at(column), offsets, group, filters, rows)
                     places = [(row, column, each) for each in filters for row in rows]
                     _store(k, job, out, sums, [_dot(p, job.out.strides[1:]) for p in places])
@@ -185,11 +185,6 @@ def _slots(k: Builder, count: Value, slots: int) -> Iterator[list[Value]]:
     """Those past the end repeat the last."""
     for first in k.range(0, count, slots):
         yield [k.min(first + slot, count - 1) for slot in range(slots)]
-
-
-def _vectors(k: Builder, start: Size, stop: Value, lanes: int) -> Iterator[Value]:
-    for first in k.range(start, stop, lanes):
-        yield k.min(first, stop - lanes)
 
 
 def _offsets(k: Builder, job: _Job) -> Pointer:
@@ -219,7 +214,7 @@ def _copy_patch(k: Builder, job: _Job, x: Pointer, copy: Pointer, top: Value, le
             for line in k.range(*lines):
                 source = x + _dot((first_row + line, first, channel), job.x.strides[1:])
                 target = copy.at(((channel * patch.lines + line) * step + residue) * patch.pitch)
-                for index in _vectors(k, *span, lanes):
+                for index in whole_vectors(k, *span, lanes):
                     address = source + index * step * job.x.strides[2]
                     target.at(index).store(_load(k, address, step, job.x.strides[2], lanes))
 

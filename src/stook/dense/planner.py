@@ -2,55 +2,22 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
-from stook.core.operation import DType, View
 from stook.dense import choosing, gpu, long_sums
 from stook.dense.contraction import A, B, Contraction, loop, mirrored, reduction, size_of
 from stook.dense.lowering import lower
 from stook.dense.nest import Level, Nest, Side, arrange
-from stook.dense.packing import Panels, in_panels, plan_packing
+from stook.dense.packing import Panels, Prepacked, in_panels, plan_packing
 from stook.dense.schedule import Directive
 from stook.dense.tile import STAGED_BYTES
-from stook.dense.workspace import Workspace, working_dtype
+from stook.dense.workspace import Workspace
 from stook.ir import Buffer, Target
 
 PREFETCH_BYTES = 128
 
 Directives = Sequence[Directive] | None  # None leaves the schedule to the cost model
-
-
-class Form(NamedTuple):
-    """How `stook.pack` laid weights out."""
-
-    purpose: str  # the operation, and whatever else gives the weights' axes their meaning
-    slots: int
-    lanes: int
-    winograd: int = 0  # the side of an output tile
-
-    @property
-    def text(self) -> str:
-        return json.dumps(self)
-
-
-class Prepacked(NamedTuple):
-    form: Form
-    array: View
-
-    @staticmethod
-    def find(text: str | None, array: View, purpose: str, dtype: DType) -> Prepacked | None:
-        """None if they are of no use to this call, which then reads the plain snapshot."""
-        if text is None or dtype.kind == "c" or array.dtype != working_dtype(dtype):
-            return None
-        form = Form(*json.loads(text))
-        return Prepacked(form, array) if form.purpose == purpose and array.is_dense else None
-
-    @property
-    def panels(self) -> Panels:
-        return Panels(self.array.buffer, self.form.slots, self.form.lanes)
 
 
 def plan_contraction(

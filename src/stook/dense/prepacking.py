@@ -13,8 +13,8 @@ from stook.core.dispatch import invoke
 from stook.core.operation import CACHE_LINE, Array, Operation, Scratch, Shaped, Site, Spelling
 from stook.dense import convolution, winograd
 from stook.dense.contraction import B, size_of
-from stook.dense.packing import Panels, in_panels, plan_packing
-from stook.dense.planner import Form, nest_for, packable_side
+from stook.dense.packing import Form, Panels, in_panels, plan_packing
+from stook.dense.planner import nest_for, packable_side
 from stook.dense.rehearsal import Rehearsal, rehearse
 from stook.dense.weights import Packed
 from stook.dense.workspace import Workspace, working_dtype

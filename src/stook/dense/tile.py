@@ -366,6 +366,12 @@ def accumulate(k: Builder, total: Variable, a: Value, b: Value) -> None:
     total.set(k.multiply_add(a, b, total) if total.type.kind == "float" else a * b + total)
 
 
+def whole_vectors(k: Builder, start: Size, stop: Value, lanes: int) -> Iterator[Value]:
+    """Where each begins. The last moves back, and overlaps the one before."""
+    for first in k.range(start, stop, lanes):
+        yield k.min(first, stop - lanes)
+
+
 def _is(stride: Any, number: int) -> bool:
     """Whether a stride is known, at trace time, to be `number`."""
     return isinstance(stride, Fixed) and stride == number

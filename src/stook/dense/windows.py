@@ -15,7 +15,8 @@ from stook.dense.workspace import Workspace, sliced
 from stook.primitives.loops import ceil_div
 
 # With fewer channels than this, a pass over them is too short to repay checking each tap for
-# padding. The image is copied inside zeros, and a whole row of taps becomes one loop.
+# padding. The image is copied inside zeros, and a whole row of taps becomes one loop. Nor do they
+# repay a change of layout, or Winograd's transforms.
 FEW_CHANNELS = 16
 CHANNELS_LAST = (0, 1, 2, 3)
 

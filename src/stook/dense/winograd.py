@@ -11,8 +11,8 @@ from stook.core.operation import CACHE_LINE, View
 from stook.dense import winograd_kernels as kernels
 from stook.dense.contraction import B, Contraction, axis, loop, reduction
 from stook.dense.direct import plan_direct
-from stook.dense.packing import Panels, in_panels
-from stook.dense.planner import Form, Prepacked, nest_for, plan_contraction
+from stook.dense.packing import Form, Panels, Prepacked, in_panels
+from stook.dense.planner import nest_for, plan_contraction
 from stook.dense.windows import FEW_CHANNELS, Convolution, with_channels_last
 from stook.dense.workspace import Workspace
 from stook.ir import Buffer, Step, Target

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stook.dense.activations import activate
+from stook.dense.tile import whole_vectors
 from stook.ir import F64, I64, POINTER, Address, Builder, Pointer, Size, Type, Value, Variable
 
 # Each comes with its negative, so that the two share their even and their odd terms. These are
@@ -157,11 +158,6 @@ def _own_tiles(
         yield place, start.of(code.type), y - image.top, x - image.left
 
 
-def _vectors(k: Builder, count: Value, lanes: int) -> Iterator[Value]:
-    for start in k.range(0, count, lanes):
-        yield k.min(start, count - lanes)
-
-
 def transform_patches(
     k: Builder, code: Code, image: Image, patches: Patches, zeros: Address
 ) -> None:
@@ -173,7 +169,7 @@ def transform_patches(
                 is_inside = (top + y).below(image.height) & (left + x).below(image.width)
                 pixel = start + ((top + y) * image.strides[1] + (left + x) * image.strides[2])
                 pixels[y * side + x] = k.select(is_inside, pixel.address, zeros.address)
-        for channel in _vectors(k, image.channels, lanes):
+        for channel in whole_vectors(k, 0, image.channels, lanes):
             squares = [k.var(k.constant(0, code.type.vector(lanes))) for _ in range(2)]
 
             def read(
@@ -242,7 +238,7 @@ def transform_products(
     interpolate = functools.partial(_interpolate, k, code.outputs)
     for place, start, top, left in _own_tiles(k, code, image, patches):
         corner = start + (top * image.strides[1] + left * image.strides[2])
-        for channel in _vectors(k, image.channels, lanes):
+        for channel in whole_vectors(k, 0, image.channels, lanes):
             source, exposed = place.at(channel), k.var(zero)
             offset = None if bias is None else _load(code, bias[0] + channel * bias[1], bias[1])
 
