@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from stook.dense.contraction import OUT, A, B, Contraction
+from stook.dense.contraction import OUT, A, B, Contraction, size_of
 from stook.dense.nest import Level, Nest, Side
 from stook.ir import Target
 from stook.primitives.loops import ceil_div
@@ -42,6 +42,17 @@ def available(target: Target) -> Registers:
 def work_of(products: int, lanes: int) -> int:
     """A step's `work`, for so many scalar multiply-adds."""
     return products * _WORK_PER_FMA // lanes
+
+
+def total_work(contraction: Contraction, lanes: int) -> int:
+    """The products, or where each number is used only once or twice, reading it."""
+    axes = contraction.axes
+    read = sum(
+        contraction.element(stream).bytes * size_of(axis for axis in axes if axis.moves(stream))
+        for stream in (A, B)
+        if len(contraction.reductions) == 1  # a convolution's taps read the same pixels
+    )
+    return max(work_of(size_of(axes), lanes), read)
 
 
 def _vector_registers(accumulators: int, loads: tuple[int, int], target: Target) -> int:

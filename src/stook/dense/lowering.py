@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from stook.core.operation import CACHE_LINE
-from stook.dense.contraction import MARGINS, STREAMS, ZERO_BYTES, A, B, Contraction, size_of
-from stook.dense.costs import Report, work_of
+from stook.dense.contraction import MARGINS, STREAMS, ZERO_BYTES, A, B, Contraction
+from stook.dense.costs import Report, total_work
 from stook.dense.lookahead import Fetcher, lookaheads
 from stook.dense.nest import Level, Nest
 from stook.dense.tile import Code, Edge, Job, Offsets, Place, Tile, Walk
@@ -35,7 +35,7 @@ def lower(
     elements = tuple(map(contraction.element, STREAMS[:MARGINS]))
     code = Code(elements, contraction.activation, edges, packed, prefetch, is_staged)
     points = math.prod(level.turns for level in nest.parallel)
-    work = work_of(size_of(axes), nest.lanes)
+    work = total_work(contraction, nest.lanes)
     chunk = max(1, task_work(work) * points // max(work, 1))
     zero_bytes = size * (contraction.columns if contraction.is_depthwise else axes[-1]).extent
     job = Job(
