@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import stook
-from stook.dense import choosing, planner
+from stook.dense import choosing, long_sums, lookahead
 from stook.runtime.cpu import compiler
 from stook.runtime.cpu.targets import PORTABLE
 from tests.arrays import guarded, relaid, small_numbers
@@ -18,8 +18,7 @@ def small_blocks(tune, small_tasks):
     """So that small products have several blocks, tasks and ways of reading `b`."""
     sizes = {"DEPTH_BYTES": 96, "BLOCK_BYTES": 2048, "PANEL_BYTES": 2048, "STREAMED_DEPTH": 8}
     tune(choosing, **sizes, RESIDENT_BYTES=0, SMALL_BYTES=0, BLOCK_ROWS=12, PACKING_ROWS=40)
-    tune(choosing, MIN_TASK_WORK=200)
-    tune(planner, PACKING_COLUMNS=40)
+    tune(choosing, MIN_TASK_WORK=200, PACKING_COLUMNS=40)
 
 
 def test_random_shapes_and_layouts(rng):
@@ -53,6 +52,66 @@ def test_each_form_with_tails_in_every_loop(small_blocks, rng, m, n, transposed,
     assert_close(stook.matmul(x, y, **options), oracle.matmul(a, b, bias, "relu"))
 
 
+@pytest.mark.parametrize(
+    ("m", "n", "transposed", "sign"),
+    [
+        (1, 37, "", "a * b"),
+        (2, 37, "", "a * b"),
+        (19, 37, "a", "a * staged b"),
+        (41, 19, "a", "vectorised ii"),
+        (13, 15, "b", "a * packed b"),
+        (3, 2, "b", "vectors of"),
+    ],
+)
+def test_a_long_sum_is_cut_into_parts(small_blocks, tune, rng, threads, m, n, transposed, sign):
+    tune(long_sums, PART_TERMS=16, PART_WORK=1, READ_PER_RESULT=1, _RUN=50)
+    tune(lookahead, FAR_BYTES=0, _LINES_PER_TERM=100)
+    a, b, bias = normal(rng, m, 1003), normal(rng, 1003, n), normal(rng, m, 1)
+    x = guarded(a.T.copy()).T if transposed == "a" else guarded(a)
+    y = guarded(b.T.copy()).T if transposed == "b" else guarded(b)
+    options = {"bias": guarded(bias), "activation": "relu", "out": guarded(normal(rng, m, n))}
+    plan = str(stook.plan(stook.matmul, x, y, **options))
+    assert "add_parts" in plan
+    assert sign in plan
+    result = stook.matmul(x, y, **options).copy()
+    assert_close(result, oracle.matmul(a, b, bias, "relu"))
+    threads(1)
+    np.testing.assert_array_equal(stook.matmul(x, y, **options), result)
+
+
+@pytest.mark.parametrize(("m", "n", "transposed"), [(13, 45, "b"), (45, 13, "a")])
+def test_a_large_transposed_operand_takes_the_place_of_the_other(
+    small_blocks, rng, m, n, transposed
+):
+    a, b, bias = normal(rng, 2, m, 301), normal(rng, 2, 301, n), normal(rng, n)
+    x = guarded(a.mT.copy()).mT if transposed == "a" else guarded(a)
+    y = guarded(b.mT.copy()).mT if transposed == "b" else guarded(b)
+    options = {"bias": guarded(bias), "activation": "elu", "out": guarded(normal(rng, 2, m, n))}
+    assert "vectorised ii" in str(stook.plan(stook.matmul, x, y, **options))
+    assert_close(stook.matmul(x, y, **options), oracle.matmul(a, b, bias, "elu"))
+
+
+def test_a_last_part_that_is_shorter_than_the_unrolled_loop(tune, rng):
+    tune(long_sums, PART_TERMS=3, PART_WORK=1, READ_PER_RESULT=1)
+    a, b = normal(rng, 1, 14), normal(rng, 14, 16)
+    assert "(part) in 4" in str(stook.plan(stook.matmul, a, b))
+    assert_close(stook.matmul(guarded(a), guarded(b)), oracle.matmul(a, b))
+
+
+def test_parts_of_a_sum_with_batches_and_packed_weights(tune, rng):
+    tune(long_sums, PART_TERMS=16, PART_WORK=1)
+    a, b = normal(rng, 3, 5, 203), normal(rng, 3, 203, 21)
+    packed = stook.pack(stook.matmul, a, b)
+    assert "add_parts" in str(stook.plan(stook.matmul, a, packed))
+    assert_close(stook.matmul(a, packed), oracle.matmul(a, b))
+
+
+def test_a_narrow_b_is_copied_so_that_vectors_run_along_the_sum(rng):
+    a, b = normal(rng, 41, 67), normal(rng, 67, 2)
+    assert "vectors of" in str(stook.plan(stook.matmul, a, b))
+    assert_close(stook.matmul(guarded(a), guarded(b)), oracle.matmul(a, b))
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("activation", ["relu", "elu", "gelu", "silu", "tanh"])
 def test_activations_over_their_whole_range(activation, dtype):
@@ -78,6 +137,28 @@ def test_dtypes_promote_and_wrap_as_in_numpy(rng, dtypes):
         expected.dtype,
         (expected + 0 * expected).astype(result.dtype).tobytes(),
     )
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "transposed", "dtype", "sign"),
+    [
+        (1, 131, "", np.float16, "a * b"),
+        (20, 67, "", ml_dtypes.bfloat16, "staged b"),
+        (45, 67, "", np.dtype(">f2"), "packed b"),
+        (45, 67, "b", ml_dtypes.bfloat16, "packed b"),
+        (3, 67, "b", np.float16, "vectors of"),
+        (67, 2, "a", ml_dtypes.bfloat16, "vectorised ii"),
+    ],
+)
+def test_half_precision_is_widened_as_it_is_read(small_blocks, rng, m, n, transposed, dtype, sign):
+    a, b = (rng.integers(-3, 4, shape).astype(dtype) for shape in [(m, 103), (103, n)])
+    x = guarded(a.T.copy()).T if transposed == "a" else guarded(a)
+    y = guarded(b.T.copy()).T if transposed == "b" else guarded(b)
+    plan = str(stook.plan(stook.matmul, x, y))
+    assert sign in plan
+    assert plan.count("map_") == 1 + (n > 4)  # the result, and an `a` that is used often
+    expected = oracle.matmul(a, b).astype(dtype)
+    np.testing.assert_array_equal(oracle.wide(stook.matmul(x, y)), oracle.wide(expected))
 
 
 def test_half_precision_accumulates_in_float32():

@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import stook
+from stook.dense import long_sums
 from tests.dense import oracle
 
 
@@ -63,6 +64,19 @@ def test_matmul(rng, a, b, bias, activation):
         assert_close(vmap(ours, axes)(*batch), vmap(theirs, axes)(*batch))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_slope_of_elu_is_accurate_far_below_zero(dtype):
+    x = torch.linspace(-80, 3, 84, dtype=dtype)[:, None].requires_grad_()
+    stook.matmul(x, torch.ones(1, 1, dtype=dtype), activation="elu").sum().backward()
+    assert_close(x.grad, torch.where(x > 0, 1, x.exp()), rtol=1e-6, atol=0)
+
+
+def test_the_gradient_of_transposed_weights_lies_as_they_do(rng):
+    x, w = (each.requires_grad_() for each in tensors(rng, (2, 5, 3), (4, 3)))
+    assert torch.autograd.grad(stook.matmul(x, w.T).sum(), w)[0].is_contiguous()
+    assert_same_derivatives(rng, lambda x, w: stook.matmul(x, w.T), functional.linear, [x, w])
+
+
 def test_complex_and_mixed_dtypes(rng):
     a, b, c = tensors(rng, (5, 3), (3, 4), (3, 4))
     operands = [a.float(), torch.complex(b, c)]
@@ -88,6 +102,21 @@ def test_depthwise_and_winograd_gradients(rng, groups, algorithm):
     ours = functools.partial(stook.conv2d, algorithm=algorithm, **options)
     operands = tensors(rng, (2, 5, 6, 4), (3, 3, 4 // groups, 4), (4,))
     assert_same_derivatives(rng, ours, functools.partial(torch_conv, **options), operands)
+
+
+@pytest.mark.parametrize(
+    ("images", "groups", "filters", "stride"), [(1, 3, 3, 1), (5, 1, 9, 2), (2, 1, 9, 2)]
+)
+def test_gradients_of_planes_and_of_long_sums(rng, tune, images, groups, filters, stride):
+    tune(long_sums, PART_TERMS=16, PART_WORK=1)
+    options = {"padding": ((1, 0), (2, 1)), "layout": "NCHW", "groups": groups, "stride": stride}
+    ours, theirs = (functools.partial(f, **options) for f in (stook.conv2d, torch_conv))
+    operands = tensors(rng, (images, 3, 23, 37), (filters, 3 // groups, 3, 3))
+    y = ours(*[each.requires_grad_() for each in operands])
+    plan = str(stook.plan(torch.autograd.grad, y, operands, torch.ones_like(y)))
+    assert "convolve_planes" in plan
+    assert "add_parts" in plan
+    assert_same_derivatives(rng, ours, theirs, operands, forward=False)
 
 
 @pytest.mark.parametrize("layout", ["NHWC", "NCHW"])

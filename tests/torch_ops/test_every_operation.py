@@ -15,6 +15,7 @@ SEGMENTS = stook.Segments(IDS, 3)
 PATTERN, OPERATOR = sparse.from_dense(MASK.double()), sparse.from_dense(MASK.double(), "csc")
 SECOND = sparse.from_dense(MASK.flip(0).double())
 PACKED = sparse.stack([sparse.from_dense(torch.eye(n)) for n in (1, 3)], packed=True)
+PACKED_WEIGHTS = stook.pack(stook.matmul, MASK.double(), MASK.double().T)
 FUSED = stook.fuse(lambda a, b: (a * b, a / b))
 
 
@@ -65,6 +66,7 @@ CALLS = {
     "concatenate": lambda a, b: stook.concatenate([a, b], 1),
     "fuse": lambda a, b: torch.stack(FUSED(a, b)),
     "matmul": lambda a, b: stook.matmul(a, b.T, bias=b[:, 0], activation="gelu"),
+    "pack": lambda a, b: stook.matmul(a * b, PACKED_WEIGHTS),
     "conv2d": lambda a, b: stook.conv2d(
         a[None, ..., None], b.reshape(2, 2, 1, 3), b[0], padding=1, activation="tanh"
     ),
@@ -151,7 +153,7 @@ WITHIN_OTHER_CASES = {"at.get", "SparseArray.to_torch", "Generator.permuted"}
 OTHERS = {
     *("Array", "arange", "asarray", "empty", "full", "zeros", "devices", "synchronize"),
     *("IndexDims", "plan", "stats", "empty_cache", "get_num_threads", "set_num_threads"),
-    *("Schedule", "tune", "vector_width", "pack", "Generator.spawn"),
+    *("Schedule", "tune", "vector_width", "Generator.spawn"),
     *("shapley.explain", "shapley.Explanation", "shapley.load", "shapley.superpixels"),
     *("sparse.SparseArray", "sparse.from_scipy", "sparse.load", "sparse.save"),
     *(f"SparseArray.{name}" for name in ("coords", "to_scipy", "as_linear_operator")),

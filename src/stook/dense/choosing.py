@@ -20,12 +20,19 @@ BLOCK_BYTES = 256 << 10
 BLOCK_ROWS = 192
 # A `b` that is read where it lies, from beyond the cache, is read so many rows abreast.
 STREAMED_DEPTH = 64
-# Under a single row of `a` only bandwidth counts: few rows, each read in runs as long as can be.
-SWEPT_DEPTH = 8
+# Under a row or two of `a`, or from beyond the last cache, only bandwidth counts: few rows, each
+# read in runs as long as can be.
+SWEPT_DEPTH, SWEPT_ROWS, SWEPT_BYTES = 8, 2, 16 << 20
 # From this many rows on, a copy of `b` in panels repays itself. Each task makes its own, in its
 # first cache, unless the rows are so many that tasks would repeat each other's.
 STAGING_ROWS, PACKING_ROWS = 9, 257
 PANEL_BYTES = 32 << 10
+# A transposed `a` has a cache line for each term. It is packed if this many columns will use it;
+# otherwise a visit is kept so short that the next tile finds those lines in the first cache.
+PACKING_COLUMNS, ACROSS_DEPTH = 192, 192
+# Sums this long repay turning their results around, and with so many terms for each row of the
+# result, that costs less than packing a transposed `b`.
+MIRRORING_DEPTH, MIRRORING_TERMS = 256, 16
 # A `b` this small stays in the first cache, however its rows are spaced.
 RESIDENT_BYTES = 32 << 10
 # So few rows have tiles of their own, and read a transposed `b` as it lies, along the sum. More
@@ -35,6 +42,7 @@ SMALL_BYTES = 64 << 10
 # The innermost loop is unrolled to hide its own upkeep. Any longer, and LLVM spills as it reorders.
 MAX_UNROLL, UNROLLED_FMAS = 4, 48
 _TASKS_PER_THREAD = 4
+_STREAMED_ROWS = 6  # of a matrix times a vector: they and the vector fit one set of the first cache
 _INNER_DEPTH = 4  # blocks: each visit to such a tile ends by adding up every vector's lanes
 
 
@@ -55,7 +63,9 @@ def choices(contraction: Contraction, target: Target, will_be_packed: bool = Fal
         lanes = min(lanes, 1 << columns.bit_length() - 1)
     matrices = size_of(axis for axis in contraction.batches if axis.moves(B))
     is_small = matrices * contraction.depth * columns * contraction.dtype.itemsize <= SMALL_BYTES
-    few = None if rows > FEW_ROWS or (is_small and form == "outer") else 1 if rows == 1 else 4
+    few = None if rows > FEW_ROWS or (is_small and form == "outer") else rows if rows <= 2 else 4
+    if form == "inner" and few is None and columns == 1:
+        few = _STREAMED_ROWS
     if form == "depthwise":  # with a stride memory is the limit, and likes to be read in order
         skips = abs(contraction.rows.strides[A]) > abs(contraction.axes[-2].strides[A])
         few = 1 if skips else None
@@ -69,29 +79,55 @@ def _form(contraction: Contraction, target: Target, will_be_packed: bool) -> str
     if will_be_packed:
         return "outer"
     rows, columns, last = contraction.rows, contraction.columns, contraction.axes[-1]
-    size, lanes = contraction.dtype.itemsize, target.lanes(contraction.type)
+    is_contiguous, lanes = contraction.is_contiguous, target.lanes(contraction.type)
     is_narrow = columns.extent <= lanes // 2
-    is_along_sum = last.strides[A] == last.strides[B] == size and last.extent >= 2 * lanes
-    is_short = rows.extent <= FEW_ROWS and columns.strides[B] != size
+    is_along_sum = is_contiguous(last, A) and is_contiguous(last, B) and last.extent >= 2 * lanes
+    is_short = rows.extent <= FEW_ROWS and not is_contiguous(columns, B)
     if is_along_sum and (is_narrow or is_short):
         return "inner"
     is_matrix = len(contraction.reductions) == len(rows.parts) == 1
-    if is_narrow and is_matrix and rows.strides[A] == size and rows.extent >= lanes:
+    if is_narrow and is_matrix and is_contiguous(rows, A) and rows.extent >= lanes:
         return "transposed"
     return "outer"
 
 
 def supply(contraction: Contraction) -> str:
     """How `b` best reaches vectors along its columns: "packed", "staged" or "in place"."""
-    columns, size = contraction.columns, contraction.dtype.itemsize
-    if columns.strides[B] != size and columns.extent > 1:
+    if contraction.columns.extent > 1 and not contraction.is_contiguous(contraction.columns, B):
         return "packed"
     if contraction.depth * abs(contraction.axes[-1].strides[B]) <= RESIDENT_BYTES:
         return "in place"
     rows = contraction.rows.extent
+    if contraction.is_in_parts and rows >= STAGING_ROWS:
+        return "staged"
     if rows * size_of(axis for axis in contraction.batches if not axis.moves(B)) >= PACKING_ROWS:
         return "packed"
     return "staged" if rows >= STAGING_ROWS else "in place"
+
+
+def packs_a(contraction: Contraction) -> bool:
+    """Whether enough columns use `a` to repay packing it, should it lie badly."""
+    # Packing a convolution's image would repeat each pixel for every tap.
+    is_matrix = len(contraction.reductions) == len(contraction.rows.parts) == 1
+    return (
+        is_matrix and contraction.columns.extent >= PACKING_COLUMNS and not contraction.is_in_parts
+    )
+
+
+def is_better_mirrored(contraction: Contraction) -> bool:
+    """Whether a large operand is better read as the other one, with the result transposed."""
+    rows, columns, depth = contraction.rows, contraction.columns, contraction.depth
+    if len(rows.parts) > 1 or contraction.margins is not None or contraction.is_depthwise:
+        return False
+    longer = max(rows.extent, columns.extent)
+    if depth < MIRRORING_DEPTH or depth * longer * contraction.dtype.itemsize <= BLOCK_BYTES:
+        return False
+    if rows.extent >= 2 * columns.extent:  # a transposed `a` is staged as `b`
+        return contraction.lies_across(A) and columns.extent < PACKING_COLUMNS
+    # A transposed `b` needs no packing as `a`.
+    most = min(columns.extent // 2, depth // MIRRORING_TERMS, PACKING_ROWS)
+    is_along_sum = contraction.is_contiguous(contraction.axes[-1], B)
+    return is_along_sum and contraction.halves[B] is None and FEW_ROWS < rows.extent <= most
 
 
 def is_streamed(contraction: Contraction) -> bool:
@@ -112,20 +148,33 @@ def blocked(
     is_staged = form == "outer" and source == "staged"
     is_in_place = form == "outer" and source == "in place"
     streams = form == "transposed" or (is_in_place and is_streamed(contraction))
-    sweeps = streams and rows.extent == 1
+    is_far = contraction.depth * columns.extent * size * size_of(contraction.batches) > SWEPT_BYTES
+    sweeps = streams and (rows.extent <= SWEPT_ROWS or (is_far and rows.extent <= m))
     if streams:
         most = SWEPT_DEPTH if sweeps else STREAMED_DEPTH
     elif is_staged:
         most = PANEL_BYTES // (width * size)
     else:
         most = DEPTH_BYTES // size * (_INNER_DEPTH if form == "inner" else 1)
+    is_across = form == "outer" and contraction.lies_across(A) and not packs_a(contraction)
+    if is_across:
+        most = min(most, ACROSS_DEPTH)
     most = min(most, contraction.longest_chain or most)
     directives, outside, inside, depth = _cut_sum(contraction, choice, int(most * depth_scale))
 
-    block_columns = max(BLOCK_BYTES // (depth * size * width), 1)
+    block_bytes = BLOCK_BYTES // 2 if is_across else BLOCK_BYTES  # to leave room for `a`
+    block_columns = max(block_bytes // (depth * size * width), 1)
     block_rows = ceil_div(PACKING_ROWS if is_staged else BLOCK_ROWS, m)
+    if contraction.is_in_parts:  # the parts are the tasks
+        block_rows, block_columns = rows.extent, columns.extent
     sides = (rows, m, block_rows), (columns, width, block_columns)
-    tiles = _block(contraction, sides, lanes, is_staged, 1 if sweeps else _TASKS_PER_THREAD)
+    tiles = _block(
+        contraction,
+        sides,
+        lanes,
+        is_staged,
+        1 if sweeps or contraction.is_in_parts else _TASKS_PER_THREAD,
+    )
     r, c = rows.name, columns.name
     for name, edge, count in ((r, m, tiles[0]), (c, width, tiles[1])):
         directives.append(("split", name, f"{name}_tile", f"{name}i", edge))

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from stook.dense.contraction import OUT, A, B, Contraction
+from stook.dense.contraction import OUT, A, B, Contraction, size_of
 from stook.dense.nest import Level, Nest, Side
 from stook.ir import Target
 from stook.primitives.loops import ceil_div
@@ -44,12 +44,28 @@ def work_of(products: int, lanes: int) -> int:
     return products * _WORK_PER_FMA // lanes
 
 
+def total_work(contraction: Contraction, lanes: int) -> int:
+    """The products, or where each number is used only once or twice, reading it."""
+    axes = contraction.axes
+    read = sum(
+        contraction.element(stream).bytes * size_of(axis for axis in axes if axis.moves(stream))
+        for stream in (A, B)
+        if len(contraction.reductions) == 1  # a convolution's taps read the same pixels
+    )
+    return max(work_of(size_of(axes), lanes), read)
+
+
 def _vector_registers(accumulators: int, loads: tuple[int, int], target: Target) -> int:
     """The sums, the operand that waits, the one that passes, and without FMA the product."""
     if target.isa == "neon":  # an FMA takes its scalar from a register, so all are loaded early
         return accumulators + sum(loads)
     is_memory_operand = target.is_x86 and max(loads) >= accumulators
     return accumulators + min(loads) + (not is_memory_operand) + (target.isa == "baseline")
+
+
+def fits_registers(m: int, n: int, target: Target) -> bool:
+    """Whether m values by n, and their sums, do."""
+    return _vector_registers(m * n, (m, n), target) <= available(target).vector
 
 
 @functools.lru_cache(1024)
@@ -119,11 +135,11 @@ class Report(NamedTuple):
             return 0
         is_own_side = vector.axis == contraction.column_axis - 1 + stream
         if stream != OUT and contraction.packed[stream] and is_own_side:
-            return contraction.dtype.itemsize
+            return contraction.element(stream).bytes
         return contraction.axes[vector.axis].strides[stream]
 
     def _is_strided(self, stream: int) -> bool:
-        return self._vector_stride(stream) not in (0, self.contraction.dtype.itemsize)
+        return self._vector_stride(stream) not in (0, self.contraction.element(stream).bytes)
 
     def _parts(self, stream: int) -> int:
         """The registers that one of the stream's values fills."""

@@ -12,21 +12,19 @@ from typing import Any, NamedTuple, TypeVar
 
 from stook.core import intake
 from stook.core.arguments import check_choice
-from stook.core.operation import Array, Operation, Saved, Shaped, Tensor
+from stook.core.operation import Operation, Saved, Shaped, Tensor
 from stook.dense import activations
 from stook.dense.schedule import Directive, directives_of
 from stook.elementwise.promotion import (
     BOOLEAN,
     FLOATING,
     INTEGER,
-    NUMPY,
     category,
     check_numeric,
     common_dtype,
 )
 
 P = TypeVar("P")
-TORCH = "float32"  # as the rules of promotion; PyTorch's default dtype plays no part here
 
 
 class Fusion(NamedTuple):
@@ -65,10 +63,6 @@ def fusion_of(
     return Fusion(dtype.name, len(given) > 2, activation, schedule, form)
 
 
-def rules_for(a: Array, b: Array) -> str:
-    return TORCH if intake.is_tensor(a) or intake.is_tensor(b) else NUMPY
-
-
 class Fused(Operation[P]):
     data_operands = 4
 
@@ -93,7 +87,7 @@ class Fused(Operation[P]):
         return True
 
     def keeps_result(self, parameters: P) -> bool:
-        return self.fusion(parameters).activation in ("relu", "elu", "tanh")
+        return self.fusion(parameters).activation in ("relu", "tanh")
 
     def jvp(self, parameters: P, saved: Saved, tangents: Sequence[Tensor | None]) -> Tensor:
         (a, b, *_), fusion = saved.operands, self.fusion(parameters)
@@ -105,12 +99,12 @@ class Fused(Operation[P]):
         return self._through_activation(parameters, saved, sum(terms[1:], terms[0]))
 
     def vjp(self, parameters: P, saved: Saved, gradient: Tensor) -> Sequence[Tensor | None]:
-        a, b = (operand.conj() for operand in saved.operands[:2])
+        a, b = (each.conj() if each.is_complex() else each for each in saved.operands[:2])
         gradient = self._through_activation(parameters, saved, gradient)
         found = self.transposes(parameters, saved, a, b, gradient)
         return [
-            None
-            if each is None
+            each
+            if each is None or each.dtype == operand.dtype
             else (each if operand.is_complex() else each.real).to(operand.dtype)
             for each, operand in zip(found, saved.operands, strict=False)
         ]

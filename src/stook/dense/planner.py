@@ -2,57 +2,22 @@
 
 from __future__ import annotations
 
-import json
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
-from stook.core.operation import DType, View
-from stook.dense import choosing, gpu
-from stook.dense.contraction import A, B, Contraction, loop, reduction, size_of
+from stook.dense import choosing, gpu, long_sums
+from stook.dense.contraction import A, B, Contraction, loop, mirrored, reduction, size_of
 from stook.dense.lowering import lower
-from stook.dense.nest import Nest, Side, arrange
-from stook.dense.packing import Panels, in_panels, plan_packing
+from stook.dense.nest import Level, Nest, Side, arrange
+from stook.dense.packing import Panels, Prepacked, in_panels, plan_packing
 from stook.dense.schedule import Directive
 from stook.dense.tile import STAGED_BYTES
-from stook.dense.workspace import Workspace, working_dtype
+from stook.dense.workspace import Workspace
 from stook.ir import Buffer, Target
 
-# A transposed `a` has a cache line for each term, and is packed if this many columns will use it.
-PACKING_COLUMNS = 192
 PREFETCH_BYTES = 128
 
 Directives = Sequence[Directive] | None  # None leaves the schedule to the cost model
-
-
-class Form(NamedTuple):
-    """How `stook.pack` laid weights out."""
-
-    purpose: str  # the operation, and whatever else gives the weights' axes their meaning
-    slots: int
-    lanes: int
-    winograd: int = 0  # the side of an output tile
-
-    @property
-    def text(self) -> str:
-        return json.dumps(self)
-
-
-class Prepacked(NamedTuple):
-    form: Form
-    array: View
-
-    @staticmethod
-    def find(text: str | None, array: View, purpose: str, dtype: DType) -> Prepacked | None:
-        """None if they are of no use to this call, which then reads the plain snapshot."""
-        if text is None or dtype.kind == "c" or array.dtype != working_dtype(dtype):
-            return None
-        form = Form(*json.loads(text))
-        return Prepacked(form, array) if form.purpose == purpose and array.is_dense else None
-
-    @property
-    def panels(self) -> Panels:
-        return Panels(self.array.buffer, self.form.slots, self.form.lanes)
 
 
 def plan_contraction(
@@ -75,18 +40,41 @@ def plan_contraction(
     ready = prepacked.panels if prepacked else None
     if prepacked and in_panels(contraction, B, prepacked.panels)[1] != prepacked.array.size:
         ready = None
+    cut = long_sums.cut_for(contraction, work.target) if directives is None else None
+    if directives is None and ready is None and choosing.is_better_mirrored(contraction):
+        contraction = mirrored(contraction)
+        cut = cut or long_sums.Cut(-1, contraction.axes[-1].extent, 1)  # adding up turns it back
+    if cut is None:
+        _plan_tiles(work, contraction, directives, ready, lambda whole: whole)
+        return
+    results = size_of(contraction.axes[: contraction.column_axis + 1])
+    sums = work.array((cut.parts, results), contraction.dtype).buffer
+    _plan_tiles(work, contraction, None, ready, lambda whole: long_sums.in_parts(whole, cut, sums))
+    work.steps.append(long_sums.plan_total(contraction, cut, sums, work.target))
+
+
+def _plan_tiles(
+    work: Workspace,
+    whole: Contraction,
+    directives: Directives,
+    ready: Panels | None,
+    as_run: Callable[[Contraction], Contraction],
+) -> None:
+    """Operands are packed `whole`, before `as_run` cuts the sum."""
+    contraction = as_run(whole)
     nest = nest_for(work.name, contraction, directives, work.target, ready)
     is_staged = ready is None and _can_stage(contraction, nest)
     for stream in (A,) if is_staged else (B, A):
         side = packable_side(contraction, nest, stream)
         if side and ready and stream == B and (side.slots, side.lanes) == ready[1:]:
-            contraction, _ = in_panels(contraction, B, ready)
+            whole, _ = in_panels(whole, B, ready)
         elif side and _repays_packing(contraction, side, stream):
             panels = Panels(Buffer(0), side.slots, side.lanes)
-            _, elements = in_panels(contraction, stream, panels)
+            _, elements = in_panels(whole, stream, panels)
             panels = panels._replace(buffer=work.array((elements,), contraction.dtype).buffer)
-            work.steps.append(plan_packing(contraction, stream, panels))
-            contraction, _ = in_panels(contraction, stream, panels)
+            work.steps.append(plan_packing(whole, stream, panels))
+            whole, _ = in_panels(whole, stream, panels)
+    contraction = as_run(whole)
     is_in_place = not contraction.packed[B] and contraction.rows.extent > 1
     streams = is_in_place and choosing.is_streamed(contraction)
     prefetch = PREFETCH_BYTES if streams and packable_side(contraction, nest, B) else 0
@@ -101,13 +89,21 @@ def nest_for(
     ready: Panels | None = None,
     will_be_packed: bool = False,
 ) -> Nest:
-    if directives is None:
-        will_be_packed |= ready is not None
-        choices = choosing.choices(contraction, target, will_be_packed)
-        fitting = (each for each in choices if ready and each.shape[1:] == ready[1:])
-        source = "packed" if will_be_packed else choosing.supply(contraction)
-        directives = choosing.blocked(contraction, next(fitting, choices[0]), source)
-    return arrange(name, contraction, directives, target)
+    if directives is not None:
+        return arrange(name, contraction, directives, target)
+    will_be_packed |= ready is not None
+    choices = choosing.choices(contraction, target, will_be_packed)
+    fitting = (each for each in choices if ready and each.shape[1:] == ready[1:])
+    source = "packed" if will_be_packed else choosing.supply(contraction)
+    directives = choosing.blocked(contraction, next(fitting, choices[0]), source)
+    nest = arrange(name, contraction, directives, target)
+
+    def is_within_row(level: Level) -> bool:
+        """Groups of channels share their pixels' cache lines, so they should follow each other."""
+        own, rows = contraction.axes[level.axis], contraction.rows
+        return own.name == "(group)" and abs(own.strides[A]) < abs(rows.strides[A])
+
+    return nest._replace(parallel=tuple(sorted(nest.parallel, key=is_within_row)))
 
 
 def packable_side(contraction: Contraction, nest: Nest, stream: int) -> Side | None:
@@ -141,8 +137,7 @@ def _can_stage(contraction: Contraction, nest: Nest) -> bool:
 def _repays_packing(contraction: Contraction, side: Side, stream: int) -> bool:
     if stream == B:
         return side.width > 1 and choosing.supply(contraction) != "in place"
-    # Packing a convolution's image would repeat each pixel for every tap.
-    if len(contraction.reductions) > 1 or contraction.columns.extent < PACKING_COLUMNS:
+    if not choosing.packs_a(contraction):
         return False
-    stride, size = abs(contraction.axes[-1].strides[A]), contraction.dtype.itemsize
+    stride, size = abs(contraction.axes[-1].strides[A]), contraction.element(A).bytes
     return side.lanes > 1 or (stride > size and contraction.depth * stride > choosing.BLOCK_BYTES)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,6 +41,7 @@ from stook.elementwise.promotion import (
     category,
     hint_for,
     promote,
+    rules_for,
 )
 from stook.runtime.program import Program
 
@@ -216,7 +216,7 @@ def as_operands(
         elif kind in _SCALAR_DTYPES:
             value, hint = _python_scalar(value)
         elif intake.is_tensor(value):
-            options[0] = tensor_rules()
+            options[0] = rules_for(value)
         elif isinstance(value, np.generic):
             value, hint = np.asarray(value), _NUMPY_SCALAR
         elif not hasattr(value, "__dlpack__"):
@@ -234,10 +234,6 @@ def as_operands(
         if model is not None:
             operands[slot] = intake.like(name, intake.as_array(name, model), operands[slot])
     return tuple(options), tuple(operands)
-
-
-def tensor_rules() -> str:
-    return str(sys.modules["torch"].get_default_dtype()).removeprefix("torch.")
 
 
 def _python_scalar(value: Any) -> tuple[Array, Hint]:

@@ -6,8 +6,9 @@ One rule is our own: no scalar widens a floating-point array.
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -233,3 +234,12 @@ def _fits(value: _Typed, dtype: DType) -> bool:
         or dtype.kind not in "iu"
         or np.iinfo(dtype).min <= extreme <= np.iinfo(dtype).max
     )
+
+
+def rules_for(*arrays: Any) -> str:
+    """NumPy's, unless there is a tensor: then PyTorch's, named by its default dtype."""
+    if (torch := sys.modules.get("torch")) is not None:
+        for array in arrays:
+            if isinstance(array, torch.Tensor):
+                return str(torch.get_default_dtype()).removeprefix("torch.")
+    return NUMPY

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stook.core import intake
 from stook.core.arguments import as_int, as_ints, check_axis, holds
 from stook.core.dispatch import invoke
 from stook.core.operation import (
@@ -26,8 +25,7 @@ from stook.core.operation import (
 from stook.core.public import public
 from stook.elementwise.line_kernels import Reducing, plan_reduction
 from stook.elementwise.map_kernels import plan_conversion
-from stook.elementwise.mapping import tensor_rules
-from stook.elementwise.promotion import NUMPY, check_numeric, floating
+from stook.elementwise.promotion import NUMPY, check_numeric, floating, rules_for
 from stook.ir import I32, I64
 from stook.primitives.elements import Element, dtype_holding
 from stook.primitives.loops import Loop, merge
@@ -156,7 +154,7 @@ def _reduce(name: str, x: Array, axis: Any, keepdims: bool) -> Array:
     if axis is not None:
         is_many = isinstance(axis, tuple | list) and name != "argmax"
         axis = as_ints(name, "axis", axis) if is_many else as_int(name, "axis", axis)
-    rules = tensor_rules() if intake.is_tensor(x) else NUMPY
+    rules = rules_for(x)
     return invoke(_SPELLINGS[name], (axis, bool(keepdims), rules), (x,))
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stook.core import intake
 from stook.core.arguments import as_int, check_axis
 from stook.core.dispatch import invoke
 from stook.core.operation import (
@@ -24,8 +23,7 @@ from stook.core.public import public
 from stook.elementwise.formulas import Graph
 from stook.elementwise.line_kernels import Reducing, plan_reduction, plan_softmax
 from stook.elementwise.map_kernels import plan_map
-from stook.elementwise.mapping import tensor_rules
-from stook.elementwise.promotion import NUMPY, check_numeric, floating
+from stook.elementwise.promotion import check_numeric, floating, rules_for
 from stook.primitives.elements import Element, dtype_holding
 from stook.primitives.reductions import Reduction
 from stook.runtime.program import Program
@@ -113,7 +111,7 @@ _SOFTMAX, _LOG_SOFTMAX = (Spelling(n, _AGAIN.operation, _lower) for n in ("softm
 
 
 def _normalise(spelling: Spelling, x: Array, axis: int) -> Array:
-    rules = tensor_rules() if intake.is_tensor(x) else NUMPY
+    rules = rules_for(x)
     return invoke(spelling, (as_int(spelling.name, "axis", axis), rules), (x,))
 
 

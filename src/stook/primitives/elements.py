@@ -87,3 +87,9 @@ class Element:
 
 def dtype_holding(type: Type) -> DType:
     return np.dtype(f"{type.kind[0] if type.bits <= 64 else 'V'}{type.bytes}")
+
+
+@functools.lru_cache(256)
+def working_dtype(dtype: DType) -> DType:
+    """The real numbers that products are summed in. Booleans get floats, which never wrap to 0."""
+    return np.dtype(np.float32) if dtype.kind == "b" else dtype_holding(Element.of(dtype).type)

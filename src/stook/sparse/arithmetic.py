@@ -13,7 +13,7 @@ from stook.core import intake
 from stook.core.arguments import as_int, as_ints, broadcast, check_axis, is_one
 from stook.core.operation import Array, Shape
 from stook.elementwise import reducing
-from stook.elementwise.promotion import NUMPY, floating
+from stook.elementwise.promotion import NUMPY, floating, rules_for
 from stook.indexing.at import get_at
 from stook.indexing.gathering import take
 from stook.indexing.segments import Segments, segment_reduce, segment_softmax
@@ -118,7 +118,7 @@ def total(a: Matrices, axis: Any) -> Array:
     rank, axes = len(a.batch) + 2, _as_axes(axis, len(a.shape))
     dtype = kinds.promoted("sum", a.values)
     if dtype.kind in "biu":
-        is_unsigned = dtype.kind == "u" and kinds.rules_for(a.values) == NUMPY
+        is_unsigned = dtype.kind == "u" and rules_for(a.values) == NUMPY
         dtype = np.dtype(np.uint64 if is_unsigned else np.int64)
     cells = kinds.converted(a.cells, dtype)
     dense, kept = (
@@ -169,7 +169,7 @@ def normalised(a: Matrices) -> Array:
     dtype = kinds.promoted("softmax", a.values)
     if dtype.kind == "c":
         raise TypeError(f"softmax: a must be real, not {dtype}")
-    cells = kinds.converted(a.cells, floating(dtype, kinds.rules_for(a.values)))
+    cells = kinds.converted(a.cells, floating(dtype, rules_for(a.values)))
     rows = a.pattern.kept(
         ("rows", a.by_columns), lambda: Segments(a.places(0, 1, 0, is_local=False), a.totals[0])
     )

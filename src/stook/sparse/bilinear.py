@@ -6,7 +6,6 @@ pattern's arrays and, if a gradient will want it, what `turn` gives for them.
 
 from __future__ import annotations
 
-import functools
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -33,7 +32,7 @@ from stook.core.rules import unbroadcast, with_rank
 from stook.elementwise.map_kernels import plan_conversion
 from stook.indexing.gathering import take
 from stook.ir import Buffer, Fixed, Step
-from stook.primitives.elements import Element
+from stook.primitives.elements import Element, working_dtype
 from stook.primitives.reductions import Reduction
 from stook.runtime.program import Program
 from stook.sparse.kernels.product import plan_product
@@ -50,12 +49,9 @@ class Multiplying(NamedTuple):
     reduce: str = "sum"  # or, for the dense product and with no derivative, "min" or "max"
 
 
-@functools.cache
-def working_dtype(dtype: DType) -> DType:
-    """Half precision is summed in float32. So are booleans: the sum is nonzero if any term is."""
-    element = Element.of(dtype)
-    is_narrow = element.kind == "bool" or element.type.bytes > element.bytes
-    return np.dtype(np.float32) if is_narrow else dtype
+def summed_dtype(dtype: DType) -> DType:
+    """The sparse kernels keep a complex number's parts together."""
+    return dtype if dtype.kind == "c" else working_dtype(dtype)
 
 
 def reduction_in(dtype: DType, op: str = "sum") -> Reduction:
@@ -73,7 +69,7 @@ class _Call:
     def __init__(self, site: Site, copies: Shape) -> None:
         self.site, self.copies, self.steps = site, copies, list[Step]()
         result = site.result
-        self.dtype = working_dtype(result.dtype)
+        self.dtype = summed_dtype(result.dtype)
         is_direct = self.dtype == result.dtype
         self.out = result if is_direct else site.scratch.array(result.shape, self.dtype)
 

@@ -15,8 +15,8 @@ from stook.core.resident import Resident
 from stook.core.results import empty_like
 from stook.elementwise.functions import spelling_of
 from stook.elementwise.joining import assign, concatenate
-from stook.elementwise.mapping import apply, tensor_rules
-from stook.elementwise.promotion import NUMPY, check_numeric, common_dtype
+from stook.elementwise.mapping import apply
+from stook.elementwise.promotion import check_numeric, common_dtype, rules_for
 
 INT64 = np.dtype(np.int64)
 
@@ -106,10 +106,6 @@ def dtype_of(array: Array) -> DType:
 def name_of(dtype: DType) -> str:
     """NumPy takes microseconds to work it out."""
     return dtype.name
-
-
-def rules_for(*arrays: Array) -> str:
-    return tensor_rules() if any(map(intake.is_tensor, arrays)) else NUMPY
 
 
 def promoted(name: str, *arrays: Array) -> DType:

@@ -14,12 +14,12 @@ from stook.core.arguments import broadcast, check_choice
 from stook.core.dispatch import invoke
 from stook.core.operation import Array, DType, NDArray, Shape, Shaped, Spelling, View
 from stook.core.prepared import look_up, prepare, remember, rounded_up
-from stook.elementwise.promotion import NUMPY, check_numeric, common_dtype
+from stook.elementwise.promotion import NUMPY, check_numeric, common_dtype, rules_for
 from stook.indexing.gathering import take
 from stook.indexing.segments import segment_reduce
 from stook.ir import Buffer
 from stook.sparse import kinds
-from stook.sparse.bilinear import PRODUCT, SAMPLED, Multiplying, working_dtype
+from stook.sparse.bilinear import PRODUCT, SAMPLED, Multiplying, summed_dtype
 from stook.sparse.layout import Layout
 from stook.sparse.matrices import Matrices
 from stook.sparse.pattern import Pattern
@@ -131,7 +131,7 @@ def _multiply(a: Matrices, x: Array, reduce: str) -> Array:
     check_choice(_NAME, "reduce", reduce, REDUCTIONS)
     if reduce == "sum" and x.ndim == 2 and _is_one_by_rows(a):  # then all checks are the plan's
         operands = (a.values, x, *a.pattern.operands(a.values, x, may_turn=True))
-        return invoke(_DIRECT, (a.pattern.layout, kinds.rules_for(a.values, x)), operands)
+        return invoke(_DIRECT, (a.pattern.layout, rules_for(a.values, x)), operands)
     if a.dense_shape:
         raise ValueError(f"{_NAME}: a has the dense axes {a.dense_shape}; a product needs none")
     _check_inner((a.totals if a.is_packed else a.largest)[1], tuple(x.shape), a.is_packed)
@@ -181,7 +181,7 @@ def _mean(pattern: Pattern, values: Array, x: Array, dtype: DType) -> Array:
     if dtype.kind == "b":
         raise TypeError(f"{_NAME}: booleans have no mean")
     is_whole, layout = dtype.kind in "iu", pattern.layout
-    wide = working_dtype(dtype) if not is_whole else dtype if dtype.itemsize == 8 else kinds.INT64
+    wide = summed_dtype(dtype) if not is_whole else dtype if dtype.itemsize == 8 else kinds.INT64
     sums = _reduce_rows(pattern, values, x, "sum", wide)
     offsets = pattern.operands(values, x)[0]
     counts = kinds.converted(offsets[1:] - offsets[:-1], kinds.INT64) * layout.width
