@@ -32,6 +32,7 @@ def calls():
         "rows": lambda: stook.take(zeros(9, 1000), ids(9000), 0),
         "short rows": lambda: stook.take(zeros(9, 10), ids(10**6), 0, mode="fill"),
         "elements": lambda: stook.take(zeros(9, 900), ids(99), 1, out=zeros(9, 99)),
+        "set": lambda: stook.at(table)[table == 0].set(1, out=table),
         "picked": lambda: stook.take(zeros(900), ids(99)),
         "columns": lambda: stook.take(zeros(9, 200), ids(99), 1),
         "column-major": lambda: stook.take(zeros(99, 99, dtype="u1").T, ids(99), 1),

@@ -171,7 +171,9 @@ def test_a_small_update_that_overlaps_out_is_all_that_is_copied():
 
 def test_dtypes_of_one_size_never_share_a_plan():
     names = ["i2", ">i2", "u2", "f2", ml_dtypes.bfloat16, "S2", "V2", [("a", "u1"), ("b", "u1")]]
+    names += [("i2", [("low", "u1"), ("high", "u1")])]
     names += ["i8", "M8[s]", "M8[ns]", "m8[s]", "U2", ">U2", "c8", ">c8", "S8"]
     for dtype in map(np.dtype, names * 2):
         x = np.zeros(3, pickle.loads(pickle.dumps(dtype)))
-        assert stook.take(x, np.array([2, 0])).dtype == dtype
+        found = stook.take(x, np.array([2, 0])).dtype
+        assert (found, found.names) == (dtype, dtype.names)

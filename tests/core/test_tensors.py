@@ -159,6 +159,11 @@ def test_a_repeated_call_with_gradients_keeps_autograds_guarantees():
         frozen = indices.clone()
     assert torch.autograd.grad(stook.take(x, frozen).sum(), x)[0].tolist() == [1, 0, 0, 2]
 
+    with torch.inference_mode():
+        strided = torch.arange(4)[::2]
+    for each in (strided, torch.arange(4)[::2], strided, torch.arange(4)[::2]):
+        assert stook.take(x, each).tolist() == [0, 2]
+
     host = np.array([3, 0, 3])
     *_, result = thrice(lambda: stook.take(x, host))
     host[0] = 1

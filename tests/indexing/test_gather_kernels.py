@@ -1,5 +1,7 @@
 """Each gather kernel, forced in turn, on inputs that end at a guard page."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -133,20 +135,31 @@ def test_ever_new_numbers_of_rows_share_a_few_plans(rng):
     prepared.cache.clear()
     for count in range(256, 512):
         indices = rng.integers(-50, 50, count)
-        assert_same_bytes(stook.take(x, indices, 0), x[indices])
+        assert_same_bytes(result := stook.take(x, indices, 0), x[indices])
+        assert result.flags.owndata
     assert len(prepared.cache) < 20
     with pytest.raises(IndexError, match=r"index 50 .*indices\[0\]"):
         stook.take(x, np.array([50, *indices, 1, 2]), 0)
 
 
-@pytest.mark.parametrize("dtype", ["i1", "u8", "f2", "f4", "f8"])
-def test_a_number_through_a_mask_leaves_every_other_bit(rng, dtype):
-    x, mask = random_bytes(rng, (41, 30), dtype)[:, ::2], rng.random((41, 15)) < 0.5
-    expected = x.copy()
-    expected[mask] = 7
-    assert stook.at(x)[mask].set(7, out=x) is x
-    assert_same_bytes(x, expected)
-    assert (stook.plan(stook.at(x)[mask].set, 7, out=x).kernel == "map_rows") == (dtype != "f2")
+@pytest.mark.usefixtures("small_tasks")
+@pytest.mark.parametrize("dtype", ["i1", "f2", ">f4", "u8", "c8"])
+def test_a_number_is_set_through_a_mask_without_listing_positions(rng, dtype):
+    for share in (0, 0.1, 0.99, 1):
+        x, mask = guarded(random_bytes(rng, (41, 15), dtype)), guarded(rng.random((41, 15)) < share)
+        expected = x.copy()
+        expected[mask] = 7
+        assert stook.at(x)[mask].set(7, out=x) is x
+        assert_same_bytes(x, expected)
+    assert stook.plan(stook.at(x)[mask].set, 7, out=x).kernel == "set_where"
+
+
+def test_threads_may_set_through_disjoint_masks():
+    x, odd = np.zeros(1 << 21, "f4"), np.arange(1 << 21) % 2 == 1
+    with ThreadPoolExecutor(2) as pool:
+        for value in range(1, 9):
+            list(pool.map(lambda mask, v=value: stook.at(x)[mask].set(v, out=x), (odd, ~odd)))
+            assert (x == value).all()
 
 
 @pytest.mark.usefixtures("small_tasks")

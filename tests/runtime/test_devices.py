@@ -142,4 +142,4 @@ def test_binaries_are_cached_and_a_fork_is_refused(tmp_path):
     """
     devices.require("opencl")
     first, second = (run_python(code, STOOK_CACHE_DIR=tmp_path) for _ in range(2))
-    assert (first, second) == tuple(f"True True True [1] ['cpu'] [3.0, 3.0] {n}" for n in (2, 0))
+    assert (first, second) == tuple(f"True True True [1] ['cpu'] [3.0, 3.0] {n}" for n in (3, 0))

@@ -9,6 +9,8 @@ import torch
 import stook
 from stook import shapley, sparse
 
+pytestmark = pytest.mark.filterwarnings("error:Dynamo detected")  # that it is reading our Python
+
 IDS, MASK = torch.tensor([2, 0, 2, 1]), torch.tensor([[1, 0, 1], [0, 0, 1], [1, 1, 1], [0, 1, 0]])
 ROWS = stook.IndexDims((1,), (0,), (0,))
 SEGMENTS = stook.Segments(IDS, 3)

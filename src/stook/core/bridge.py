@@ -11,7 +11,7 @@ import torch
 from numpy import ndarray
 from torch.autograd import forward_ad
 
-from stook.core import custom_ops, intake, tensor_calls, tensors
+from stook.core import custom_ops, tensor_calls, tensors
 from stook.core.custom_ops import Call
 from stook.core.operation import Array, Saved, Shaped, Spelling, Tensor
 from stook.core.prepared import Prepared, check_out, lower_once, remember
@@ -142,7 +142,10 @@ def _remember_taped(
 ) -> None:
     """For `tensor_calls.repeat`, which has the caller's operands, and their addresses."""
     has_ndarrays, first_index = ndarray in map(type, given), call.operation.data_operands
-    is_plain = all(type(a) is ndarray or (intake.is_tensor(a) and a.is_cpu) for a in given)
+    pairs = zip(given, inputs, strict=True)  # a tensor that was cloned may have other strides
+    is_plain = all(
+        type(array) is ndarray or (array is used and used.is_cpu) for array, used in pairs
+    )
     if not is_plain or (prepared := call.prepared(inputs)) is None:
         return
 

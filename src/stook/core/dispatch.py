@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from numpy import copyto, ndarray
@@ -24,7 +24,7 @@ def invoke(
 
     `out` is an array, or a tuple of them for an operation with several results.
     """
-    layouts = native().layouts(*operands) or spelled_out_layouts(operands)
+    layouts = layouts_of(operands)
     if layouts is None:
         return _invoke_other(spelling, options, operands, out)
     key = [spelling, options, layouts]
@@ -40,8 +40,10 @@ def invoke(
     return result
 
 
-def spelled_out_layouts(arrays: Sequence[Any]) -> tuple[Any, ...] | None:
-    """A key for ndarrays of any dtype; None if there is another kind of array among them."""
+def layouts_of(arrays: Sequence[Any]) -> Hashable | None:
+    """A key for ndarrays; None if there is another kind of array among them."""
+    if arrays and type(arrays[0]) is ndarray and (compact := native().layouts(*arrays)):
+        return compact
     layouts: list[Any] = []
     for array in arrays:
         if type(array) is not ndarray:
@@ -124,9 +126,9 @@ def _invoke_with_out(
             return out
         if not target.flags.writeable:
             raise ValueError(f"{name}: out is read-only")
-    arrays, entry = (*operands, *outs), native()
-    key.append(entry.layouts(*outs) or spelled_out_layouts(outs))
-    addresses = list(map(entry.address, arrays))
+    arrays = (*operands, *outs)
+    key.append(layouts_of(outs))
+    addresses = list(map(native().address, arrays))
 
     def run(call: Prepared) -> None:
         if call.run(*addresses):

@@ -6,12 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from stook.core import intake, ndarrays, resident
-from stook.core.dispatch import invoke, spelled_out_layouts
+from stook.core.dispatch import invoke, layouts_of
 from stook.core.operation import Array, Shape, Shaped, Spelling, View
 from stook.core.prepared import check_fits, look_up, lower, lower_once, prepare, remember
 from stook.core.resident import Resident
 from stook.ir import Buffer
-from stook.runtime.cpu.native import native
 from stook.runtime.gpu.device import Device, lock
 
 
@@ -67,7 +66,7 @@ def all_results(
     spelling: Spelling, options: tuple[Any, ...], operands: tuple[Array, ...]
 ) -> Sequence[Array]:
     """New results of an operation that has several. Being new, they overlap nothing."""
-    layouts = native().layouts(*operands) or spelled_out_layouts(operands)
+    layouts = layouts_of(operands)
     if layouts is None:
         room = new_results(spelling, options, operands)
         return invoke(spelling, options, operands, room)  # type: ignore[no-any-return]

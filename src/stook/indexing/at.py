@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from numpy import dtype, ndarray
+from numpy import ndarray
 
 from stook.core import intake
 from stook.core.arguments import as_values, is_one
@@ -13,8 +13,6 @@ from stook.core.dispatch import invoke
 from stook.core.operation import Array, Shaped, Spelling
 from stook.core.public import public
 from stook.core.resident import Resident
-from stook.elementwise.formulas import Formula
-from stook.elementwise.mapping import apply, spelling_for
 from stook.indexing import keys, masks
 from stook.indexing.access import Access
 from stook.indexing.gathering import read
@@ -94,9 +92,10 @@ def get_at(x: Array, key: Any, mode: str, fill_value: Any, out: Array | None) ->
 @public
 def update_at(x: Array, key: Any, updates: Any, reduce: str, mode: str, out: Array | None) -> Array:
     pattern, arrays = keys.split("at", key, mode)
-    if reduce == "set" and mode == "raise" and out is x and _is_blend(x, pattern, arrays, updates):
-        value = as_values("at", "updates", updates, intake.dtype_of("at", x))
-        return apply(_BLEND, (arrays[0], value, x), out)
+    is_assignment = reduce == "set" and mode == "raise" and out is x
+    if is_assignment and type(updates) in (int, float) and _masks_each_word(x, pattern, arrays):
+        value = as_values("at", "updates", updates, x.dtype)
+        return invoke(_SET_WHERE, ((),), (x, value, arrays[0]), out)
     while (isinstance(updates, ndarray | Resident) or intake.is_tensor(updates)) and is_one(
         (*updates.shape, 0)[0]
     ):
@@ -106,13 +105,11 @@ def update_at(x: Array, key: Any, updates: Any, reduce: str, mode: str, out: Arr
     )
 
 
-def _is_blend(x: Array, pattern: Sequence[Entry], arrays: Sequence[Array], updates: Any) -> bool:
-    """Whether this is `x[mask] = number`, which `where` does without listing any positions."""
-    if type(updates) not in (int, float) or not arrays or type(arrays[0]) is not type(x):
+def _masks_each_word(x: Array, pattern: Sequence[Entry], arrays: Sequence[Array]) -> bool:
+    if type(x) is not ndarray or pattern != (Entry("mask", x.shape),):
         return False
-    if pattern != (Entry("mask", x.shape),) or x.device != arrays[0].device:
-        return False
-    return intake.dtype_of("at", x) in _BLENDED_DTYPES and not intake.needs_rules(x)
+    is_dense = type(arrays[0]) is ndarray and arrays[0].flags.c_contiguous and x.flags.c_contiguous
+    return bool(is_dense and x.size and x.itemsize in (1, 2, 4, 8))
 
 
 def _without_masks(pattern: Sequence[Entry], arrays: Sequence[Array]) -> list[Array]:
@@ -145,9 +142,7 @@ def _lower_update(
     return reducing(name, access, operands, reduce)
 
 
-# Those whose every bit pattern survives a trip through a register.
-_BLENDED_DTYPES = frozenset(map(dtype, "bBhHiIlLqQfd"))
-_BLEND = spelling_for("at", Formula.of("where", 3))
+_SET_WHERE = Spelling("at", masks.SetWhere())
 _UPDATE = Spelling("at", SCATTER, _lower_update)
 _COMPACT = Spelling("at", masks.COMPACT, _lower_compact)
 _GET = Spelling("at", GATHER, _lower_get)

@@ -13,7 +13,7 @@ from stook.core.public import public
 from stook.core.shortcut import shortcut
 from stook.indexing import lowering
 from stook.indexing.access import Access
-from stook.indexing.lengths import lengthened
+from stook.indexing.lengths import lengthened, shortened
 from stook.indexing.lowering import GATHER_MODES, IndexDims, as_dims, as_mode
 from stook.indexing.operations import GATHER
 
@@ -46,7 +46,7 @@ def take(
 def _take(x: Array, indices: Array, axis: Any, mode: str, fill_value: Any, out: Any) -> Array:
     axis = None if axis is None else as_int("take", "axis", axis)
     if axis == 0 and out is None and (longer := lengthened(x, indices)) is not None:
-        return read(_TAKE, (0, mode), x, (longer,), mode, fill_value, None)[: len(indices)]
+        return shortened(read(_TAKE, (0, mode), x, (longer,), mode, fill_value, None), len(indices))
     return read(_TAKE, (axis, mode), x, (indices,), mode, fill_value, out)
 
 

@@ -28,3 +28,11 @@ def lengthened(x: Array, indices: Array) -> NDArray | None:
         lengths.add(length)
         return np.concatenate([indices, indices[: rounded_up(length) - length]])
     return None
+
+
+def shortened(result: NDArray, length: int) -> NDArray:
+    """The first rows of a new result, which go on owning their memory if it did."""
+    if result.base is not None:
+        return result[:length]
+    result.resize((length, *result.shape[1:]), refcheck=False)
+    return result

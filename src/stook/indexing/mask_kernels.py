@@ -92,6 +92,20 @@ def compress_elements(
     _compress(k, mask, out.of(type), size, read)
 
 
+def set_where(
+    k: Builder, x: Address, type: Type, value: Address, mask: Address, size: Size, share: Size
+) -> None:
+    """Other elements are not even written back, since another thread may be setting them."""
+    first, item = k.group * share, value.of(type).load()
+    for position, lanes in k.strips(first, k.min(first + share, size), k.target.lanes(type)):
+        chosen, place = mask.of(U8).at(position).load(lanes) != 0, x.of(type).at(position)
+        with k.when(k.count(chosen) == lanes):
+            place.store(k.splat(item, lanes))
+        if lanes > 1:
+            with k.otherwise(), k.when(k.any(chosen)):
+                place.store(k.splat(item, lanes), chosen)
+
+
 def _compress(
     k: Builder, mask: Mask, out: Pointer, size: Value, read: Callable[[Value, int], Value]
 ) -> None:

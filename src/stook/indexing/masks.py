@@ -1,4 +1,4 @@
-"""The operations on masks: tallying one, listing its positions, and compacting by it."""
+"""The operations on masks: tallying one, listing its positions, compacting and setting by it."""
 
 from __future__ import annotations
 
@@ -143,6 +143,26 @@ class Compact(Operation[Cut]):
         access = first_axes(x.shape, rank, cut.size, "raise")
         listing = _list_positions(cut, site, entries, tally, positions)
         return [*listing, *plan_gather(access, x, [positions], result, site.target)]
+
+
+class SetWhere(Operation[tuple[()]]):
+    """x[mask] = value, in place. Operands: x, a 0-d value and the mask; dense, on the CPU."""
+
+    name = "set_where"
+    data_operands = 2
+    in_place_operands = 1
+
+    def result(self, parameters: tuple[()], operands: Sequence[Shaped]) -> Shaped:
+        return operands[0]
+
+    def program(self, parameters: tuple[()], site: Site) -> Program:
+        (_, value, mask), x = site.operands, site.result
+        work = x.nbytes + mask.size
+        share = (
+            ceil_div(task_work(work), (x.dtype.itemsize + 1) * _CHUNK_MULTIPLE) * _CHUNK_MULTIPLE
+        )
+        arguments = (x.buffer, Type.raw(x.dtype.itemsize), value.buffer, mask.buffer, x.size, share)
+        return [Step.of(kernels.set_where, *arguments, groups=ceil_div(x.size, share), work=work)]
 
 
 TALLY, POSITIONS, COMPACT = Tally(), Positions(), Compact()

@@ -161,6 +161,7 @@ class SparseArray:
         if values is not own:
             own[...] = values
 
+    @untraced
     def coords(self) -> Array:
         """A row for each sparse axis, and a column for each stored element, or cell of a block."""
         a = self._matrices
@@ -229,6 +230,7 @@ class SparseArray:
         way_back = None if array is values else intake.way_back(values)
         return SparseArray(a.holding(upright(array, a.format)), way_back)
 
+    @untraced
     def astype(self, dtype: Any) -> SparseArray:
         """With a converted copy of the values."""
         wanted: DType = as_dtype("astype", dtype)
@@ -239,6 +241,7 @@ class SparseArray:
         """Each matrix transposed, at no cost: CSR becomes CSC, with the same arrays."""
         return self._sparse(self._matrices.mT)
 
+    @untraced
     def asformat(self, format: str, *, blocksize: Any = None) -> SparseArray:
         """The same matrices in another format. Between block formats the block size stays."""
         kinds.need_cpu("asformat", self._matrices.values)

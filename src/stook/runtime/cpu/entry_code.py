@@ -21,6 +21,7 @@ _LAYOUT_WORDS = 512
 # CPython's and NumPy's stable layouts, in words from the end of the object header.
 _TYPE, _DATA, _RANK, _SHAPE, _STRIDES, _DTYPE = -1, 0, 1, 2, 3, 5
 _DTYPE_CODE = 1  # its kind and byte order, then in the upper half its type number
+_DTYPE_NAMES = 11
 _NUMBERS, _HALF, _USER = 17, 23, 256  # type numbers; registered ones, as bfloat16, begin at 256
 _BYTES_CONTENT = bytes.__basicsize__ - 1
 
@@ -91,10 +92,12 @@ def layouts(k: HostBuilder, state_array: Value, arguments: Value, count: Value) 
         array = _fields(Pointer(arguments, POINTER)[slot])
         k.break_if(array[_TYPE] != state[State.ARRAY_TYPE])
         rank = array.at(_RANK).of(I32).load().to(I64)
-        code = _fields(array.of(POINTER)[_DTYPE])[_DTYPE_CODE]
+        dtype = _fields(array.of(POINTER)[_DTYPE])
+        code = dtype[_DTYPE_CODE]
         number = code >> 32
         is_number = number.below(_NUMBERS) | (number == _HALF) | (number - _USER).below(_USER)
         k.break_if(~is_number | (used + 2 * rank + 2 > _LAYOUT_WORDS))
+        k.break_if(dtype[_DTYPE_NAMES] != 0)  # a number with fields laid over it
         words[used], words[used + 1] = rank, code
         used += 2
         for axis in k.range(0, rank):
