@@ -194,3 +194,16 @@ def test_memory_does_not_grow_with_the_updates(rng, reduce):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < values.nbytes / 10
+
+
+@pytest.mark.usefixtures("small_tasks")
+def test_short_rows_from_memory_are_summed_in_their_own_order(rng, tune):
+    values, ids = small_numbers(rng, (2000, 64), "f4"), rng.integers(0, 100, 2000)
+    expected = np.zeros((100, 64), "f4")
+    np.add.at(expected, ids, values)
+    for cache_bytes in (values.nbytes, 0):
+        tune(segment_planner, CACHE_BYTES=cache_bytes)
+        for spelled in (ids, stook.Segments(ids, 100)):
+            assert_same_values(stook.segment_reduce(values, spelled, 100), expected)
+        plan = str(stook.plan(stook.segment_reduce, values, spelled, 100))
+        assert ("a table for each task" in plan) == (cache_bytes == 0)

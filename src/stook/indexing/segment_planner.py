@@ -10,9 +10,10 @@ from stook.indexing.gather_planner import plan_copy
 from stook.indexing.gpu.scatter import plan_scatter as plan_scatter_on_device
 from stook.indexing.scatter_planner import plan_scatter
 from stook.indexing.scatter_request import Grouping, Request, index_type
-from stook.indexing.scatter_tasks import CACHED_BYTES
+from stook.indexing.scatter_tasks import CACHED_BYTES, PRIVATE_REUSE, PRIVATE_TABLE_BYTES
 from stook.indexing.table_kernels import Offsets
 from stook.ir import Address, Buffer, Builder, Step, Type
+from stook.primitives.copying import CACHE_BYTES
 from stook.primitives.elements import dtype_holding
 from stook.primitives.row_reduction import Rows, plan_row_reduction
 from stook.primitives.sort import Keys, plan_counting_sort, plan_offsets_if_sorted
@@ -24,6 +25,7 @@ SEGMENT_BYTES = 16  # in a shorter segment, finding its ends costs more than reg
 ORDERED_ROW_BYTES = 128  # shorter rows read faster in memory's order than in their segments'
 SORTED_ROW_BYTES = 256  # for longer rows, sorting the ids costs less than it saves,
 TABLE_REUSE = 64  # unless a table that stays in L2 is updated this often
+FAR_ROW_BYTES = 1024  # out of order, shorter rows come from memory at half its speed
 
 
 def plan_reduction(request: Request, packed: View | None = None) -> Program:
@@ -52,7 +54,7 @@ def plan_reduction(request: Request, packed: View | None = None) -> Program:
     keys = Keys.of(request.indices[0], segments)
     unsorted: Program = plan_scatter(request)  # also takes ids that are negative or skipped
     small_table = segments * row_bytes <= CACHED_BYTES and count >= segments * TABLE_REUSE
-    if row_bytes >= SORTED_ROW_BYTES and not small_table:
+    if row_bytes >= SORTED_ROW_BYTES and not (small_table or _streams(request, row_bytes)):
         order = request.scratch.array((count,), dtype_holding(type)).buffer
         sort = plan_counting_sort(keys, order, offsets, type, request.scratch, get_num_threads())
         unsorted = [Branch(sort, _in_registers(request, offsets, order, type), unsorted)]
@@ -60,9 +62,21 @@ def plan_reduction(request: Request, packed: View | None = None) -> Program:
     return [Branch(plan_offsets_if_sorted(keys, offsets, type), in_order, unsorted)]
 
 
+def _streams(request: Request, row_bytes: int) -> bool:
+    """Whether the updates are past the caches, while a table for each of two tasks is not.
+
+    Only a plain sum in a table keeps up with memory.
+    """
+    if request.reduction.op != "sum" or request.updates.dtype.itemsize < 4:
+        return False
+    size, table = request.updates.nbytes, request.result.nbytes
+    fits = table <= min(PRIVATE_TABLE_BYTES, size // (2 * PRIVATE_REUSE))
+    return row_bytes < FAR_ROW_BYTES and size > CACHE_BYTES and fits
+
+
 def _grouped(request: Request, grouping: Grouping, row_bytes: int, are_short: bool) -> Program:
     offsets, type = grouping.offsets, grouping.type
-    if row_bytes >= ORDERED_ROW_BYTES:
+    if row_bytes >= ORDERED_ROW_BYTES and not _streams(request, row_bytes):
         unsorted = _in_registers(request, offsets, grouping.order, type)
     else:
         unsorted = plan_scatter(request._replace(offsets=Offsets(offsets, type)))
