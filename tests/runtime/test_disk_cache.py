@@ -1,5 +1,6 @@
 import os
 import stat
+import sys
 
 import pytest
 
@@ -61,3 +62,28 @@ def test_an_entry_under_another_name_or_of_another_kind_is_not_loaded(folder):
     os.mkfifo(folder / "pipe", 0o600)
     (folder / "folder").mkdir()
     assert [disk_cache.load(name) for name in ("other", "pipe", "folder")] == [None] * 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts on how Linux places mappings")
+def test_a_kernel_and_its_constants_stay_together_in_a_crowded_address_space():
+    code = """
+        import mmap, numpy as np, stook
+        from stook.runtime.cpu import compiler
+
+        def address(memory):
+            return np.frombuffer(memory, np.uint8).ctypes.data
+
+        def crowd_then_link():
+            # Leaves one free page on one side of a wide gap, and all other room on the other.
+            gap, pages = mmap.mmap(-1, 8 << 30, mmap.MAP_PRIVATE, mmap.PROT_READ), []
+            while not pages or address(pages[-1]) > address(gap):
+                pages.append(mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE))
+            kept.extend([gap, *pages[1:]])
+            return linker()
+
+        kept, linker, compiler._linker = [], compiler._linker, crowd_then_link
+        for dtype in ("f4", "f8"):
+            x = np.linspace(0, 1, 99, dtype=dtype)
+            print(np.allclose(stook.exp(x), np.exp(x)), np.allclose(stook.tanh(x), np.tanh(x)))
+    """
+    assert run_python(code).split() == ["True"] * 4

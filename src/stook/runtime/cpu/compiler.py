@@ -93,4 +93,5 @@ def _machine(target: Target) -> Any:
 @functools.cache
 def _linker() -> Any:
     # ORC, because it raises on a missing symbol or a cut object, where MCJIT crashes.
-    return keep_forever(llvm().create_lljit_compiler())
+    # JITLink, because the older linker may put code and its constants gigabytes apart, and abort.
+    return keep_forever(llvm().create_lljit_compiler(use_jit_link=True))
