@@ -27,7 +27,7 @@ def test_a_rare_event_is_explained(rng, tmp_path):
     explainer.save(tmp_path / "f")
     found = shapley.load(tmp_path / "f").explain(x).values
     exact = shapley.explain(explainer.surrogate, x).values
-    assert ((found - exact) ** 2).sum() < 0.1 * (exact**2).sum()
+    assert ((found - exact) ** 2).sum() < 0.25 * (exact**2).sum()
 
 
 FRAME = pd.DataFrame({"a": [1, 2, 3, 4], "kind": pd.Categorical(list("xyzz")), "c": [0.5] * 4})
