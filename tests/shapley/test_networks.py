@@ -29,14 +29,18 @@ def test_the_perceptron_trains_as_pytorch_does(rng, tune, activation, sizes, row
     layers = [torch.tensor(layer, requires_grad=True) for layer in network.layers]
     optimiser = torch.optim.Adam(layers, lr=0.01)
     network.start(rows)
+    allowed = [np.full(layer.shape, 2e-5) for layer in layers]
     for _ in range(8):
         x, y = (rng.standard_normal((rows, n), np.float32) for n in (sizes[0], sizes[-1]))
         network.learn(network.forward(network.inputs(x)) - y, 0.01)
         optimiser.zero_grad()
         ((by_pytorch(layers, x, activation) - torch.tensor(y)).square().sum() / 2).backward()
         optimiser.step()
-    for ours, theirs in zip(network.layers, layers, strict=True):
-        np.testing.assert_allclose(ours, theirs.detach(), atol=2e-5)
+        for errors, layer in zip(allowed, layers, strict=True):
+            # Adam makes a whole step of a gradient that is only rounding.
+            errors[((layer.grad != 0) & (layer.grad.abs() < 1e-6)).numpy()] = 0.01
+    for ours, theirs, errors in zip(network.layers, layers, allowed, strict=True):
+        np.testing.assert_array_less(abs(ours - theirs.detach().numpy()), errors)
 
 
 @pytest.mark.parametrize("count", [0, 1, 7, 97, 500])
