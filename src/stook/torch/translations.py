@@ -172,6 +172,8 @@ def _key(
         elif array.dtype is not torch.bool:
             pattern.append(_ARRAY)
             arrays.append(array)
+        elif not array.ndim:
+            return None
         elif array.numel() >= LONG_MASK and array.untyped_storage() is not x.untyped_storage():
             pattern.append(Entry("mask", tuple(array.shape)))
             arrays.append(masks.positions_of(array))
