@@ -19,6 +19,7 @@ from stook.core.dispatch import invoke
 from stook.core.operation import (
     DType,
     Operation,
+    P,
     Saved,
     Shape,
     Shaped,
@@ -94,9 +95,28 @@ class _Call:
         return self.steps + steps + ending
 
 
-class _Bilinear(Operation[Multiplying]):
+class Bilinear(Operation[P]):
+    """Linear in each of its first two operands. The rest are patterns."""
+
     data_operands = 2
 
+    @abstractmethod
+    def __call__(self, how: P, *operands: Tensor) -> Tensor: ...
+
+    def keeps_data(self, how: P) -> bool:
+        return True
+
+    def keeps_result(self, how: P) -> bool:
+        return False
+
+    def jvp(self, how: P, saved: Saved, tangents: Sequence[Tensor | None]) -> Tensor:
+        first, second, *arrays = saved.operands
+        pairs = [(tangents[0], second), (first, tangents[1])]
+        terms = [self(how, a, b, *arrays) for a, b in pairs if a is not None and b is not None]
+        return sum(terms[1:], terms[0])
+
+
+class _OnOnePattern(Bilinear[Multiplying]):
     @abstractmethod
     def ranks(self, layout: Layout) -> tuple[int, int]:
         """Of the data operands, without their leading axes."""
@@ -110,18 +130,6 @@ class _Bilinear(Operation[Multiplying]):
     def __call__(self, how: Multiplying, *operands: Tensor) -> Tensor:
         return invoke(_AGAIN[self], (how,), operands)
 
-    def keeps_data(self, how: Multiplying) -> bool:
-        return True
-
-    def keeps_result(self, how: Multiplying) -> bool:
-        return False
-
-    def jvp(self, how: Multiplying, saved: Saved, tangents: Sequence[Tensor | None]) -> Tensor:
-        first, second, *arrays = saved.operands
-        pairs = [(tangents[0], second), (first, tangents[1])]
-        terms = [self(how, a, b, *arrays) for a, b in pairs if a is not None and b is not None]
-        return sum(terms[1:], terms[0])
-
     def batch(
         self, how: Multiplying, operands: Sequence[Tensor], batched: Sequence[bool], size: int
     ) -> Tensor:
@@ -131,7 +139,7 @@ class _Bilinear(Operation[Multiplying]):
         return self(how, *aligned, *operands[2:])
 
 
-class Product(_Bilinear):
+class Product(_OnOnePattern):
     """(..., entries, *block) and (..., the stack's columns, width) to (..., its rows, width).
 
     Where no rule is needed, x may also be a vector.
@@ -183,7 +191,7 @@ class Product(_Bilinear):
         return found
 
 
-class Sampled(_Bilinear):
+class Sampled(_OnOnePattern):
     """(..., the stack's rows, depth) and (..., its columns, depth) to (..., entries, *block)."""
 
     name = "sparse_sampled"

@@ -19,6 +19,7 @@ from stook.core.operation import (
     Tensor,
     View,
     dtype_named,
+    spelled,
 )
 from stook.core.results import all_results
 from stook.ir import Step, Type
@@ -26,7 +27,7 @@ from stook.runtime.program import Program
 from stook.sparse import kinds
 from stook.sparse.arithmetic import with_one_batch
 from stook.sparse.assembling import reformatted
-from stook.sparse.bilinear import as_gradient, reduction_in, summed_dtype
+from stook.sparse.bilinear import Bilinear, as_gradient, reduction_in, summed_dtype
 from stook.sparse.kernels.pairs import Triple, plan_contraction, plan_pair_counts, plan_pair_product
 from stook.sparse.kernels.walking import Structure, made_dense
 from stook.sparse.layout import Layout, index_dtype
@@ -92,7 +93,7 @@ class PairProduct(Operation[Pairing]):
         return steps + plan_pair_product(job, counted.buffer, how.table_type, site.scratch)
 
 
-class Contraction(Operation[Pairing]):
+class Contraction(Bilinear[Pairing]):
     """Of the values of a, b and c, the `wanted` ones from the other two.
 
     All three are derivatives of the sum of a[i, k] * b[k, j] * c[i, j], so they are closed under
@@ -100,7 +101,6 @@ class Contraction(Operation[Pairing]):
     """
 
     name = "sparse_contraction"
-    data_operands = 2
 
     def result(self, how: Pairing, operands: Sequence[Shaped]) -> Shaped:
         indices = operands[3 + how.layouts[0].arrays * "abc".index(how.wanted)]
@@ -114,17 +114,8 @@ class Contraction(Operation[Pairing]):
         job = Triple(a, b, c, values[0], values[1], values[2], reduction_in(out.dtype))
         return steps + plan_contraction(job, how.wanted)
 
-    def keeps_data(self, how: Pairing) -> bool:
-        return True
-
-    def keeps_result(self, how: Pairing) -> bool:
-        return False
-
-    def jvp(self, how: Pairing, saved: Saved, tangents: Sequence[Tensor | None]) -> Tensor:
-        first, second, *arrays = saved.operands
-        pairs = [(tangents[0], second), (first, tangents[1])]
-        terms = [_contract(how, u, v, *arrays) for u, v in pairs if u is not None and v is not None]
-        return sum(terms[1:], terms[0])
+    def __call__(self, how: Pairing, *operands: Tensor) -> Tensor:
+        return invoke(spelled(_NAME, self), (how,), operands)
 
     def vjp(self, how: Pairing, saved: Saved, gradient: Tensor) -> Sequence[Tensor | None]:
         names, found = "abc".replace(how.wanted, ""), [None, None]
@@ -132,7 +123,7 @@ class Contraction(Operation[Pairing]):
             if saved.wanted[slot]:
                 known = {how.wanted: gradient, names[1 - slot]: saved.operands[1 - slot].conj()}
                 values = [known[name] for name in sorted(known)]
-                change = _contract(how._replace(wanted=names[slot]), *values, *saved.operands[2:])
+                change = self(how._replace(wanted=names[slot]), *values, *saved.operands[2:])
                 found[slot] = as_gradient(change, saved.shapes[slot])
         return found
 
@@ -146,15 +137,11 @@ class Contraction(Operation[Pairing]):
             ]
             for n in range(size)
         ]
-        return sys.modules["torch"].stack([_contract(how, *call) for call in calls])
+        return sys.modules["torch"].stack([self(how, *call) for call in calls])
 
 
 _COUNTS, _PRODUCT = Spelling(_NAME, PairCounts()), Spelling(_NAME, PairProduct())
-_CONTRACTION = Spelling(_NAME, Contraction())
-
-
-def _contract(how: Pairing, *operands: Tensor) -> Tensor:
-    return invoke(_CONTRACTION, (how,), operands)
+_CONTRACT = Contraction()
 
 
 @untraced
@@ -205,7 +192,7 @@ def _multiply_rows(frame: Frame, a: Matrices, b: Matrices) -> tuple[Pattern, Ten
         patterns = (a.pattern, b.pattern, c)
         tensors = [t for each in patterns for t in each.operands(a.values, b.values)]
         how = Pairing(tuple(each.layout for each in patterns), how.dtype)
-        values = _contract(how, a.values, b.values, *tensors)
+        values = _CONTRACT(how, a.values, b.values, *tensors)
     else:
         values = kinds.as_kind_of(b.values if intake.is_tensor(b.values) else a.values, values)
     return c, kinds.converted(values, dtype)
