@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import stook
-from stook.core import cuda_tensors, dlpack, tensors
+from stook.core import cuda_tensors, dlpack
 from tests import devices
 
 STREAM = 0x5000
@@ -33,13 +33,10 @@ def to_gpu(request, monkeypatch):
             yield torch.Tensor.cuda
         return
     driver = request.getfixturevalue("shim")
-    monkeypatch.setattr(tensors, "is_on_gpu", lambda tensor: tensor.ndim > 0)
     monkeypatch.setattr(cuda_tensors, "place_of", lambda tensor: (0, STREAM))
-    monkeypatch.setattr(
-        cuda_tensors,
-        "new_tensor",
-        lambda _, *layout: torch.empty_strided(*layout[:2], dtype=layout[2]),
-    )
+    monkeypatch.setattr(cuda_tensors, "torch_device", lambda device: "cpu")
+    monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda tensor: tensor.ndim == 0))
+    monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda tensor: tensor.ndim > 0))
     stook.empty_cache()
     driver.streams.clear()
     yield lambda tensor: tensor
@@ -61,12 +58,44 @@ def test_tensors_train_in_place(rng, to_gpu):
     assert (stook.stats().uploads, stook.stats().downloads) == (before.uploads, before.downloads)
 
 
-def test_a_bad_index_in_a_tensor_is_raised_by_a_later_call(to_gpu):
-    x = to_gpu(torch.ones(3))
-    stook.take(x, [3]).cpu()
-    with pytest.raises(IndexError, match="take: index 3 is out of range"):
-        stook.take(x, [0])
-    assert stook.take(x, [0]).tolist() == [1]
+def test_a_repeated_call_reads_its_operands_anew(rng, to_gpu, monkeypatch):
+    def call(x, ids, floor):
+        return stook.maximum(stook.take(x, ids, 0), floor)
+
+    for turn, floor in enumerate([0.25, 0.75, 0.4]):
+        x = to_gpu(torch.tensor(rng.random((5, 3), "f4"))).requires_grad_()
+        ids, weights = to_gpu(torch.tensor(rng.integers(0, 5, 4))), to_gpu(torch.rand(4, 3))
+        if turn == 2:
+            monkeypatch.delattr(cuda_tensors, "run")
+        ours, theirs = call(x, ids, floor), x[ids].clamp(min=floor)
+        assert ours.equal(theirs)
+        assert call(x.detach(), ids, torch.tensor(floor)).equal(theirs)
+        torch.testing.assert_close(*(torch.autograd.grad(y, x, weights) for y in (ours, theirs)))
+
+
+def test_indices_on_the_host_are_uploaded_each_time(to_gpu):
+    x = to_gpu(torch.arange(5.0)).requires_grad_()
+    for ids in np.array([[1, 2], [4, 0], [3, 3]]):
+        assert stook.take(x, ids).tolist() == stook.take(x.detach(), ids).tolist() == ids.tolist()
+
+
+def test_a_graph_cannot_capture_a_call(shim, to_gpu, monkeypatch):
+    x = stook.exp(torch.ones(3))
+    monkeypatch.setattr(shim, "is_capturing", True)
+    with pytest.raises(RuntimeError, match="cannot be captured in a CUDA graph"):
+        stook.exp(x)
+
+
+@pytest.mark.parametrize("on_host", [True, False])
+def test_a_bad_index_in_a_tensor_is_raised_by_a_later_call(to_gpu, on_host):
+    x, good, bad = to_gpu(torch.ones(3)), [0], [3]
+    if not on_host:
+        good, bad = (to_gpu(torch.tensor(each)) for each in (good, bad))
+    for _ in range(2):
+        stook.take(x, bad).cpu()
+        with pytest.raises(IndexError, match="take: index 3 is out of range"):
+            stook.take(x, good)
+        assert stook.take(x, good).tolist() == [1]
 
 
 class CupyArray:

@@ -39,6 +39,8 @@ def entry(*parameters, needs_context=True):
 class Driver:
     """`streams` lists the stream of each launch."""
 
+    is_capturing = False
+
     def __init__(self):
         self.folder, self.builds = tempfile.TemporaryDirectory(), itertools.count()
         self.blocks, self.pinned, self.modules, self.contexts, self.streams = {}, [], [], [], []
@@ -126,6 +128,10 @@ class Driver:
     @entry(c_void_p)
     def cuStreamSynchronize(self, stream):
         pass
+
+    @entry(c_void_p, POINTER(c_int))
+    def cuStreamIsCapturing(self, stream, status):
+        status[0] = self.is_capturing
 
     @entry(POINTER(c_size_t), c_size_t)
     def cuMemAlloc(self, address, size):

@@ -1,5 +1,9 @@
-"""Every public operation under `backward`, `torch.func` and `torch.compile`."""
+"""Every public operation under `backward`, `torch.func` and `torch.compile`.
 
+With STOOK_TEST_DEVICES=cuda and a GPU, the tensors are there.
+"""
+
+import functools
 import inspect
 
 import numpy as np
@@ -8,15 +12,19 @@ import torch
 
 import stook
 from stook import shapley, sparse
+from tests import devices
 
 pytestmark = pytest.mark.filterwarnings("error:Dynamo detected")  # that it is reading our Python
 
-IDS, MASK = torch.tensor([2, 0, 2, 1]), torch.tensor([[1, 0, 1], [0, 0, 1], [1, 1, 1], [0, 1, 0]])
+DEVICE = "cuda" if devices.NAMES == ["cuda"] and torch.cuda.is_available() else "cpu"
+tensor = functools.partial(torch.tensor, device=DEVICE)
+
+IDS, MASK = tensor([2, 0, 2, 1]), tensor([[1, 0, 1], [0, 0, 1], [1, 1, 1], [0, 1, 0]])
 ROWS = stook.IndexDims((1,), (0,), (0,))
 SEGMENTS = stook.Segments(IDS, 3)
 PATTERN, OPERATOR = sparse.from_dense(MASK.double()), sparse.from_dense(MASK.double(), "csc")
 SECOND = sparse.from_dense(MASK.flip(0).double())
-PACKED = sparse.stack([sparse.from_dense(torch.eye(n)) for n in (1, 3)], packed=True)
+PACKED = sparse.stack([sparse.from_dense(torch.eye(n, device=DEVICE)) for n in (1, 3)], packed=True)
 PACKED_WEIGHTS = stook.pack(stook.matmul, MASK.double(), MASK.double().T)
 FUSED = stook.fuse(lambda a, b: (a * b, a / b))
 
@@ -31,7 +39,7 @@ def holding_others(b):
 
 def fitted():
     x = np.random.default_rng(0).uniform(0.25, 4, (64, 3))
-    surrogate = shapley.Surrogate((8,), seed=0).fit(lambda x: x.prod(1), x, epochs=1)
+    surrogate = shapley.Surrogate((8,), device=DEVICE, seed=0).fit(lambda x: x.prod(1), x, epochs=1)
     return shapley.FastSHAP(surrogate, (8,), seed=0).fit(x, epochs=1)
 
 
@@ -52,7 +60,7 @@ CALLS = {
     "segment_softmax": lambda a, b: stook.segment_softmax(a, IDS, 3) * b,
     "Segments": lambda a, b: stook.segment_reduce(a * b, SEGMENTS),
     "unpad": lambda a, b: stook.unpad(a * b, MASK, size=8).values,
-    "pad": lambda a, b: stook.pad(a * b, torch.tensor([5, 0, 3, 1]), (2, 3)),
+    "pad": lambda a, b: stook.pad(a * b, tensor([5, 0, 3, 1]), (2, 3)),
     "abs": lambda a, b: stook.abs(a - b),
     **{
         name: lambda a, b, name=name: getattr(stook, name)(a) * b
@@ -123,7 +131,7 @@ BETWEEN_GRAPHS = {
     "SparseArray.block_diagonal": lambda a, b: (
         sparse.stack([holding(a), holding(b)]).block_diagonal().to_dense()
     ),
-    "SparseArray.to": lambda a, b: holding(a * b).to("cpu").values,
+    "SparseArray.to": lambda a, b: holding(a * b).to(DEVICE).values,
     "SparseArray.to_padded": lambda a, b: sparse.stack([holding(a), holding_others(b)]).to_padded(
         "zeros"
     )[2],
@@ -133,7 +141,7 @@ BETWEEN_GRAPHS = {
 # Each is given a new generator, and draws the same however it is transformed.
 DRAWS = {
     "permutations": lambda g: g.permutations(4, 3),
-    "sample": lambda g: g.sample(4, 5, 3, p=torch.arange(1.0, 6)),
+    "sample": lambda g: g.sample(4, 5, 3, p=tensor([1.0, 2, 3, 4, 5])),
     "subsets": lambda g: g.subsets(IDS, 3),
     "uniform_masks": lambda g: g.uniform_masks(4, 3),
     "shapley_masks": lambda g: g.shapley_masks(4, 3, paired=True),
@@ -190,7 +198,7 @@ def test_the_table_is_complete():
 @pytest.mark.parametrize("name", CALLS | BETWEEN_GRAPHS | FITTED)
 def test_each_transformation_agrees_with_finite_differences(rng, name):
     rng = np.random.default_rng(0) if name in FITTED else rng  # whose long steps may cross a kink
-    a, b, *steps = torch.tensor(rng.uniform(0.5, 2, (4, 4, 3)))
+    a, b, *steps = tensor(rng.uniform(0.5, 2, (4, 4, 3)))
     call = (CALLS | BETWEEN_GRAPHS | FITTED)[name]
     step, error = (1e-3, 1e-2) if name in FITTED else (1e-6, 1e-6)
 
@@ -228,7 +236,7 @@ def test_gradients_pass_through_what_builds_a_sparse_array(rng, name):
     def loss(a):
         return BUILDERS[name](a).to_dense().sin().sum()
 
-    a = torch.tensor(rng.uniform(0.5, 2, (4, 3)), requires_grad=True)
+    a = tensor(rng.uniform(0.5, 2, (4, 3)), requires_grad=True)
     assert torch.autograd.gradcheck(loss, (a,), fast_mode=True)
     (gradient,) = torch.autograd.grad(loss(a), a)
     torch._dynamo.reset()
@@ -240,7 +248,10 @@ def test_gradients_pass_through_what_builds_a_sparse_array(rng, name):
 
 
 def test_a_shuffle_passes_gradients_and_can_be_traced():
-    x, weights = torch.rand(4, 9, requires_grad=True), torch.arange(9.0)
+    x, weights = (
+        torch.rand(4, 9, device=DEVICE, requires_grad=True),
+        tensor(np.arange(9, dtype="f4")),
+    )
     ours, again, traced = (stook.random.Generator(5, like=x) for _ in range(3))
     expected = stook.random.Generator(5).permuted(weights.expand(4, 9)).argsort().float()
     assert torch.autograd.grad((ours.permuted(x) * weights).sum(), x)[0].equal(expected)
@@ -253,7 +264,7 @@ def test_a_shuffle_passes_gradients_and_can_be_traced():
 
 @pytest.mark.parametrize("name", DRAWS)
 def test_a_draw_is_the_same_under_each_transformation(name):
-    x = torch.rand(4, 3, dtype=torch.float64)
+    x = torch.rand(4, 3, dtype=torch.float64, device=DEVICE)
     generators = [stook.random.Generator(5, like=x) for _ in range(4)]
     expected = [DRAWS[name](generators[0]).double() for _ in range(2)]
 

@@ -32,9 +32,10 @@ class Status(IntEnum):
 
     LATEST = 0  # the number of the last launch that failed
     CLAIMED = 1  # by the first work-item that failed, which fills in the rest
-    FIRST = 2
-    EVIDENCE = 3
-    SIZE = 7
+    ALARM = 2  # where a dialect has addresses: that of a word on the host, which is also set
+    FIRST = 3
+    EVIDENCE = 4
+    SIZE = 8
 
 
 _WRAPPING = {"add": "+", "sub": "-", "mul": "*", "shl": "<<"}
@@ -240,7 +241,7 @@ class _Printer:
             case ("break",):
                 return ["break;"]
             case "fail", *_:
-                return _failure(instruction.args) + self.leave
+                return _failure(instruction.args, self.dialect) + self.leave
             case ("barrier",):
                 return ["BARRIER;"]
         raise NotImplementedError(f"no C form for {instruction.op}")
@@ -252,9 +253,10 @@ def _bitcast(value: str, source: Type, target: Type) -> str:
     return f"as_{_type_name(source.as_kind('uint'))}({value})" if source.kind == "float" else value
 
 
-def _failure(evidence: Sequence[Value]) -> list[str]:
+def _failure(evidence: Sequence[Value], dialect: Dialect) -> list[str]:
     number = f"a.words[{Header.NUMBER}]"
     report = [f"status[{Status.EVIDENCE + i}] = v{word.id};" for i, word in enumerate(evidence)]
+    report += [f"*(long *)status[{Status.ALARM}] = 1;"] * dialect.has_addresses
     return [
         f"status[{Status.LATEST}] = {number};",
         f"if (CLAIM(status + {Status.CLAIMED})) {{",

@@ -144,7 +144,7 @@ def _remember_taped(
     has_ndarrays, first_index = ndarray in map(type, given), call.operation.data_operands
     pairs = zip(given, inputs, strict=True)  # a tensor that was cloned may have other strides
     is_plain = all(
-        type(array) is ndarray or (array is used and used.is_cpu) for array, used in pairs
+        array is used or (type(array) is ndarray and used.is_cpu) for array, used in pairs
     )
     if not is_plain or (prepared := call.prepared(inputs)) is None:
         return

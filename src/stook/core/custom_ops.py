@@ -42,7 +42,7 @@ class Call:
     parameters: Any
 
     def prepared(self, operands: Sequence[Tensor]) -> Prepared | None:
-        """What `run` has left for such operands, if they are on the CPU."""
+        """What `run` has left for such operands, if anything."""
         key = [spelled(self.name, self.operation), (self.parameters,)]
         return look_up(key + tensor_calls.layouts_of(operands))  # type: ignore[no-any-return]
 

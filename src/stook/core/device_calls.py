@@ -79,14 +79,14 @@ def run(
             call: Prepared | None = look_up(key)
             if call is None:
                 new = functools.partial(allocator, device)
-                call = prepare(spelling, options, _views(name, arrays), new, device=device)
+                call = prepare(spelling, options, views_of(name, arrays), new, device=device)
                 remember(tuple(key), call)
             result = call.allocate()
             arrays.append(result)
             _launch(device, spelling, arrays, 1, call)
             return result
         addresses = [0 if type(a) is ndarray else a._storage.address + a._offset for a in arrays]
-        views = functools.partial(_views, name, arrays)
+        views = functools.partial(views_of, name, arrays)
         launch = functools.partial(_launch, device, spelling, arrays, len(outs))
         slot = write_to(spelling, options, key, addresses, views, launch, len(outs), device)
     if slot is not None:
@@ -94,7 +94,7 @@ def run(
     return None
 
 
-def _views(name: str, arrays: Sequence[Any]) -> list[View]:
+def views_of(name: str, arrays: Sequence[Any]) -> list[View]:
     return [
         ndarrays.view(name, slot, array)._replace(buffer=Immediate(slot))
         if type(array) is ndarray
@@ -133,5 +133,3 @@ def _launch(
         array._storage.written_on_device()
     if crosses_streams:
         device.wait(everything=True)
-    elif is_foreign and call.can_fail:
-        device.watch()

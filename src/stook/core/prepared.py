@@ -160,13 +160,14 @@ def _on_device(
     device.pool.check_fits(name, "the working memory", scratch_bytes)
     steps = cast(Sequence[Step], program)  # a device cannot branch without waiting
     launches = [device.bind(name, step) for step in steps if step.groups]
+    lease = device.pool.lessor(scratch_bytes)
 
     def run(arguments: list[Any]) -> int:
-        scratch = device.pool.lease(scratch_bytes) if scratch_bytes else None
+        scratch = lease() if scratch_bytes else None
         device.run(launches, [*arguments, (scratch.memory, 0)] if scratch else arguments, explain)
         return 0
 
-    return run, any(launch.built.can_fail for launch in launches)
+    return run, any(launch.can_fail for launch in launches)
 
 
 def check_out(name: str, out: Shaped, result: Shaped) -> None:

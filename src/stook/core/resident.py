@@ -94,7 +94,13 @@ def check_storable(name: str, device: Device, layout: View) -> None:
 
 def allocator(device: Device, layout: View) -> Callable[[], Any]:
     nbytes, (_, shape, strides, dtype) = layout.nbytes, layout
-    return lambda: new(Storage.empty(device, nbytes), 0, shape, strides, dtype)
+    lease = device.pool.lessor(nbytes)
+
+    def allocate() -> Any:
+        block = lease()
+        return new(Storage(device, nbytes, block, block.memory), 0, shape, strides, dtype)
+
+    return allocate
 
 
 def bound_for(name: str, device: Device, array: NDArray) -> Any:

@@ -42,11 +42,6 @@ class Storage:
         self._address = 0
 
     @staticmethod
-    def empty(device: Device, nbytes: int) -> Storage:
-        block = device.pool.lease(nbytes)
-        return Storage(device, nbytes, block, block.memory)
-
-    @staticmethod
     def on_cpu(array: NDArray) -> Storage:
         storage = Storage(None, array.nbytes, None, None)
         storage.mirror, storage.state = array, "host"

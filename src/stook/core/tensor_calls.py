@@ -70,7 +70,7 @@ def repeat(spelling: Spelling, options: tuple[Any, ...], operands: Sequence[Any]
                 key += tensor.shape, tensor.strides, tensor.dtype
                 addresses.append(tensor)
                 continue
-            if type(tensor) not in PLAIN_TYPES or not tensor.is_cpu or tensor.is_neg():
+            if type(tensor) not in PLAIN_TYPES or tensor.is_neg():
                 return None
             dtype, address = tensor.dtype, tensor.data_ptr()
             if address <= _MAX_ITEMSIZE * tensor.storage_offset() or (
@@ -79,6 +79,8 @@ def repeat(spelling: Spelling, options: tuple[Any, ...], operands: Sequence[Any]
                 return None
             is_taped |= tensor.requires_grad
             key += tensor.shape, tensor.stride(), dtype
+            if not tensor.is_cpu:
+                key.append(_place_of(tensor))
             addresses.append(address)
         is_taped = is_taped and torch.is_grad_enabled()
         call = cache[(*key, TAPED) if is_taped else tuple(key)]
@@ -166,7 +168,13 @@ def layouts_of(arrays: Sequence[Array]) -> list[Any]:
     for array in arrays:
         strides = array.strides if isinstance(array, np.ndarray) else array.stride()
         layouts += array.shape, strides, array.dtype
+        if not (isinstance(array, np.ndarray) or array.is_cpu):
+            layouts.append(_place_of(array))
     return layouts
+
+
+def _place_of(tensor: Tensor) -> Any:
+    return intake.cuda_tensors().place_of(tensor) if tensor.is_cuda else tensor.device
 
 
 def copy_to(name: str, out: Tensor, result: Tensor) -> Tensor:

@@ -12,8 +12,6 @@ from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from stook.codegen.c_dialects import CUDA
 from stook.runtime.gpu import nvrtc
 from stook.runtime.gpu.driver import STAGED_BYTES, Bytes, DeviceError, Driver, Properties
@@ -35,12 +33,12 @@ def find_drivers() -> Iterator[Driver]:
 
 
 def _checked(outcome: Sequence[Any]) -> Any:
-    code, *values = outcome
+    code = outcome[0]
+    if not code:
+        return outcome[-1]
     if code == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise MemoryError("the GPU is out of memory")
-    if code != cu.CUresult.CUDA_SUCCESS:
-        raise DeviceError(f"CUDA failed with {code.name}")
-    return values[0] if values else None
+    raise DeviceError(f"CUDA failed with {code.name}")
 
 
 class CudaDriver(Driver):
@@ -48,7 +46,7 @@ class CudaDriver(Driver):
 
     def __init__(self, index: int) -> None:
         self._device, self._context = _checked(cu.cuDeviceGet(index)), None
-        self._stream, self._pinned = cu.CUstream(DEFAULT_STREAM), 0
+        self._stream, self._is_borrowed = cu.CUstream(DEFAULT_STREAM), False
         major, minor = (
             _checked(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, name), self._device))
             for name in (f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{p}" for p in ("MAJOR", "MINOR"))
@@ -61,13 +59,16 @@ class CudaDriver(Driver):
 
     def on_stream(self, stream: int) -> CudaDriver:
         other = copy.copy(self)
-        other._stream, other._pinned = cu.CUstream(stream), 0
+        other._stream, other._is_borrowed = cu.CUstream(stream), True
         return other
 
-    def _call(self, function: Any, *arguments: Any) -> Any:
+    def _enter(self) -> None:
         if self._context is None:  # it costs a GPU hundreds of megabytes, so listing makes none
             self._context = _checked(cu.cuDevicePrimaryCtxRetain(self._device))
         _checked(cu.cuCtxPushCurrent(self._context))
+
+    def _call(self, function: Any, *arguments: Any) -> Any:
+        self._enter()
         try:
             return _checked(function(*arguments))
         finally:
@@ -77,7 +78,7 @@ class CudaDriver(Driver):
         return int(self._call(cu.cuMemAlloc, size))
 
     def free(self, memory: int) -> None:
-        self.wait()
+        self.wait(everything=True)
         self._call(cu.cuMemFree, memory)
 
     def upload(self, memory: int, source: Bytes) -> None:
@@ -93,12 +94,10 @@ class CudaDriver(Driver):
         self._call(cu.cuMemcpyDtoHAsync, target.ctypes.data, memory, target.size, self._stream)
         self._call(cu.cuStreamSynchronize, self._stream)
 
-    def peek(self, memory: int, size: int) -> Bytes:
-        if not self._pinned:
-            self._pinned = int(self._call(cu.cuMemAllocHost, size))
-            ctypes.memset(self._pinned, 0, size)
-        self._call(cu.cuMemcpyDtoHAsync, self._pinned, memory, size, self._stream)
-        return np.asarray((ctypes.c_uint8 * size).from_address(self._pinned))
+    def new_alarm(self) -> ctypes.c_int64:
+        alarm = ctypes.c_int64.from_address(int(self._call(cu.cuMemAllocHost, 8)))
+        alarm.value = 0
+        return alarm
 
     def compile(self, source: str) -> bytes:
         return nvrtc.compile_cuda(source, self._architecture)
@@ -107,13 +106,24 @@ class CudaDriver(Driver):
         module = self._call(cu.cuModuleLoadData, binary + b"\0")  # PTX is a C string
         return self._call(cu.cuModuleGetFunction, module, name.encode())
 
-    def launch(
-        self, kernel: Any, groups: int, group_size: int, buffers: Sequence[Any], words: array[int]
-    ) -> None:
+    def bind(self, kernel: Any, groups: int, group_size: int, words: array[int]) -> Any:
         parameters = array("Q", words.buffer_info()[:1])  # the address of each: here, of one
         grid, block, address = (groups, 1, 1), (group_size, 1, 1), parameters.buffer_info()[0]
-        self._call(cu.cuLaunchKernel, kernel, *grid, *block, 0, self._stream, address, 0)
+        return (kernel, *grid, *block, 0, self._stream, address, 0), (parameters, words)
 
-    def wait(self) -> None:
-        """For every stream: ours may have been destroyed by the library that owned it."""
-        self._call(cu.cuCtxSynchronize)
+    def launch(self, launches: Sequence[Any], buffers: Sequence[Sequence[Any]]) -> None:
+        self._enter()
+        try:
+            # A graph would go on using pooled memory. The default stream cannot be captured.
+            if self._is_borrowed and _checked(cu.cuStreamIsCapturing(self._stream)):
+                raise DeviceError("stook's calls cannot be captured in a CUDA graph")
+            for arguments, _ in launches:
+                _checked(cu.cuLaunchKernel(*arguments))
+        finally:
+            cu.cuCtxPopCurrent()
+
+    def wait(self, everything: bool = False) -> None:
+        if everything or self._is_borrowed:  # its owner may have destroyed the stream
+            self._call(cu.cuCtxSynchronize)
+        else:
+            self._call(cu.cuStreamSynchronize, self._stream)

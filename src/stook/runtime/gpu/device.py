@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import threading
 from array import array
@@ -14,7 +15,7 @@ import numpy as np
 from stook.codegen.c import Header, Status
 from stook.ir import IMMEDIATE, POINTER, Immediate, Step
 from stook.runtime.gpu.driver import Bytes, DeviceError, Driver
-from stook.runtime.gpu.kernels import Built, Kernels
+from stook.runtime.gpu.kernels import Kernels
 from stook.runtime.gpu.memory import Block, Pool
 
 # A launch's operand: memory and an offset in it, or an immediate's bytes.
@@ -53,9 +54,8 @@ def forked_error(name: str) -> DeviceError:
 class Launch(NamedTuple):
     """A step with its record of words, where only the operands are still to be filled in."""
 
-    built: Built
-    groups: int
-    group_size: int
+    bound: Any
+    can_fail: bool
     words: array[int]
     buffers: Sequence[tuple[int, int, int]]  # the word, the slot and the offset of each
     immediates: Sequence[tuple[int, int]]
@@ -68,17 +68,23 @@ class Device:
         self.name, self.driver, self.pool = name, driver, Pool(name, driver)
         self.home: Device = home or self  # itself, unless this is a stream of another library's
         self.kernels: Kernels = home.kernels if home else Kernels(name, driver)
+        self.is_retired = False  # a stream that nobody watches any longer
         self._generation = generation()
         self._status: Block | None = None
         self._is_clear = False
         self._launched = self._seen = 0
         self._fallible: dict[int, Explain] = {}  # by launch, since the status was last read
         self._failure: Exception | None = None
-        self._glimpse: Bytes | None = None
+        self._alarm: ctypes.c_int64 | None = None  # spares a download while all is well
 
     @property
     def is_usable(self) -> bool:
         return self._generation == len(_forks)
+
+    @property
+    def is_calm(self) -> bool:
+        """Whether work may be queued with no more ado: there is no failure to raise."""
+        return self.is_usable and not (self.is_retired or self._failure or self._alarm)
 
     def check(self) -> None:
         if self._generation != len(_forks):
@@ -113,7 +119,8 @@ class Device:
                 words.extend([0] * (Immediate.BYTES // 8))
             else:
                 words.append(next(given))
-        return Launch(built, step.groups, step.kernel.group_size, words, buffers, immediates)
+        bound = self.driver.bind(built.handle, step.groups, step.kernel.group_size, words)
+        return Launch(bound, built.can_fail, words, buffers, immediates)
 
     def run(
         self, launches: Sequence[Launch], arguments: Sequence[Argument], explain: Explain
@@ -122,23 +129,27 @@ class Device:
         if self._launched - self._seen >= MAX_QUEUED:
             self.wait()
         status = self._clear_status()
-        driver, has_addresses = self.driver, self.driver.dialect.has_addresses
-        first_fallible = 0
-        for built, groups, group_size, words, buffers, immediates in launches:
-            number = self._launched = self._launched + 1
+        has_addresses, number, first_fallible = self.driver.dialect.has_addresses, self._launched, 0
+        program, memories = [], []
+        for bound, can_fail, words, buffers, immediates in launches:
+            number += 1
             words[_NUMBER], words[_GUARDED_FROM] = number, first_fallible or number
-            if built.can_fail:
+            if can_fail:
                 self._fallible[number], first_fallible = explain, first_fallible or number
-            memories = [status]
-            for position, slot, offset in buffers:
-                memory, start = arguments[slot]
-                words[position] = start + offset + memory if has_addresses else start + offset
-                memories.append(memory)
             if has_addresses:
                 words[_STATUS] = status
+                for position, slot, offset in buffers:
+                    memory, start = arguments[slot]
+                    words[position] = memory + start + offset
+            else:
+                memories.append([status, *[arguments[slot][0] for _, slot, _ in buffers]])
+                for position, slot, offset in buffers:
+                    words[position] = arguments[slot][1] + offset
             for position, slot in immediates:
                 words[position : position + 2] = array("q", arguments[slot])
-            driver.launch(built.handle, groups, group_size, memories, words)
+            program.append(bound)
+        self._launched = number
+        self.driver.launch(program, memories)
         counts["launches"] += 1
 
     def wait(self, everything: bool = False) -> None:
@@ -146,7 +157,7 @@ class Device:
         self.check()
         # With no status, nothing of ours has run. If it must be read, that waits too.
         if everything or (self._status is not None and not self._fallible):
-            self.driver.wait()
+            self.driver.wait(everything)
         self._read_status()
         self._seen = self._launched
 
@@ -157,35 +168,36 @@ class Device:
         if failure is not None:
             raise failure
 
-    def watch(self) -> None:
-        """Other libraries read their arrays without us, so send for the status, and do not wait."""
-        if self._status is not None:
-            self._glimpse = self.driver.peek(self._status.memory, 8 * Status.SIZE)
-
     def raise_noticed_failure(self) -> None:
-        """As `raise_failure`, if `watch` has already brought word of one."""
-        if self._failure or (self._glimpse is not None and self._glimpse[8 * Status.CLAIMED]):
+        """As `raise_failure`, if there is word of one. Other libraries read without asking us."""
+        if self._failure or self._alarm:
             self.raise_failure()
 
     def _read_status(self) -> None:
         if not self._fallible or self._status is None:
             return
-        if self.home is not self:  # whose stream may be gone
+        if self._alarm is not None:
             self.driver.wait()
+            if not self._alarm:
+                self._fallible.clear()
+                return
+            self._alarm.value = 0
         words = np.empty(Status.SIZE, np.int64)
         self.home.driver.download(words.view(np.uint8), self._status.memory)
         if words[Status.CLAIMED]:
             explain = self._fallible[int(words[Status.FIRST])]
             self._failure = self._failure or explain(words[Status.EVIDENCE :].tolist())
             self._is_clear = False
-            if self._glimpse is not None:
-                self._glimpse.fill(0)
         self._fallible.clear()
 
     def _clear_status(self) -> Any:
-        self._status = self._status or self.pool.lease(8 * Status.SIZE)
+        if self._status is None:
+            self._alarm = self.driver.new_alarm()
+            self._status = self.pool.lessor(8 * Status.SIZE)()
         if not self._is_clear:
-            self.driver.upload(self._status.memory, np.zeros(8 * Status.SIZE, np.uint8))
+            words = np.zeros(Status.SIZE, np.int64)
+            words[Status.ALARM] = 0 if self._alarm is None else ctypes.addressof(self._alarm)
+            self.driver.upload(self._status.memory, words.view(np.uint8))
             self._is_clear = True
         return self._status.memory
 

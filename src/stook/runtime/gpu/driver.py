@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Sequence
@@ -60,13 +61,17 @@ class Driver(ABC):
         """A kernel for `launch`, valid on every queue of this device."""
 
     @abstractmethod
-    def launch(
-        self, kernel: Any, groups: int, group_size: int, buffers: Sequence[Any], words: array[int]
-    ) -> None: ...
+    def bind(self, kernel: Any, groups: int, group_size: int, words: array[int]) -> Any:
+        """A launch on this queue, which reads `words` anew each time."""
 
     @abstractmethod
-    def wait(self) -> None: ...
+    def launch(self, launches: Sequence[Any], buffers: Sequence[Sequence[Any]]) -> None:
+        """In order. Each has a list of buffers, unless the dialect has addresses."""
 
-    def peek(self, memory: Any, size: int) -> Bytes:
-        """Queue a copy of a few bytes, and without waiting return where it will land."""
-        raise NotImplementedError("only queues that another library owns are watched this way")
+    @abstractmethod
+    def wait(self, everything: bool = False) -> None:
+        """For this queue, or for other libraries' queues on the device too."""
+
+    def new_alarm(self) -> ctypes.c_int64 | None:
+        """A zero on the host that kernels can write to, if the device allows that."""
+        return None

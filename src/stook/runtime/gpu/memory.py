@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from stook.runtime import environment
@@ -45,10 +46,11 @@ class Pool:
                 f"most {limit:,}; split the work, or use another device"
             )
 
-    def lease(self, size: int) -> Block:
+    def lessor(self, size: int) -> Callable[[], Block]:
+        """Gives a block of that size at each call."""
         capacity = min(size_class(size), self._driver.properties.buffer_bytes)
         idle = self._idle[capacity]
-        return Block(idle.pop() if idle else self._allocate(capacity), idle)
+        return lambda: Block(idle.pop() if idle else self._allocate(capacity), idle)
 
     def _allocate(self, capacity: int) -> Any:
         total = self._driver.properties.memory_bytes

@@ -105,18 +105,20 @@ class OpenCLDriver(Driver):
         except cl.Error as error:  # its message has the compiler's log
             raise DeviceError(f"{self.properties.description}: {error}") from None
 
-    def launch(
-        self, kernel: Any, groups: int, group_size: int, buffers: Sequence[Any], words: array[int]
-    ) -> None:
+    def bind(self, kernel: Any, groups: int, group_size: int, words: array[int]) -> Any:
+        return kernel, words, (groups * group_size,), (group_size,)
+
+    def launch(self, launches: Sequence[Any], buffers: Sequence[Sequence[Any]]) -> None:
         try:
-            for position, buffer in enumerate(buffers):
-                kernel.set_arg(position, buffer)
-            _set_bytes(kernel, len(buffers), words)
-            cl.enqueue_nd_range_kernel(self._queue, kernel, (groups * group_size,), (group_size,))
+            for (kernel, words, items, group), own in zip(launches, buffers, strict=True):
+                for position, buffer in enumerate(own):
+                    kernel.set_arg(position, buffer)
+                _set_bytes(kernel, len(own), words)
+                cl.enqueue_nd_range_kernel(self._queue, kernel, items, group)
         except cl.Error as error:
             raise _translated(error) from None
 
-    def wait(self) -> None:
+    def wait(self, everything: bool = False) -> None:
         try:
             self._queue.finish()
         except cl.Error as error:
