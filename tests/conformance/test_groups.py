@@ -5,6 +5,7 @@ import pytest
 
 from stook.core.operation import Scratch
 from stook.ir import I32, Buffer
+from stook.primitives import radix_sort
 from stook.primitives.radix_sort import plan_radix_sort
 from stook.primitives.scan import plan_scan
 from stook.runtime.gpu import registry
@@ -23,9 +24,15 @@ def test_scan(rng, gpu):
 
 
 @pytest.mark.parametrize(
-    ("size", "largest"), [(1000, 5), (1025, 15), (9000, 16), (5000, 2**31 - 1)]
+    ("size", "largest", "summed_tiles"),
+    [
+        *[(1000, 5, 9), (1025, 255, 9), (4096, 0, 9), (9000, 256, 9), (5000, 2**31 - 1, 9)],
+        pytest.param(2500, 999, 9, marks=pytest.mark.representative),
+        (40_000, 999, 0),
+    ],
 )
-def test_sort(rng, gpu, size, largest):
+def test_sort(rng, gpu, tune, size, largest, summed_tiles):
+    tune(radix_sort, SUMMED_TILES=summed_tiles)
     queue, scratch = registry.open_device("test", gpu), Scratch(2)
     keys, order = rng.integers(0, largest + 1, size, np.int32), np.empty(size, np.int32)
     expected = keys.argsort(stable=True)

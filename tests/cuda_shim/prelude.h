@@ -1,5 +1,6 @@
 // What CUDA C takes for granted, so that a host compiler can build a kernel unchanged.
 #define __global__
+#define __device__
 #define __launch_bounds__(size)
 #define __shared__ static
 

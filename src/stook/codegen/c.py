@@ -93,6 +93,7 @@ class _Printer:
     def __init__(self, dialect: Dialect) -> None:
         self.dialect = dialect
         self.spaces: dict[int, str] = {}  # the address space of each pointer
+        self.globals: set[int] = set()  # pointers into buffers
         self.immediates: dict[int, int] = {}  # pointers that are offsets from a word of the record
         self.leave: list[str] = []
         self.locals: list[str] = []  # must stand at the kernel's outermost scope
@@ -121,6 +122,7 @@ class _Printer:
             name = f"v{parameter.id}"
             if parameter.type == POINTER:
                 self.spaces[parameter.id] = space
+                self.globals.add(parameter.id)
                 prologue.append(f"{space}char *{name} = {address(position)};")
             elif parameter.type == IMMEDIATE:
                 self.immediates[parameter.id] = position
@@ -157,6 +159,14 @@ class _Printer:
                 lines.append(f"{self.spaces[result.id]}char *v{result.id} = {address};")
             elif instruction.op == "variable":
                 lines.append(f"{_type_name(result.type)} {', '.join(_lanes(result))};")
+            elif instruction.op == "load" and (
+                whole := self._whole(instruction.args[0], result.type)
+            ):
+                name, type = f"v{result.id}", _type_name(result.type)
+                lines.append(f"const {whole} {name} = {whole}::load(v{instruction.args[0].id});")
+                lines += [
+                    f"const {type} {v} = {name}.at[{i}];" for i, v in enumerate(_lanes(result))
+                ]
             else:
                 type = _type_name(result.type)
                 for lane, name in enumerate(_lanes(result)):
@@ -173,12 +183,21 @@ class _Printer:
                 return f"({space}char *)local{result.id}"
             case "offset", Value() as base, Value() as offset:
                 self.spaces[result.id] = self.spaces[base.id]
+                if base.id in self.globals:
+                    self.globals.add(result.id)
                 return f"v{base.id} + v{offset.id}"
         raise NotImplementedError(f"no C form for {instruction.op} of pointers")
 
     def _memory(self, address: Value, type: Type, lane: int) -> str:
         space = self.spaces[address.id]
         return f"(({space}{_type_name(type)} *)v{address.id})[{lane}]"
+
+    def _whole(self, address: Value, type: Type) -> str | None:
+        """The type that moves a vector in one access, if there is one."""
+        is_wide = type.lanes > 1 and self.dialect.target.access_bytes % type.bytes == 0
+        if not (is_wide and self.dialect.target.access_bytes and address.id in self.globals):
+            return None
+        return f"Lanes<{_type_name(type)}, {type.lanes}>"
 
     def _immediate(self, address: Value, type: Type, lane: int) -> str:
         """By shifts, because a pointer into the record would copy it out of its registers."""
@@ -192,6 +211,8 @@ class _Printer:
         if op in ("shuffle", "pack"):
             sources = [name for arg in args for name in _lanes(arg)]
             return sources[instruction.detail[lane] if op == "shuffle" else lane]
+        if op == "count":
+            return " + ".join(_lanes(args[0]))
         if op == "load" and args[0].id in self.immediates:
             return self._immediate(args[0], type, lane)
         if op == "load":
@@ -229,6 +250,8 @@ class _Printer:
             case "write", Value() as variable, Value() as value:
                 return [f"{a} = {b};" for a, b in zip(_lanes(variable), _lanes(value), strict=True)]
             case "store", Value() as address, Value() as value:
+                if whole := self._whole(address, value.type):
+                    return [f"{whole}{{{', '.join(_lanes(value))}}}.store(v{address.id});"]
                 return [
                     f"{self._memory(address, value.type, lane)} = {name};"
                     for lane, name in enumerate(_lanes(value))

@@ -1,4 +1,8 @@
-"""All that differs between the GPU flavours of C. Each preamble defines the same few names."""
+"""All that differs between the GPU flavours of C. Each preamble defines the same few names.
+
+A dialect whose target has `access_bytes` also defines `Lanes`, which moves a vector at once where
+its address allows.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +39,7 @@ OPENCL = Dialect(
 )
 
 CUDA = Dialect(
-    target=Target("cuda", vector_bytes=0, group_size=256),
+    target=Target("cuda", vector_bytes=0, group_size=256, access_bytes=16),
     preamble="""\
 typedef unsigned char uchar;
 typedef unsigned short ushort;
@@ -47,12 +51,25 @@ typedef unsigned long ulong;
 #define CLAIM(flag) (atomicCAS((int *)(flag), 0, 1) == 0)
 #define popcount __popcll
 #define as_uint __float_as_uint
-#define as_float __uint_as_float""",
+#define as_float __uint_as_float
+template <class T, int N> struct alignas(N * sizeof(T)) Lanes {
+  T at[N];
+  static __device__ Lanes load(char *p) {
+    if ((ulong)p % sizeof(Lanes) == 0) return *(Lanes *)p;
+    Lanes v;
+    for (int i = 0; i < N; i++) v.at[i] = ((T *)p)[i];
+    return v;
+  }
+  __device__ void store(char *p) const {
+    if ((ulong)p % sizeof(Lanes) == 0) *(Lanes *)p = *this;
+    else for (int i = 0; i < N; i++) ((T *)p)[i] = at[i];
+  }
+};""",
     doubles="#define as_ulong __double_as_longlong\n#define as_double __longlong_as_double",
     kernel='extern "C" __global__ void __launch_bounds__({group_size})',
     global_space="",
     local_space="",
-    local_array="__shared__",
+    local_array="alignas(16) __shared__",
     has_addresses=True,
 )
 

@@ -14,7 +14,7 @@ from stook.elementwise.arithmetic import Complex, Number, element_of, evaluate, 
 from stook.elementwise.formulas import Formula, Node
 from stook.elementwise.streams import Stream
 from stook.ir import I64, U64, Builder, Fixed, Step, Target, Type, Value
-from stook.primitives.groups import Space, item_each, own_position
+from stook.primitives.groups import Runs, item_each, item_lanes
 from stook.primitives.loops import Loop, Tiling, merge, task_work, walk
 from stook.primitives.transposing import plan_transpose
 
@@ -65,8 +65,11 @@ def plan_map(
         inner.extent, tuple(s if stream.lanes_are == "apart" else Fixed(s) for stream, s in pairs)
     )
     if target.is_gpu:
-        space = Space((*outer, inner), size, size < 1 << 32)
-        return [item_each(map_positions, job, space, count=size, target=target, work=size * cost)]
+        widest = max(view.dtype.itemsize for view in views if view in results or any(view.strides))
+        runs = Runs.of(outer, inner, item_lanes(target, widest))
+        return [
+            item_each(map_runs, job, runs, count=runs.space.size, target=target, work=size * cost)
+        ]
 
     rows, cells = size // inner.extent, task_work(size * cost) // cost
     tiling = Tiling.in_order(rows, inner.extent, cells, multiple=CACHE_LINE)
@@ -134,10 +137,10 @@ def map_rows(k: Builder, job: Job, outer: Sequence[Loop], inner: Loop, tiling: T
             compute(tile.last - rest, lanes, k.iota(lanes, counting) < rest.to(counting))
 
 
-def map_positions(k: Builder, job: Job, space: Space) -> None:
-    for position in own_position(k, space.size):
-        offsets = space.offsets(k, position)
-        _compute(k, job, _uniform_values(k, job), offsets, [0] * len(offsets), position, None)
+def map_runs(k: Builder, job: Job, runs: Runs) -> None:
+    known = _uniform_values(k, job)
+    for offsets, column, lanes in runs.own(k):
+        _compute(k, job, known, offsets, runs.inner.strides, column + k.iota(lanes), None)
 
 
 def _compute(

@@ -16,6 +16,7 @@ class Target:
     features: str = ""
     group_size: int = 1  # the work-items that a planner may put in a group: a power of two
     has_float64: bool = True
+    access_bytes: int = 0  # what a work-item moves at once from an aligned address, if known
 
     @property
     def is_gpu(self) -> bool:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from stook.ir import I64, U32, Builder, Operand, Size, Step, Target, Value
+from stook.ir import I64, U32, Builder, Fixed, Operand, Size, Step, Target, Value
 from stook.primitives.loops import Loop, ceil_div, merge
+
+_MOST_LANES = 8  # each is a copy of the kernel's code
+_RAGGED_RUNS = 8  # in a shorter loop, a last run that goes element by element costs too much
 
 
 def item_each(
@@ -57,6 +60,48 @@ class Space(NamedTuple):
             k.coerce(sum(counter * loop.strides[stream] for counter, loop in turns), I64)
             for stream in range(len(self.loops[0].strides))
         ]
+
+
+def item_lanes(target: Target, itemsize: int) -> int:
+    """How many neighbouring items a work-item should take, to fill one access to memory."""
+    return max(1, min(target.access_bytes // itemsize, _MOST_LANES))
+
+
+class Runs(NamedTuple):
+    """A loop nest whose inner loop is cut into runs of `lanes`, for a work-item each.
+
+    One element each would leave too few bytes in flight, and spend the time on finding them.
+    """
+
+    space: Space  # of the runs; one more stream counts along the inner loop
+    inner: Loop
+    lanes: Fixed
+
+    @staticmethod
+    def of(outer: Sequence[Loop], inner: Loop, lanes: int) -> Runs:
+        if outer and inner.extent < _RAGGED_RUNS * lanes:
+            lanes = math.gcd(inner.extent, lanes)
+        steps = (*(type(stride)(stride * lanes) for stride in inner.strides), Fixed(lanes))
+        loops = [Loop(extent, (*strides, Fixed(0))) for extent, strides in outer]
+        loops.append(Loop(ceil_div(inner.extent, lanes), steps))
+        size = math.prod(loop.extent for loop in loops)
+        return Runs(Space(tuple(loops), size, size < 1 << 32), inner, Fixed(lanes))
+
+    def own(self, k: Builder) -> Iterator[tuple[list[Value], Value, int]]:
+        """Each stream's offset, the position in the inner loop, and the lanes: two traces."""
+        for number in own_position(k, self.space.size):
+            *offsets, first = self.space.offsets(k, number)
+            if self.lanes == 1:
+                yield offsets, first, 1
+                continue
+            with k.when(first + self.lanes <= self.inner.extent):
+                yield offsets, first, self.lanes
+            with k.otherwise():
+                for lane in k.range(0, self.inner.extent - first):
+                    yield self.moved(offsets, lane), first + lane, 1
+
+    def moved(self, offsets: Sequence[Value], lane: Operand) -> list[Value]:
+        return [o + lane * stride for o, stride in zip(offsets, self.inner.strides, strict=True)]
 
 
 def divide(number: Value, divisor: Value, is_narrow: bool) -> Value:

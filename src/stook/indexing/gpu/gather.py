@@ -1,4 +1,4 @@
-"""Gather on a device: a work-item for each word of the result."""
+"""Gather on a device: a work-item for each short run of the result's words."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from stook.core.operation import View
 from stook.indexing.access import SKIPPING_MODES, Access
 from stook.indexing.locating import locate_position
-from stook.indexing.nest import SELECTION, Term, X, first_element, loops_of, terms_of
-from stook.ir import Address, Builder, Step, Target, Type
-from stook.primitives.groups import Space, item_each, own_position
-from stook.primitives.loops import Loop
+from stook.indexing.nest import FIRST_TERM, SELECTION, Term, X, first_element, loops_of, terms_of
+from stook.ir import Address, Builder, Fixed, Step, Target, Type
+from stook.primitives.groups import Runs, item_each, item_lanes
+from stook.primitives.loops import Loop, merge
 
 
 def plan_gather(
@@ -32,19 +32,21 @@ def plan_gather(
     # One more stream, the last, finds the word of the fill value.
     loops = [Loop(extent, (*strides, 0)) for extent, strides in loops]
     loops.append(Loop(x.dtype.itemsize // word, (word, word, *[0] * (streams - 2), word * fills)))
-    space = Space.of(loops, streams + 1)
-    arguments = (
+    *outer, inner = merge(loops) or loops[-1:]
+    # Compiled in: which streams stand still along the run, and which move by a word.
+    inner = Loop(inner.extent, tuple(Fixed(s) if s in (0, word) else s for s in inner.strides))
+    runs = Runs.of(
+        outer, inner, item_lanes(target, word) if inner.strides[SELECTION] == word else 1
+    )
+    return item_each(
+        gather_words,
+        runs,
         first_element(access, x),
         result.buffer,
         tuple(terms),
         fill.buffer if fill and fills else None,
-    )
-    return item_each(
-        gather_words,
-        space,
-        *arguments,
         Type.raw(word),
-        count=space.size,
+        count=runs.space.size,
         target=target,
         work=result.nbytes,
     )
@@ -52,17 +54,24 @@ def plan_gather(
 
 def gather_words(
     k: Builder,
-    space: Space,
+    runs: Runs,
     x: Address,
     out: Address,
     terms: Sequence[Term],
     fill: Address | None,
     word: Type,
 ) -> None:
-    for position in own_position(k, space.size):
-        streams = space.offsets(k, position)
-        offset, usable = locate_position(k, terms, streams)
-        value = (x + (streams[X] + offset)).of(word).load()
-        if fill is not None:
-            value = k.select(usable, value, (fill + streams[-1]).of(word).load())
-        (out + streams[SELECTION]).store(value)
+    """A run that is part of one contiguous row reads its indices once."""
+    moves = [s if isinstance(s, Fixed) else None for s in runs.inner.strides]
+    is_row = moves[X] == word.bytes and all(move == 0 for move in moves[FIRST_TERM:-1])
+    for first, _, lanes in runs.own(k):
+        length, pieces = lanes if is_row else 1, []
+        for lane in range(0, lanes, length):
+            streams = runs.moved(first, lane)
+            offset, usable = locate_position(k, terms, streams)
+            piece = (x + (streams[X] + offset)).of(word).load(length)
+            if fill is not None:
+                words = [runs.moved(streams, each)[-1] for each in range(length)]
+                piece = k.select(usable, piece, fill.of(word).gather(words))
+            pieces.append(piece)
+        (out + first[SELECTION]).store(k.pack(pieces))

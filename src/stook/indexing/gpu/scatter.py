@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from stook.core.operation import View
 from stook.indexing.access import NOWHERE
 from stook.indexing.checking import checks
@@ -10,10 +12,10 @@ from stook.indexing.gpu import scatter_kernels as kernels
 from stook.indexing.gpu.scatter_kernels import BLOCK_BITS, Job, Sorted
 from stook.indexing.nest import X, first_element, loops_of, terms_of
 from stook.indexing.scatter_request import Grouping, Request, index_type
-from stook.ir import I64, I128, U8, Buffer, Step, Target
+from stook.ir import I64, I128, U8, Buffer, Fixed, Step, Target
 from stook.primitives.elements import Element, dtype_holding
-from stook.primitives.groups import Space, item_each
-from stook.primitives.loops import Loop
+from stook.primitives.groups import Space, item_each, item_lanes
+from stook.primitives.loops import Loop, merge
 from stook.primitives.radix_sort import plan_radix_sort
 from stook.primitives.reductions import Ending, Reduction
 
@@ -28,7 +30,7 @@ def plan_scatter(request: Request, packed: View | None) -> list[Step]:
         return [*checks(access, result, request.indices, target), *start]
 
     free = _free_axes(request)
-    places, columns = _places_and_columns(request, free)
+    places, columns, width = _places_and_columns(request, free)
     keyed, sources = _updates(request, free)
     if packed is not None and packed.is_dense:
         grouping = Grouping.of(packed, sources.size, places.size)
@@ -52,7 +54,7 @@ def plan_scatter(request: Request, packed: View | None) -> list[Step]:
                 item_each(kernels.find_run_ends, sorted, bounds, count=sorted.count, target=target)
             )
 
-    job = _job(request, sorted, sources, places, columns)
+    job = _job(request, sorted, sources, places, columns, width)
     cells = (places.size if by_key else sorted.count) * columns.size
     is_narrow = max(cells, sorted.count * columns.size) < 1 << 32
     arguments = (job, bounds, int(by_key), _ending(request), every_place, is_narrow)
@@ -110,13 +112,15 @@ def _free_axes(request: Request) -> dict[int, int]:
     }
 
 
-def _places_and_columns(request: Request, free: dict[int, int]) -> tuple[Space, Space]:
+def _reference(request: Request) -> View | None:
+    return request.x if request.reduce in ("exp", "arg") else None
+
+
+def _places_and_columns(request: Request, free: dict[int, int]) -> tuple[Space, Space, int]:
+    """Also the numbers in each column: several, where all the arrays are contiguous."""
     access, result, updates = request.access, request.result, request.updates
-    reference = (
-        request.x.strides
-        if request.x and request.reduce in ("exp", "arg")
-        else [0] * len(result.shape)
-    )
+    x = _reference(request)
+    reference = x.strides if x else [0] * len(result.shape)
     places, columns = [], []
     for axis, (size, walk) in enumerate(zip(result.shape, access.walks, strict=True)):
         strides = result.strides[axis], reference[axis]
@@ -130,7 +134,13 @@ def _places_and_columns(request: Request, free: dict[int, int]) -> tuple[Space, 
     columns.append(
         Loop(request.parts // request.reduction.least_lanes, (own.bytes, 0, given.bytes))
     )
-    return Space.of(places, 3), Space.of(columns, 3)
+    *outer, inner = merge(columns) or columns[-1:]
+    width = request.reduction.least_lanes
+    adjacent = (own.bytes, Element.of(x.dtype).bytes if x else 0, given.bytes)
+    if inner.strides == adjacent and width == 1 and request.reduction.type != I128:
+        width = math.gcd(inner.extent, item_lanes(request.target, max(adjacent)))
+        inner = Loop(inner.extent // width, tuple(stride * width for stride in adjacent))
+    return Space.of(places, 3), Space.of([*outer, inner], 3), width
 
 
 def _updates(request: Request, free: dict[int, int]) -> tuple[View, Space]:
@@ -146,8 +156,10 @@ def _updates(request: Request, free: dict[int, int]) -> tuple[View, Space]:
     return keyed, Space.of(sources, 2)
 
 
-def _job(request: Request, sorted: Sorted, sources: Space, places: Space, columns: Space) -> Job:
-    reduction, x = request.reduction, request.x if request.reduce in ("exp", "arg") else None
+def _job(
+    request: Request, sorted: Sorted, sources: Space, places: Space, columns: Space, width: int
+) -> Job:
+    reduction, x = request.reduction, _reference(request)
     is_split = reduction.type == I128
     if is_split:
         reduction = Reduction("sum", I64)
@@ -156,7 +168,7 @@ def _job(request: Request, sorted: Sorted, sources: Space, places: Space, column
                 f"a device takes the mean of at most {_MAX_WIDE_MEAN:,} 64-bit integers"
             )
     blocks = 0 if reduction.op == "set" else sorted.count // ((1 << BLOCK_BITS) - 1)
-    shape = (blocks, columns.size, 2 if is_split else reduction.least_lanes)
+    shape = (blocks, columns.size, 2 if is_split else width)
     return Job(
         sorted=sorted,
         updates=request.updates.buffer,
@@ -164,6 +176,7 @@ def _job(request: Request, sorted: Sorted, sources: Space, places: Space, column
         sources=sources,
         places=places,
         columns=columns,
+        width=Fixed(width),
         form=request.reduce if x else "value",
         reference=x.buffer if x else None,
         reference_element=Element.of(x.dtype) if x else None,

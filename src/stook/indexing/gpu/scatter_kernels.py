@@ -1,7 +1,7 @@
 """Scatter on a device: number each update's place, sort by that key, and reduce each run of keys.
 
 Every place has one writer, so there are no atomics and the bits never change. A long run does not
-fall to one work-item: aligned blocks of 16, 256, ... sorted updates that share a key are totalled
+fall to one work-item: aligned blocks of 64, 4096, ... sorted updates that share a key are totalled
 first, level by level, and the run's work-item takes the largest blocks that fit.
 """
 
@@ -12,14 +12,27 @@ from typing import NamedTuple
 
 from stook.indexing.locating import locate_position
 from stook.indexing.nest import Term, X
-from stook.ir import I64, U64, Address, Builder, Operand, Pointer, Size, Type, Value
+from stook.ir import (
+    I64,
+    U64,
+    Address,
+    Builder,
+    Fixed,
+    Operand,
+    Pointer,
+    Size,
+    Type,
+    Value,
+    Variable,
+)
 from stook.primitives import maths
 from stook.primitives.elements import Element
 from stook.primitives.groups import Space, divide, own_position
 from stook.primitives.loops import first_where
 from stook.primitives.reductions import Ending, Reduction, finite_or_zero, floor_divide
 
-BLOCK_BITS = 4
+BLOCK_BITS = 6
+_BLOCK = 1 << BLOCK_BITS
 RESULT, REFERENCE, UPDATES = range(3)  # the streams of places and columns
 _HALF = 32
 
@@ -52,6 +65,7 @@ class Job(NamedTuple):
     sources: Space  # by update: its offset, and its number along the ids
     places: Space  # by key
     columns: Space
+    width: Fixed  # the neighbouring numbers in one column
     form: str  # what is reduced: see `Request`
     reference: Address | None
     reference_element: Element | None
@@ -61,7 +75,7 @@ class Job(NamedTuple):
 
     @property
     def lanes(self) -> int:
-        return 2 if self.is_split else self.reduction.least_lanes
+        return 2 if self.is_split else self.width
 
     def block(self, number: Value, column: Value) -> Pointer:
         blocks: Pointer = self.blocks.of(self.reduction.type)
@@ -79,14 +93,37 @@ class Job(NamedTuple):
     def contribution(self, k: Builder, rank: Value, streams: Sequence[Value]) -> Value:
         offset, number = self.sources.offsets(k, self.sorted.update(k, rank))
         address = self.updates + (offset + streams[UPDATES])
-        value = self.element.load(address, self.reduction.least_lanes)
+        value = self.element.load(address, self.width)
         if self.reference is None or self.reference_element is None:
             return _split(k, value) if self.is_split else self.reduction.admit(k, value)
-        reference = self.reference_element.load(self.reference + streams[REFERENCE])
+        reference = self.reference_element.load(self.reference + streams[REFERENCE], self.width)
         if self.form == "exp":
             return maths.exp(k, value - finite_or_zero(k, reference))
         matches = (value == reference) | (value != value)
         return k.select(matches, number, self.reduction.identity(k, 1))
+
+    def take_in(
+        self,
+        k: Builder,
+        total: Variable,
+        shift: Value,
+        start: Value,
+        first: Value,
+        last: Value,
+        column: Value,
+        streams: Sequence[Value],
+    ) -> None:
+        """Some updates, or blocks of 2**shift that are stored from `start`.
+
+        These loops are plain, so that the compiler unrolls them and their loads overlap.
+        """
+        with k.when(shift == 0):
+            for rank in k.range(first, last):
+                total.set(self.reduction.combine(k, total, self.contribution(k, rank, streams)))
+        with k.otherwise():
+            for number in k.range(start + first, start + last):
+                block = self.block(number, column).load(self.lanes)
+                total.set(self.reduction.combine(k, total, block))
 
 
 def number_places(
@@ -132,12 +169,8 @@ def total_blocks(
                 job.streams(k, key, column),
                 k.var(job.reduction.identity(k, job.lanes)),
             )
-            for part in k.range(block << BLOCK_BITS, (block + 1) << BLOCK_BITS):
-                with k.when(shift == BLOCK_BITS):
-                    total.set(job.reduction.combine(k, total, job.contribution(k, part, streams)))
-                with k.otherwise():
-                    smaller = job.block(below + part, column).load(job.lanes)
-                    total.set(job.reduction.combine(k, total, smaller))
+            first = block << BLOCK_BITS
+            job.take_in(k, total, shift - BLOCK_BITS, below, first, first + _BLOCK, column, streams)
             job.block(start + block, column).store(total)
 
 
@@ -183,17 +216,17 @@ def _total(
         k.break_if(rank >= end)
         shift, start, following = k.var(0), k.var(0), k.var(0)
         with k.loop():
-            size = k.constant(1 << BLOCK_BITS) << shift
-            k.break_if(((rank & (size - 1)) != 0) | (rank + size > end))
+            larger = k.constant(_BLOCK) << shift
+            k.break_if(((rank & (larger - 1)) != 0) | (rank + larger > end))
             shift += BLOCK_BITS
             start.set(following)
             following += job.sorted.count >> shift
-        with k.when(shift == 0):
-            total.set(job.reduction.combine(k, total, job.contribution(k, rank, streams)))
-        with k.otherwise():
-            block = job.block(start + (rank >> shift), column).load(job.lanes)
-            total.set(job.reduction.combine(k, total, block))
-        rank += k.constant(1) << shift
+        # Blocks of this size, until a larger one fits or no more do.
+        first = rank >> shift
+        boundary = (first | (_BLOCK - 1)) + 1
+        last = k.select(boundary + _BLOCK <= end >> shift, boundary, end >> shift)
+        job.take_in(k, total, shift.get(), start.get(), first, last, column, streams)
+        rank.set(last << shift)
     return total.get()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -10,9 +11,16 @@ from stook.core.operation import Site, View
 from stook.indexing.gpu.scatter import plan_key_offsets
 from stook.indexing.gpu.scatter_kernels import Sorted
 from stook.indexing.scatter_request import Grouping
-from stook.ir import I64, Address, Builder, Size, Step, Value
+from stook.ir import I64, Address, Builder, Fixed, Size, Step, Value
 from stook.primitives.elements import Element
-from stook.primitives.groups import divide, fold_group, group_each, item_each, own_position
+from stook.primitives.groups import (
+    divide,
+    fold_group,
+    group_each,
+    item_each,
+    item_lanes,
+    own_position,
+)
 from stook.primitives.loops import ceil_div, first_where
 from stook.primitives.radix_sort import plan_radix_sort
 from stook.primitives.sort import Keys
@@ -105,8 +113,11 @@ def plan_spread(
 ) -> Step:
     """out[i, j] = function(source[i, j], table[ids[i], j]), all three contiguous."""
     sides = [(view.buffer, Element.of(view.dtype)) for view in (source, table, out)]
-    arguments = (function, *sides, ids, out.size // ids.count, out.size < 1 << 32)
-    return item_each(spread_rows, *arguments, count=out.size, target=site.target, work=out.nbytes)
+    width = out.size // ids.count
+    lanes = math.gcd(width, item_lanes(site.target, max(side[1].bytes for side in sides)))
+    arguments = (function, *sides, ids, width // lanes, Fixed(lanes), out.size < 1 << 32)
+    count = out.size // lanes
+    return item_each(spread_rows, *arguments, count=count, target=site.target, work=out.nbytes)
 
 
 def spread_rows(
@@ -117,13 +128,16 @@ def spread_rows(
     out: tuple[Address, Element],
     ids: Keys,
     width: Size,
+    lanes: Fixed,
     is_narrow: bool,
 ) -> None:
+    """Positions and `width` count runs of `lanes`."""
+
     def load(side: tuple[Address, Element], position: Value) -> Value:
-        return side[1].load(side[0] + position * side[1].bytes)
+        return side[1].load(side[0] + position * (lanes * side[1].bytes), lanes)
 
     for position in own_position(k, ids.count * width):
         row = divide(position, width, is_narrow)
         segment = k.clamp(ids.read(k, row), 0, ids.limit - 1)
         value = function(k, load(source, position), load(table, position + (segment - row) * width))
-        out[1].store(out[0] + position * out[1].bytes, value)
+        out[1].store(out[0] + position * (lanes * out[1].bytes), value)
