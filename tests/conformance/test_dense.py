@@ -6,8 +6,8 @@ import pytest
 import stook
 from stook.core.dispatch import invoke
 from stook.core.operation import Spelling
+from stook.dense import gpu as planner
 from stook.dense.convolution import Convolve
-from stook.dense.gpu import LARGE_TILE
 from stook.dense.rehearsal import rehearse
 from tests.arrays import small_numbers
 from tests.dense import oracle
@@ -94,9 +94,18 @@ def test_an_empty_sum_gives_the_bias_even_if_that_is_a_host_number(device):
     assert read(b @ stook.zeros((6, 3), np.float32, device=device), device).shape == (0, 3)
 
 
+@pytest.mark.parametrize(("rows", "dtype"), [(130, "f4"), (70, "f4"), (129, "f8")])
+def test_the_larger_tiles(gpu, rng, tune, rows, dtype):
+    tune(planner, FILLING_GROUPS=1)
+    a, b = small_numbers(rng, (rows, 45), dtype), small_numbers(rng, (45, 133), dtype)
+    for order in "CF":
+        x, y = on(gpu, a.copy(order), b.copy(order))
+        np.testing.assert_array_equal(read(x @ y, gpu), a @ b)
+
+
 def test_the_plan_has_local_tiles(gpu):
-    a = stook.empty((100, 100), np.float32, device=gpu)
+    a = stook.empty((2000, 2000), np.float32, device=gpu)
     plan = stook.plan(stook.matmul, a, a)
-    assert (plan.kernel, plan.loads_per_fma) == ("contract_tiles", 2 / LARGE_TILE)
+    assert (plan.kernel, plan.loads_per_fma) == ("contract_tiles", 2 / 8)
     assert "local memory" in str(plan)
     assert "__shared__" in plan.source("cuda")

@@ -36,6 +36,9 @@ class Peers:
         )
         if self.on_cuda:
             self.jax = None
+            # By default cuDNN rounds float32 operands to 10 bits, which is another job.
+            self.torch.backends.cudnn.allow_tf32 = False
+            self.torch.backends.cudnn.benchmark = True
 
     def load(self, name: str) -> Any:
         """The module, or None; either way the report will say so."""

@@ -93,7 +93,6 @@ class _Printer:
     def __init__(self, dialect: Dialect) -> None:
         self.dialect = dialect
         self.spaces: dict[int, str] = {}  # the address space of each pointer
-        self.globals: set[int] = set()  # pointers into buffers
         self.immediates: dict[int, int] = {}  # pointers that are offsets from a word of the record
         self.leave: list[str] = []
         self.locals: list[str] = []  # must stand at the kernel's outermost scope
@@ -122,7 +121,6 @@ class _Printer:
             name = f"v{parameter.id}"
             if parameter.type == POINTER:
                 self.spaces[parameter.id] = space
-                self.globals.add(parameter.id)
                 prologue.append(f"{space}char *{name} = {address(position)};")
             elif parameter.type == IMMEDIATE:
                 self.immediates[parameter.id] = position
@@ -183,8 +181,6 @@ class _Printer:
                 return f"({space}char *)local{result.id}"
             case "offset", Value() as base, Value() as offset:
                 self.spaces[result.id] = self.spaces[base.id]
-                if base.id in self.globals:
-                    self.globals.add(result.id)
                 return f"v{base.id} + v{offset.id}"
         raise NotImplementedError(f"no C form for {instruction.op} of pointers")
 
@@ -194,8 +190,8 @@ class _Printer:
 
     def _whole(self, address: Value, type: Type) -> str | None:
         """The type that moves a vector in one access, if there is one."""
-        is_wide = type.lanes > 1 and self.dialect.target.access_bytes % type.bytes == 0
-        if not (is_wide and self.dialect.target.access_bytes and address.id in self.globals):
+        access = self.dialect.target.access_bytes
+        if type.lanes == 1 or not access or access % type.bytes or address.id in self.immediates:
             return None
         return f"Lanes<{_type_name(type)}, {type.lanes}>"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,11 +15,12 @@ from stook.ir import I64, Address, Builder, Pointer, Size, Step, Target, Type, V
 from stook.primitives.groups import Space, item_each, own_position
 from stook.primitives.loops import Loop, ceil_div
 
-ITEMS = 8  # along each side of a group
-# A work-item's tile is square. The larger one halves the loads, if the result can fill it.
-SMALL_TILE, LARGE_TILE = 4, 8
-LARGE_FROM = 64  # rows and columns
+# The work-items along a group's side, and the sums along each one's. Larger tiles load less, if
+# the result can fill them; a GPU that we know also needs enough groups to go round.
+TILES = ((8, 8), (8, 4))
+KNOWN_GPU_TILES, FILLING_GROUPS = ((16, 8), (16, 4), (8, 4)), 128
 DEPTH_BYTES = 128  # of each row of a tile, in local memory at once
+_LOADS_IN_FLIGHT = 8  # for each work-item; more take registers from the sums
 NARROW = 4  # a result with fewer rows or columns has too little to share
 
 
@@ -26,8 +28,17 @@ NARROW = 4  # a result with fewer rows or columns has too little to share
 class _Code:
     type: Type
     activation: str | None
+    items: int = 1
     tile: int = 1
     is_contiguous: tuple[bool, ...] = ()  # whether a, and b, are along the sum
+
+    @property
+    def side(self) -> int:
+        return self.items * self.tile
+
+    @property
+    def depth(self) -> int:
+        return DEPTH_BYTES // max(self.type.bytes, 4)
 
 
 class _Sides(NamedTuple):
@@ -42,6 +53,7 @@ class _Sides(NamedTuple):
 class Tiles(NamedTuple):
     """For `stook.plan`."""
 
+    items: int
     tile: int
     depth: int
 
@@ -54,7 +66,7 @@ class Tiles(NamedTuple):
         return self.tile * self.tile + self.tile + 1
 
     def lines(self) -> list[str]:
-        side, tile = ITEMS * self.tile, self.tile
+        side, tile = self.items * self.tile, self.tile
         costs = f"{self.loads_per_fma:.2f} loads per FMA; {self.registers} registers for numbers"
         if tile == 1:
             return ["each work-item: one sum", costs]
@@ -69,13 +81,12 @@ def plan(contraction: Contraction, target: Target) -> Step:
     rows, columns, work = contraction.rows, contraction.columns, size_of(contraction.axes)
     shortest, type = min(rows.extent, columns.extent), contraction.type
     has_little_reuse = contraction.is_depthwise or shortest < NARROW or contraction.depth == 0
-    if has_little_reuse or target.group_size < ITEMS * ITEMS:
+    if has_little_reuse or (chosen := _tiles_for(contraction, target)) is None:
         places = _space(contraction.axes[: contraction.column_axis + 1])
         sums = tuple(axis.parts[0] for axis in contraction.reductions)
         arguments = _Code(type, contraction.activation), contraction.buffers, places, sums
         step = item_each(contract_each, *arguments, count=places.size, target=target, work=work)
-        return step._replace(details=Tiles(1, 1))
-    tile = LARGE_TILE if shortest >= LARGE_FROM else SMALL_TILE
+        return step._replace(details=Tiles(1, 1, 1))
     terms = tuple(
         Space.of([Loop(axis.extent, (axis.strides[s],)) for axis in contraction.reductions], 1)
         for s in (A, B)
@@ -84,26 +95,34 @@ def plan(contraction: Contraction, target: Target) -> Step:
         abs(terms[s].loops[-1].strides[0]) < abs(side.strides[s])
         for s, side in ((A, rows), (B, columns))
     )
-    counts = [ceil_div(side.extent, ITEMS * tile) for side in (rows, columns)]
+    code = _Code(type, contraction.activation, *chosen, is_contiguous)
+    counts = [ceil_div(side.extent, code.side) for side in (rows, columns)]
     sides = _Sides(_space(contraction.batches), _space([rows]), _space([columns]), terms, *counts)
     step = Step.of(
         contract_tiles,
-        _Code(type, contraction.activation, tile, is_contiguous),
+        code,
         contraction.buffers,
         sides,
         groups=sides.batches.size * counts[0] * counts[1],
         work=work,
-        group_size=ITEMS * ITEMS,
+        group_size=code.items**2,
     )
-    return step._replace(details=Tiles(tile, _depth(type)))
+    return step._replace(details=Tiles(*chosen, code.depth))
+
+
+def _tiles_for(contraction: Contraction, target: Target) -> tuple[int, int] | None:
+    extents, chosen = (contraction.rows.extent, contraction.columns.extent), None
+    for items, tile in KNOWN_GPU_TILES if target.access_bytes else TILES:
+        if items**2 <= target.group_size:
+            chosen, side = (items, tile), items * tile
+            groups = size_of(contraction.batches) * math.prod(ceil_div(n, side) for n in extents)
+            if side <= min(extents) and (groups >= FILLING_GROUPS or not target.access_bytes):
+                break
+    return chosen
 
 
 def _space(axes: Sequence[Axis]) -> Space:
     return Space.of([part for axis in axes for part in axis.parts], len(STREAMS))
-
-
-def _depth(type: Type) -> int:
-    return DEPTH_BYTES // max(type.bytes, 4)
 
 
 def contract_each(
@@ -126,13 +145,13 @@ def contract_each(
 
 def contract_tiles(k: Builder, code: _Code, buffers: Sequence[Address], sides: _Sides) -> None:
     """A group copies a slab of each operand to local memory, and its items multiply the slabs."""
-    tile, side, depth = code.tile, ITEMS * code.tile, _depth(code.type)
+    tile, side, depth = code.tile, code.side, code.depth
     spaces, rest = (sides.rows, sides.columns), k.group // sides.column_tiles
     firsts = (rest % sides.row_tiles * side, k.group % sides.column_tiles * side)
     base = sides.batches.offsets(k, rest // sides.row_tiles)
     lines, slabs = [k.local(side, I64) for _ in spaces], []
     for stream, space in enumerate(spaces):
-        slabs.append(k.local(depth * side, code.type))
+        slabs.append(k.local(depth * _pitch(k, code), code.type))
         with k.when(k.item < side):
             line = k.min(firsts[stream] + k.item, space.size - 1)
             lines[stream][k.item] = base[stream] + space.offsets(k, line)[stream]
@@ -143,20 +162,21 @@ def contract_tiles(k: Builder, code: _Code, buffers: Sequence[Address], sides: _
         for s in (A, B):
             _fill(k, code, s, slabs[s], buffers[s], lines[s], sides.terms[s], start)
         k.barrier()
-        own = _own(k, tile)
-        for term in k.range(0, depth * side, side):
-            a, b = ([slabs[s][term + own[s] + i] for i in range(tile)] for s in (A, B))
+        own = _own(k, code)
+        for term in k.range(0, depth):
+            a, b = ([slabs[s].at(term * _pitch(k, code))[line] for line in own[s]] for s in (A, B))
             for i, row in enumerate(sums):
                 for j, total in enumerate(row):
                     accumulate(k, total, a[i], b[j])
 
     # Registers have no index, so the rows move up in turn. That keeps the code short.
-    top, left = (first + offset for first, offset in zip(firsts, _own(k, tile), strict=True))
+    own_rows, own_columns = _own(k, code)
+    top = firsts[A] + own_rows[0]
     for position in k.range(top, k.min(top + tile, sides.rows.size)):
         down = sides.rows.offsets(k, position)
-        for j, total in enumerate(sums[0]):
-            with k.when(left + j < sides.columns.size):
-                across = sides.columns.offsets(k, left + j)
+        for column, total in zip(own_columns, sums[0], strict=True):
+            with k.when(firsts[B] + column < sides.columns.size):
+                across = sides.columns.offsets(k, firsts[B] + column)
                 offsets = [base[s] + down[s] + across[s] for s in STREAMS]
                 _finish(k, code, buffers, offsets, total.get())
         for upper, lower in itertools.pairwise(sums):
@@ -164,9 +184,21 @@ def contract_tiles(k: Builder, code: _Code, buffers: Sequence[Address], sides: _
                 total.set(following)
 
 
-def _own(k: Builder, tile: int) -> tuple[Value, Value]:
-    """The first row and column of this work-item's tile, within its group's."""
-    return k.item // ITEMS * tile, k.item % ITEMS * tile
+def _own(k: Builder, code: _Code) -> tuple[list[Value], list[Value]]:
+    """This work-item's rows and columns, within its group's.
+
+    Its columns come in runs of one access, so that neighbours read different banks of local memory.
+    """
+    run = min(k.target.access_bytes // code.type.bytes or code.tile, code.tile)
+    down, across = k.item >> (code.items.bit_length() - 1), k.item & (code.items - 1)
+    top, left = down * code.tile, across * run
+    lines = range(code.tile)
+    return [top + i for i in lines], [left + (j // run * code.items * run + j % run) for j in lines]
+
+
+def _pitch(k: Builder, code: _Code) -> int:
+    """Of a slab's terms. The padding spreads one line's over the banks."""
+    return code.side + k.target.access_bytes // code.type.bytes
 
 
 def _fill(
@@ -180,22 +212,24 @@ def _fill(
     start: Value,
 ) -> None:
     """Neighbouring work-items read neighbouring memory. Terms past the end are zero."""
-    side, depth = ITEMS * code.tile, _depth(code.type)
-
-    def locate(term: Value) -> tuple[Pointer, Value]:
-        (offset,) = terms.offsets(k, k.min(start + term, terms.size - 1))
-        return (source + offset).of(code.type), start + term < terms.size
-
-    if code.is_contiguous[stream]:
-        term = k.item % depth
-        address, exists = locate(term)
-        for line in k.range(k.item // depth, side, k.group_size // depth):
-            slab[term * side + line] = k.select(exists, (address + lines[line]).load(), 0)
-    else:
-        line = k.item % side
-        for term in k.range(k.item // side, depth, k.group_size // side):
-            address, exists = locate(term)
-            slab[term * side + line] = k.select(exists, (address + lines[line]).load(), 0)
+    side, depth = code.side, code.depth
+    count = side * depth // k.group_size
+    batch = min(count, _LOADS_IN_FLIGHT) if k.target.access_bytes else 1
+    for first in k.range(0, count, batch):
+        fetched = []
+        for turn in range(batch):
+            if code.is_contiguous[stream]:
+                term, line = (
+                    k.item % depth,
+                    k.item // depth + (first + turn) * (k.group_size // depth),
+                )
+            else:
+                term, line = k.item // side + (first + turn) * (k.group_size // side), k.item % side
+            (offset,) = terms.offsets(k, k.min(start + term, terms.size - 1))
+            value = (source + (offset + lines[line])).of(code.type).load()
+            fetched.append((term, line, k.select(start + term < terms.size, value, 0)))
+        for term, line, value in fetched:
+            slab[term * _pitch(k, code) + line] = value
 
 
 def _finish(
