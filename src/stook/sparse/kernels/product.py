@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from stook.core.operation import CACHE_LINE, Scratch
 from stook.ir import Builder, Fixed, Operand, Pointer, Size, Step, Target, Value
 from stook.ir.values import Variable
 from stook.primitives.elements import dtype_holding
-from stook.primitives.groups import item_each, own_position
+from stook.primitives.groups import item_each, item_lanes, own_position
 from stook.primitives.loops import ceil_div, task_work
 from stook.primitives.reductions import Reduction
 from stook.sparse.kernels.shares import (
@@ -65,12 +66,17 @@ def plan_product(s: Structure, job: Operands, scratch: Scratch, target: Target) 
         carries = scratch.array((count, job.block_height, job.width), dtype_holding(type))
         shares = shares._replace(cuts=cuts.buffer, carries=carries.buffer)
     if target.is_gpu:
-        tile = Tile(_tile_rows(job.block_height), Fixed(parts), Fixed(1), Fixed(parts), None)
-        items = count * job.width // parts
-        main = item_each(
-            multiply_columns, s, job, shares, tile, count=items, target=target, work=work
+        lanes = Fixed(max(parts, math.gcd(job.width, item_lanes(target, type.bytes))))
+        tile, cells = (
+            Tile(_tile_rows(job.block_height), lanes, Fixed(1), lanes, None),
+            count * job.width,
         )
-        join = item_each(join_columns, job, shares, count=items * job.block_height, target=target)
+        main = item_each(
+            multiply_columns, s, job, shares, tile, count=cells // lanes, target=target, work=work
+        )
+        join = item_each(
+            join_columns, job, shares, count=cells // parts * job.block_height, target=target
+        )
         return [main, join] if shares.count > 1 else [main]
     if is_vector:
         job = job._replace(width=Fixed(1))
@@ -114,7 +120,7 @@ def multiply_rows(k: Builder, s: Structure, job: Operands, shares: Shares, tile:
 
 
 def multiply_columns(k: Builder, s: Structure, job: Operands, shares: Shares, tile: Tile) -> None:
-    """A work-item has one column of one share, so that neighbours read neighbouring memory."""
+    """A work-item has a few columns of one share, so that neighbours read neighbouring memory."""
     for position in own_position(k, job.copies * shares.count * job.width // tile.lanes):
         number, left = position * tile.lanes // job.width, position * tile.lanes % job.width
         share = own_share(k, s, job, shares, number, left == 0)

@@ -5,12 +5,14 @@ Tasks take equal numbers of entries, whatever their rows.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from stook.core.operation import CACHE_LINE
 from stook.ir import I64, Address, Builder, Fixed, Pointer, Size, Step, Target, Value
 from stook.primitives.elements import Element
+from stook.primitives.groups import item_lanes
 from stook.primitives.loops import ceil_div
 from stook.primitives.reductions import Reduction
 from stook.sparse.kernels.product import CACHED_BYTES
@@ -46,7 +48,9 @@ def plan_sampled(s: Structure, job: Factors, copies: int, target: Target) -> lis
     count, row_bytes = copies * s.count, job.depth * job.element.bytes
     work = count * job.cells * (row_bytes + _ENTRY_WORK)
     if target.is_gpu or job.depth == 0:
-        return plan_span(dot_cells, s, job, count=count, work=work, target=target)
+        lanes = math.gcd(job.depth, item_lanes(target, job.element.bytes))
+        lanes = 2 if job.reduction.is_complex else lanes
+        return plan_span(dot_cells, s, job, Fixed(lanes), count=count, work=work, target=target)
     widest = min(max(target.lanes(job.reduction.type), job.reduction.least_lanes), _MAX_LANES)
     lanes = min(widest, 1 << (job.depth.bit_length() - 1))
     if job.depth % lanes == 0 and job.depth <= lanes * _UNROLLED_VECTORS:
@@ -56,9 +60,9 @@ def plan_sampled(s: Structure, job: Factors, copies: int, target: Target) -> lis
     return plan_span(dot_rows, *arguments, count=count, work=work, target=target)
 
 
-def dot_cells(k: Builder, span: Span, s: Structure, job: Factors) -> None:
+def dot_cells(k: Builder, span: Span, s: Structure, job: Factors, lanes: Fixed) -> None:
     """One cell at a time."""
-    lanes, size = job.reduction.least_lanes, job.element.bytes
+    unit, size = job.reduction.least_lanes, job.element.bytes
     for x, y, out, first, last in _own_copies(k, span, s, job):
         for member, row, begin, end in s.runs(k, first, last):
             for cell in k.range(begin * job.cells, end * job.cells):
@@ -70,7 +74,7 @@ def dot_cells(k: Builder, span: Span, s: Structure, job: Factors) -> None:
                     a = job.element.load(x + (top * job.depth + place) * size, lanes)
                     b = job.element.load(y + (left * job.depth + place) * size, lanes)
                     total.set(accumulate(k, job.reduction, total, a, b))
-                out.at(cell * lanes).store(total)
+                out.at(cell * unit).store(total if lanes == unit else k.fold(Value.__add__, total))
 
 
 def dot_rows(
