@@ -131,6 +131,28 @@ def test_few_channels_have_their_vectors_along_x(
             assert_close(stook.conv2d(guarded(x, at_end), guarded(w), out=out, **options), expected)
 
 
+@pytest.mark.parametrize(("channels", "stride"), [(8, 1), (5, 2), (19, 1)])
+def test_a_tile_goes_through_every_group_in_turn(rng, tune, small_tasks, threads, channels, stride):
+    tune(choosing, BLOCK_ROWS=12, PACKING_ROWS=9, MIN_TASK_WORK=200)
+    filters = stook.vector_width(np.float32) + channels % 2
+    x, w = normal(rng, 2, 7, 9, 3 * channels), guarded(normal(rng, 3, 2, channels, 3 * filters))
+    options = {"stride": (stride, 1), "padding": ONE, "groups": 3, "activation": "relu"}
+    options["bias"] = guarded(normal(rng, 3 * filters))
+    expected = oracle.conv2d(x, w, **options)
+    assert "for (group) in 3" in str(stook.plan(stook.conv2d, x, w, **options))
+    for at_end in (True, False):
+        out = guarded(np.empty(expected.shape, np.float32), at_end)
+        assert_close(stook.conv2d(guarded(x, at_end), w, out=out, **options), expected)
+    threads(1)
+    np.testing.assert_array_equal(stook.conv2d(x, w, **options), out)
+
+
+def test_the_few_terms_of_a_tap_are_written_out(rng):
+    x, w = normal(rng, 1, 5, 9, 10), normal(rng, 3, 3, 5, 2 * stook.vector_width(np.float32))
+    assert "unrolled rci in 5" in str(stook.plan(stook.conv2d, x, w, groups=2))
+    assert_close(stook.conv2d(guarded(x), guarded(w), groups=2), oracle.conv2d(x, w, groups=2))
+
+
 def test_a_batch_of_tiny_planes_is_transposed_under_1x1_filters(rng):
     x, w = normal(rng, 3, 128, 1, 5), normal(rng, 130, 128, 1, 1)
     assert "vectorised ci" in str(stook.plan(stook.conv2d, x, w, layout="NCHW"))

@@ -106,6 +106,12 @@ def test_parts_of_a_sum_with_batches_and_packed_weights(tune, rng):
     assert_close(stook.matmul(a, packed), oracle.matmul(a, b))
 
 
+def test_rows_of_b_that_share_a_set_of_the_cache_are_read_eight_at_a_time(rng):
+    a, b = normal(rng, 7, 80), normal(rng, 80, 1024)
+    assert "for k_block in 10" in str(stook.plan(stook.matmul, a, b))
+    assert_close(stook.matmul(guarded(a), guarded(b)), oracle.matmul(a, b))
+
+
 def test_a_narrow_b_is_copied_so_that_vectors_run_along_the_sum(rng):
     a, b = normal(rng, 41, 67), normal(rng, 67, 2)
     assert "vectors of" in str(stook.plan(stook.matmul, a, b))

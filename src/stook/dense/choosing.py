@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stook.dense.contraction import A, Axis, B, Contraction, size_of
+from stook.dense.contraction import GROUP, A, Axis, B, Contraction, size_of
 from stook.dense.costs import Shape, ranked_tiles, work_of
 from stook.dense.schedule import Directive
 from stook.ir import Target
@@ -23,6 +23,8 @@ STREAMED_DEPTH = 64
 # Under a row or two of `a`, or from beyond the last cache, only bandwidth counts: few rows, each
 # read in runs as long as can be.
 SWEPT_DEPTH, SWEPT_ROWS, SWEPT_BYTES = 8, 2, 16 << 20
+# So too if its rows are a multiple of this apart: they share a set of the first cache's 8 ways.
+_WAY_BYTES = 4096
 # From this many rows on, a copy of `b` in panels repays itself. Each task makes its own, in its
 # first cache, unless the rows are so many that tasks would repeat each other's.
 STAGING_ROWS, PACKING_ROWS = 9, 257
@@ -41,6 +43,8 @@ FEW_ROWS = 8
 SMALL_BYTES = 64 << 10
 # The innermost loop is unrolled to hide its own upkeep. Any longer, and LLVM spills as it reorders.
 MAX_UNROLL, UNROLLED_FMAS = 4, 48
+# But one this short is written out whole, or each tap would spend as long on entering it.
+WHOLE_FMAS = 144
 _TASKS_PER_THREAD = 4
 _STREAMED_ROWS = 6  # of a matrix times a vector: they and the vector fit one set of the first cache
 _INNER_DEPTH = 4  # blocks: each visit to such a tile ends by adding up every vector's lanes
@@ -130,10 +134,32 @@ def is_better_mirrored(contraction: Contraction) -> bool:
     return is_along_sum and contraction.halves[B] is None and FEW_ROWS < rows.extent <= most
 
 
+def interleaved_groups(contraction: Contraction) -> Axis | None:
+    """Groups of channels that lie within each pixel, and so share its cache lines."""
+    reach = abs(contraction.rows.strides[A])
+    groups = (axis for axis in contraction.batches if axis.name == GROUP)
+    return next((axis for axis in groups if abs(axis.strides[A]) < reach), None)
+
+
+def groups_in_a_task(contraction: Contraction) -> int:
+    """If all their weights stay in the cache, a tile's pixels go through every group in turn."""
+    groups = interleaved_groups(contraction)
+    if groups is None or supply(contraction) == "staged":
+        return 1
+    weights = contraction.depth * contraction.columns.extent * contraction.dtype.itemsize
+    return groups.extent if groups.extent * weights <= BLOCK_BYTES else 1
+
+
 def is_streamed(contraction: Contraction) -> bool:
     """Whether `b`, left where it lies, comes from beyond the second cache."""
     size = contraction.depth * contraction.columns.extent * contraction.dtype.itemsize
     return size > BLOCK_BYTES and not contraction.is_depthwise
+
+
+def _rows_collide(contraction: Contraction) -> bool:
+    """Whether the rows of `b` share sets of the first cache, and are long enough to sweep."""
+    row_bytes = contraction.columns.extent * contraction.element(B).bytes
+    return contraction.axes[-1].strides[B] % _WAY_BYTES == 0 and row_bytes >= _WAY_BYTES
 
 
 def blocked(
@@ -149,7 +175,8 @@ def blocked(
     is_in_place = form == "outer" and source == "in place"
     streams = form == "transposed" or (is_in_place and is_streamed(contraction))
     is_far = contraction.depth * columns.extent * size * size_of(contraction.batches) > SWEPT_BYTES
-    sweeps = streams and (rows.extent <= SWEPT_ROWS or (is_far and rows.extent <= m))
+    collides = is_in_place and _rows_collide(contraction)
+    sweeps = streams and (rows.extent <= SWEPT_ROWS or (is_far and rows.extent <= m) or collides)
     if streams:
         most = SWEPT_DEPTH if sweeps else STREAMED_DEPTH
     elif is_staged:
@@ -208,13 +235,23 @@ def _cut_sum(
     outside = [*(axis.name for axis in reductions[:cut]), f"{name}_block"]
     inside = [axis.name for axis in reductions[cut:]]
     if choice.form != "depthwise":
-        m, n, lanes = choice.shape
-        unroll = MAX_UNROLL if m * n * MAX_UNROLL <= UNROLLED_FMAS else MAX_UNROLL // 2
-        last, factor = inside[-1], lanes if choice.form == "inner" else unroll
+        last = inside[-1]
+        factor = (
+            choice.shape.lanes if choice.form == "inner" else _unroll(contraction, choice.shape)
+        )
         directives.append(("split", last, last, f"{last}i", factor))
         directives += [("unroll", f"{last}i")] * (choice.form != "inner")
         inside.append(f"{last}i")
     return directives, outside, inside, depth * turns
+
+
+def _unroll(contraction: Contraction, shape: Shape) -> int:
+    fmas, terms = shape.rows * shape.vectors, contraction.axes[-1].extent
+    # Around lines that may point at the padding's zeros, LLVM spills a longer body.
+    is_tap = terms < contraction.depth and contraction.margins is None
+    if is_tap and MAX_UNROLL < terms <= WHOLE_FMAS // fmas:
+        return terms
+    return MAX_UNROLL if fmas * MAX_UNROLL <= UNROLLED_FMAS else MAX_UNROLL // 2
 
 
 def _block(
@@ -228,7 +265,10 @@ def _block(
     tiles = [ceil_div(axis.extent, edge) for axis, edge, _ in sides]
     blocks = [ceil_div(count, most) for count, (_, _, most) in zip(tiles, sides, strict=True)]
     affordable = work_of(size_of(contraction.axes), lanes) // (2 * MIN_TASK_WORK)
-    threads, batches = get_num_threads(), size_of(contraction.batches)
+    threads, batches = (
+        get_num_threads(),
+        size_of(contraction.batches) // groups_in_a_task(contraction),
+    )
     wanted = min(affordable, tasks_per_thread * threads if threads > 1 else 1)
     while batches * blocks[0] * blocks[1] < wanted and blocks != tiles:
         lengths = [(tiles[i] > blocks[i]) * sides[i][0].extent / blocks[i] for i in range(2)]

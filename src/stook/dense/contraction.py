@@ -18,6 +18,7 @@ from stook.primitives.elements import Element
 from stook.primitives.loops import Loop
 
 A, B, OUT, BIAS, MARGINS = STREAMS = range(5)
+GROUP = "(group)"  # the loop over a convolution's groups; no schedule can name one in brackets
 
 # Zero padding is affine too. One word holds the distances to an image's four edges, each taken
 # from 2^15 - 1, so a position is in the padding exactly when one of these bits is set.

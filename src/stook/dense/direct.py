@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from stook.dense.contraction import (
+    GROUP,
     MAX_MARGIN,
     ZERO_BYTES,
     Contraction,
@@ -133,7 +134,7 @@ def contraction_of(job: Convolution, directives: Directives) -> Contraction:
         outer.append(axis("c", group))
     else:
         columns = axis("c", loop(filters, b=wc, out=oc, bias=bc))
-        outer = [*[axis("(group)", group)] * (groups > 1), *outer, columns]
+        outer = [*[axis(GROUP, group)] * (groups > 1), *outer, columns]
     taps = loop(across.taps, a=xx * across.dilation, b=wx, margins=mx * across.dilation)
     terms = loop(channels, a=xc if channels > 1 else size, b=wr)
     is_ours = loops_for(directives) is PIXEL_LOOPS or not mentions(directives or (), "rx")

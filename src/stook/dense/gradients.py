@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from stook.dense.contraction import (
+    GROUP,
     Contraction,
     axis,
     loop,
@@ -56,7 +57,7 @@ def plan_weight_gradient(work: Workspace, job: Convolution) -> None:
         reduction("y", loop(down.outputs, a=xy * down.stride, b=gy)),
         reduction("x", loop(across.outputs, a=xx * across.stride, b=gx)),
     )
-    axes = (*[axis("(group)", group)] * (not is_depthwise), rows, columns, *pixels)
+    axes = (*[axis(GROUP, group)] * (not is_depthwise), rows, columns, *pixels)
     plan_contraction(
         work, Contraction(axes, (x.buffer, gradient.buffer, sums.buffer, None), w.dtype)
     )

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from stook.dense import choosing, gpu, long_sums
 from stook.dense.contraction import A, B, Contraction, loop, mirrored, reduction, size_of
 from stook.dense.lowering import lower
-from stook.dense.nest import Level, Nest, Side, arrange
+from stook.dense.nest import Nest, Side, arrange
 from stook.dense.packing import Panels, Prepacked, in_panels, plan_packing
 from stook.dense.schedule import Directive
 from stook.dense.tile import STAGED_BYTES
@@ -96,14 +96,17 @@ def nest_for(
     fitting = (each for each in choices if ready and each.shape[1:] == ready[1:])
     source = "packed" if will_be_packed else choosing.supply(contraction)
     directives = choosing.blocked(contraction, next(fitting, choices[0]), source)
-    nest = arrange(name, contraction, directives, target)
+    return _with_groups_inside(contraction, arrange(name, contraction, directives, target))
 
-    def is_within_row(level: Level) -> bool:
-        """Groups of channels share their pixels' cache lines, so they should follow each other."""
-        own, rows = contraction.axes[level.axis], contraction.rows
-        return own.name == "(group)" and abs(own.strides[A]) < abs(rows.strides[A])
 
-    return nest._replace(parallel=tuple(sorted(nest.parallel, key=is_within_row)))
+def _with_groups_inside(contraction: Contraction, nest: Nest) -> Nest:
+    """Groups that share cache lines follow each other: within a task, or else as tasks."""
+    groups = choosing.interleaved_groups(contraction)
+    inner = tuple(level for level in nest.parallel if contraction.axes[level.axis] is groups)
+    outer = tuple(level for level in nest.parallel if level not in inner)
+    if choosing.groups_in_a_task(contraction) > 1:
+        return nest._replace(parallel=outer, serial=nest.serial + inner)
+    return nest._replace(parallel=outer + inner)
 
 
 def packable_side(contraction: Contraction, nest: Nest, stream: int) -> Side | None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from stook.core.operation import CACHE_LINE, View
 from stook.dense import winograd_kernels as kernels
-from stook.dense.contraction import B, Contraction, axis, loop, reduction
+from stook.dense.contraction import GROUP, B, Contraction, axis, loop, reduction
 from stook.dense.direct import plan_direct
 from stook.dense.packing import Form, Panels, Prepacked, in_panels
 from stook.dense.planner import nest_for, plan_contraction
@@ -86,7 +86,7 @@ def _products(
     (groups, _, _, channels, filters), size = job.w.shape, job.out.dtype.itemsize
     axes = (
         axis("(points)", loop((outputs + 2) ** 2 + 1, a=patches[1], b=1, out=sums[1])),
-        axis("(group)", loop(groups, a=channels * size, b=1, out=filters * size)),
+        axis(GROUP, loop(groups, a=channels * size, b=1, out=filters * size)),
         axis("tile", loop(tiles, a=groups * channels * size, out=groups * filters * size)),
         axis("c", loop(filters, b=size, out=size)),
         reduction("rc", loop(channels, a=size, b=filters * size)),
