@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import stook
 from stook.dense import long_sums
+from stook.dense.activating import activated
 from tests.dense import oracle
 
 
@@ -69,6 +70,44 @@ def test_the_slope_of_elu_is_accurate_far_below_zero(dtype):
     x = torch.linspace(-80, 3, 84, dtype=dtype)[:, None].requires_grad_()
     stook.matmul(x, torch.ones(1, 1, dtype=dtype), activation="elu").sum().backward()
     assert_close(x.grad, torch.where(x > 0, 1, x.exp()), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("activation", ["elu", "gelu", "silu"])
+def test_the_backward_pass_does_not_compute_the_product_again(rng, small_tasks, activation):
+    x, w = tensors(rng, (2, 9, 7, 3), (5, 3, 1, 1))
+    x, options = x.permute(0, 3, 1, 2), {"layout": "NCHW", "activation": activation}
+    fused = stook.conv2d(x, w, **options)
+    y = stook.conv2d(x.requires_grad_(), w, **options)
+    assert torch.equal(y, fused)
+    assert y.stride() == fused.stride()
+    plan = str(stook.plan(torch.autograd.grad, y, x, torch.ones_like(y)))
+    assert plan.count("contract:") + plan.count("convolve_planes:") == 1
+
+
+@pytest.mark.parametrize("activation", ["elu", "gelu", "silu"])
+def test_a_kept_product_under_transformations(rng, activation):
+    def everything(layer):
+        first = grad(lambda x, w: layer(x, w).square().sum(), 1)
+        return vmap(first, (1, None))(x, w), torch.func.jacfwd(first, 1)(x[:, 0], w)
+
+    x, w = tensors(rng, (5, 2, 3), (3, 4))
+    ours = everything(functools.partial(stook.matmul, activation=activation))
+    assert_close(ours, everything(lambda x, w: finish(activation, x @ w)))
+
+
+def test_an_activation_of_any_layout(rng):
+    (x,) = tensors(rng, (5, 7, 3))
+    for view in (x.mT, x[:, ::2], x[:1].expand(4, 7, 3), x[:0], x[0, 0, 0]):
+        assert_close(activated("silu", view), functional.silu(view))
+
+
+def test_half_precision_is_rounded_once_with_or_without_a_gradient(rng):
+    x, w = (each.bfloat16() for each in tensors(rng, (9, 7), (7, 11)))
+    fused = stook.matmul(x, w, activation="gelu")
+    y = stook.matmul(x.requires_grad_(), w, activation="gelu")
+    assert torch.equal(y, fused)
+    (expected,) = torch.autograd.grad(functional.gelu(x.double() @ w.double()).sum(), x)
+    assert_close(torch.autograd.grad(y.sum(), x)[0], expected, rtol=0.05, atol=0.1)
 
 
 def test_the_gradient_of_transposed_weights_lies_as_they_do(rng):

@@ -12,6 +12,7 @@ from stook.ir import Builder, Value
 from stook.primitives import maths
 
 ACTIVATIONS = ("relu", "elu", "gelu", "silu", "tanh")
+NEED_THEIR_ARGUMENT = ("elu", "gelu", "silu")  # the result does not give their slope accurately
 
 
 def activate(k: Builder, activation: str | None, x: Value) -> Value:

@@ -23,6 +23,7 @@ from stook.core.operation import (
 )
 from stook.core.public import public
 from stook.dense import winograd
+from stook.dense.activating import activated, is_better_apart
 from stook.dense.direct import loops_for, plan_direct
 from stook.dense.fused import Fused, Fusion, fusion_of
 from stook.dense.geometry import Geometry, as_options, geometry_of
@@ -228,5 +229,7 @@ def conv2d(
 def _conv2d(
     *operands: Array, options: tuple[Any, ...], fused: tuple[Any, ...], out: Array | None
 ) -> Array:
-    checked = (as_options("conv2d", *options), *fused, rules_for(*operands[:2]))
-    return invoke(CONV2D, checked, operands, out)
+    checked, rules = as_options("conv2d", *options), rules_for(*operands[:2])
+    if is_better_apart(fused[0], operands, out):
+        return activated(fused[0], invoke(CONV2D, (checked, None, *fused[1:], rules), operands))
+    return invoke(CONV2D, (checked, *fused, rules), operands, out)

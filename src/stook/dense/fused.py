@@ -87,7 +87,7 @@ class Fused(Operation[P]):
         return True
 
     def keeps_result(self, parameters: P) -> bool:
-        return self.fusion(parameters).activation in ("relu", "tanh")
+        return self.fusion(parameters).activation not in (None, *activations.NEED_THEIR_ARGUMENT)
 
     def jvp(self, parameters: P, saved: Saved, tangents: Sequence[Tensor | None]) -> Tensor:
         (a, b, *_), fusion = saved.operands, self.fusion(parameters)

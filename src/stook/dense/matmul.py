@@ -26,6 +26,7 @@ from stook.core.public import public
 from stook.core.rules import unbroadcast, with_rank
 from stook.core.shortcut import shortcut
 from stook.dense import choosing
+from stook.dense.activating import activated, is_better_apart
 from stook.dense.contraction import Contraction, axis, loop, reduction
 from stook.dense.fused import Fused, Fusion, fusion_of
 from stook.dense.packing import Prepacked
@@ -294,4 +295,6 @@ _on_ndarrays._torchdynamo_inline = lambda *arguments: None  # type: ignore[attr-
 def _matmul(*operands: Array, options: tuple[Any, ...], out: Array | None) -> Array:
     a, b = operands[:2]
     rules = NUMPY if type(a) is type(b) is ndarray or "torch" not in modules else rules_for(a, b)
+    if is_better_apart(options[0], operands, out):
+        return activated(options[0], invoke(MATMUL, (None, *options[1:], rules), operands))
     return invoke(MATMUL, (*options, rules), operands, out)
