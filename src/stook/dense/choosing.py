@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stook.dense.contraction import GROUP, A, Axis, B, Contraction, size_of
-from stook.dense.costs import Shape, ranked_tiles, work_of
+from stook.dense.costs import TileShape, ranked_tiles, work_of
 from stook.dense.schedule import Directive
 from stook.ir import Target
 from stook.primitives.loops import MIN_TASK_WORK, ceil_div
@@ -43,7 +43,7 @@ FEW_ROWS = 8
 SMALL_BYTES = 64 << 10
 # The innermost loop is unrolled to hide its own upkeep. Any longer, and LLVM spills as it reorders.
 MAX_UNROLL, UNROLLED_FMAS = 4, 48
-# But one this short is written out whole, or each tap would spend as long on entering it.
+# But a tap's few terms are written out whole, up to this many: entering a loop would take as long.
 WHOLE_FMAS = 144
 _TASKS_PER_THREAD = 4
 _STREAMED_ROWS = 6  # of a matrix times a vector: they and the vector fit one set of the first cache
@@ -54,7 +54,7 @@ class Choice(NamedTuple):
     """`form` is as for `ranked_tiles`, or "transposed": "outer" with the vectors along the rows."""
 
     form: str
-    shape: Shape
+    shape: TileShape
 
 
 def choices(contraction: Contraction, target: Target, will_be_packed: bool = False) -> list[Choice]:
@@ -245,7 +245,7 @@ def _cut_sum(
     return directives, outside, inside, depth * turns
 
 
-def _unroll(contraction: Contraction, shape: Shape) -> int:
+def _unroll(contraction: Contraction, shape: TileShape) -> int:
     fmas, terms = shape.rows * shape.vectors, contraction.axes[-1].extent
     # Around lines that may point at the padding's zeros, LLVM spills a longer body.
     is_tap = terms < contraction.depth and contraction.margins is None

@@ -82,7 +82,7 @@ class Contraction(NamedTuple):
 
     def lies_across(self, stream: int) -> bool:
         """Whether a's rows, or b's columns, are neighbours in memory, and its terms are not."""
-        own, terms = self.axes[self.column_axis - 1 + stream], self.axes[-1]
+        own, terms = self.axes[self.own_axis(stream)], self.axes[-1]
         return self.is_contiguous(own, stream) and abs(terms.strides[stream]) > own.strides[stream]
 
     @property
@@ -97,13 +97,21 @@ class Contraction(NamedTuple):
     def column_axis(self) -> int:
         return len(self.axes) - len(self.reductions) - 1
 
+    def own_axis(self, stream: int) -> int:
+        """The number of a's rows, or of b's columns."""
+        return self.column_axis - 1 + stream
+
+    @property
+    def result_axes(self) -> tuple[Axis, ...]:
+        return self.axes[: self.column_axis + 1]
+
     @property
     def batches(self) -> tuple[Axis, ...]:
-        return self.axes[: self.column_axis - 1]
+        return self.axes[: self.own_axis(A)]
 
     @property
     def rows(self) -> Axis:
-        return self.axes[self.column_axis - 1]
+        return self.axes[self.own_axis(A)]
 
     @property
     def columns(self) -> Axis:

@@ -33,7 +33,7 @@ class Cut(NamedTuple):
 def cut_for(contraction: Contraction, target: Target) -> Cut | None:
     size, depth = contraction.dtype.itemsize, contraction.depth
     rows, columns = contraction.rows.extent, contraction.columns.extent
-    results = size_of(contraction.axes[: contraction.column_axis + 1])
+    results = size_of(contraction.result_axes)
     if depth < 2 * PART_TERMS or results * size > RESULT_BYTES or contraction.margins is not None:
         return None
     if min(rows, columns) >= PACKING_COLUMNS:  # packing both operands costs little by then
@@ -64,7 +64,7 @@ def cut_for(contraction: Contraction, target: Target) -> Cut | None:
 def in_parts(contraction: Contraction, cut: Cut, sums: Buffer) -> Contraction:
     """With the parts as a first batch, and each one's results dense in `sums`."""
     axes, stride = list(contraction.axes), contraction.dtype.itemsize
-    for number in reversed(range(contraction.column_axis + 1)):
+    for number in reversed(range(len(contraction.result_axes))):
         parts: list[Loop] = []
         for extent, strides in reversed(axes[number].parts):
             parts.insert(0, loop(extent, strides[A], strides[B], stride))
@@ -83,7 +83,7 @@ def in_parts(contraction: Contraction, cut: Cut, sums: Buffer) -> Contraction:
 
 
 def plan_total(contraction: Contraction, cut: Cut, sums: Buffer, target: Target) -> Step:
-    outer, size = contraction.axes[: contraction.column_axis + 1], contraction.dtype.itemsize
+    outer, size = contraction.result_axes, contraction.dtype.itemsize
     loops = (Loop(n, (s[OUT], s[BIAS])) for each in outer for n, s in each.parts)
     *lines, line = merge(loops) or [Loop(1, (0, 0))]
     line = Loop(line.extent, tuple(Fixed(s) if s == size else s for s in line.strides))

@@ -38,7 +38,7 @@ def lookaheads(contraction: Contraction, nest: Nest) -> tuple[Lookahead, ...]:
         return ()
     (block, *tiles), found = nest.serial[-3:], []
     for stream in (A, B):
-        own, size = contraction.column_axis - 1 + stream, contraction.element(stream).bytes
+        own, size = contraction.own_axis(stream), contraction.element(stream).bytes
         level = next((level for level in tiles if level.axis == own), None)
         if level is None or contraction.packed[stream] or not contraction.lies_across(stream):
             continue

@@ -1,4 +1,4 @@
-"""A schedule applied to a contraction's sizes: the loop nest that will be lowered."""
+"""A schedule applied to a contraction's sizes: the loop nest that the CPU's kernel runs."""
 
 from __future__ import annotations
 

@@ -66,7 +66,7 @@ class Prepacked(NamedTuple):
 def in_panels(contraction: Contraction, stream: int, panels: Panels) -> tuple[Contraction, int]:
     """The contraction reading `stream` from `panels`, and how many elements those hold."""
     size, width = contraction.dtype.itemsize, panels.slots * panels.lanes
-    axes, across = list(contraction.axes), contraction.column_axis - 1 + stream
+    axes, across = list(contraction.axes), contraction.own_axis(stream)
     stride = width * size
     for number in reversed(range(len(axes))):
         if axes[number].is_reduction:
@@ -116,12 +116,9 @@ def plan_packing(contraction: Contraction, stream: int, panels: Panels) -> Step:
         Loop(before.extent, (before.strides[stream], after.strides[stream]))
         for before, after in zip(contraction.axes, packed.axes, strict=True)
     ]
-    columns, first_reduction = (
-        loops[contraction.column_axis - 1 + stream],
-        contraction.column_axis + 1,
-    )
+    columns = loops[contraction.own_axis(stream)]
     batches = [loop for loop in loops[: len(contraction.batches)] if loop.strides[0]]
-    *taps, terms = merge(loops[first_reduction:]) or [Loop(1, (0, 0))]
+    *taps, terms = merge(loops[len(contraction.result_axes) :]) or [Loop(1, (0, 0))]
     element = contraction.element(stream)
     source = "across" if columns.strides[0] == element.bytes else "neither"
     if (

@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from stook.dense import choosing, gpu, long_sums
+from stook.dense import choosing, cpu, gpu, long_sums
 from stook.dense.contraction import A, B, Contraction, loop, mirrored, reduction, size_of
-from stook.dense.lowering import lower
 from stook.dense.nest import Nest, Side, arrange
 from stook.dense.packing import Panels, Prepacked, in_panels, plan_packing
 from stook.dense.schedule import Directive
@@ -29,7 +28,7 @@ def plan_contraction(
     if size_of(contraction.axes) == 0:
         if directives is not None and not work.target.is_gpu:
             arrange(work.name, contraction, directives, work.target)
-        outer = contraction.axes[: contraction.column_axis + 1]
+        outer = contraction.result_axes
         if size_of(outer) == 0:
             return
         contraction = contraction._replace(axes=(*outer, reduction("k", loop(0))), margins=None)
@@ -47,7 +46,7 @@ def plan_contraction(
     if cut is None:
         _plan_tiles(work, contraction, directives, ready, lambda whole: whole)
         return
-    results = size_of(contraction.axes[: contraction.column_axis + 1])
+    results = size_of(contraction.result_axes)
     sums = work.array((cut.parts, results), contraction.dtype).buffer
     _plan_tiles(work, contraction, None, ready, lambda whole: long_sums.in_parts(whole, cut, sums))
     work.steps.append(long_sums.plan_total(contraction, cut, sums, work.target))
@@ -78,7 +77,7 @@ def _plan_tiles(
     is_in_place = not contraction.packed[B] and contraction.rows.extent > 1
     streams = is_in_place and choosing.is_streamed(contraction)
     prefetch = PREFETCH_BYTES if streams and packable_side(contraction, nest, B) else 0
-    work.steps.append(lower(contraction, nest, work.target, prefetch, is_staged))
+    work.steps.append(cpu.plan(contraction, nest, work.target, prefetch, is_staged))
 
 
 def nest_for(
@@ -111,14 +110,14 @@ def _with_groups_inside(contraction: Contraction, nest: Nest) -> Nest:
 
 def packable_side(contraction: Contraction, nest: Nest, stream: int) -> Side | None:
     """The one side of the tile along which this operand alone moves."""
-    own = contraction.column_axis - 1 + stream
+    own = contraction.own_axis(stream)
     side, axis = nest.side(own), contraction.axes[own]
     if side is None or len(axis.parts) > 1 or axis.moves(1 - stream) or contraction.depth == 0:
         return None
     if any(level.lanes > 1 for level in nest.summed):
         return None
     others = [contraction.axes[other.axis] for other in nest.tile if other is not side]
-    crossed = contraction.axes[contraction.column_axis - stream]
+    crossed = contraction.axes[contraction.own_axis(1 - stream)]
     return None if any(each.moves(stream) for each in (*others, crossed)) else side
 
 
@@ -134,7 +133,7 @@ def _can_stage(contraction: Contraction, nest: Nest) -> bool:
         return False
     terms = math.prod(level.turns for level in nest.summed)
     fits = terms * side.width * contraction.dtype.itemsize <= STAGED_BYTES
-    return fits and nest.serial[-1].axis == contraction.column_axis - 1
+    return fits and nest.serial[-1].axis == contraction.own_axis(A)
 
 
 def _repays_packing(contraction: Contraction, side: Side, stream: int) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from stook.core.arguments import as_dtype, as_int
 from stook.primitives.elements import Element
+from stook.primitives.loops import ceil_div
 from stook.runtime.cpu.targets import host_target
 
 MATMUL_LOOPS = ("b", "i", "j", "k")
@@ -195,7 +196,10 @@ class Outline:
         parts = self.parts[root]
         place = [part.name for part in parts].index(loop)
         turns = parts[place].turns
-        parts[place : place + 1] = Part(outer, turns and -(-turns // factor)), Part(inner, factor)
+        parts[place : place + 1] = (
+            Part(outer, turns and ceil_div(turns, factor)),
+            Part(inner, factor),
+        )
         if self.reordered is not None:
             place = self.reordered.index(loop)
             self.reordered[place : place + 1] = outer, inner

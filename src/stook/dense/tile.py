@@ -14,7 +14,7 @@ from stook.dense.lookahead import Lookahead
 from stook.dense.nest import Level
 from stook.ir import I32, I64, Address, Builder, Fixed, Pointer, Size, Value, Variable
 from stook.primitives.elements import Element
-from stook.primitives.loops import Loop
+from stook.primitives.loops import Loop, ceil_div
 
 Offsets: TypeAlias = list[Any]  # by stream
 Cell: TypeAlias = tuple[int, ...]  # a slot along each edge of the tile
@@ -137,7 +137,7 @@ class Tile:
         if len(self.edges) != 2 or not self.vector or len(self.cells) > 4 * _BUSY_ACCUMULATORS:
             return None
         rows, vectors = (edge.slots for edge in self.edges)
-        height = max(rows // 2, -(-_BUSY_ACCUMULATORS // vectors))
+        height = max(rows // 2, ceil_div(_BUSY_ACCUMULATORS, vectors))
         return height if height < rows else None
 
     # Addresses

@@ -251,10 +251,8 @@ def transform_products(
             for x, y, value in _both_ways(interpolate, side, read):
                 with k.when((top + y < image.height) & (left + x < image.width), likely=True):
                     value = value if offset is None else value + offset
-                    result, share = (
-                        activate(k, code.activation, value),
-                        zero + shares[x] * shares[y],
-                    )
+                    result = activate(k, code.activation, value)
+                    share = zero + shares[x] * shares[y]
                     found.set(k.multiply_add(result, result, found))
                     if code.activation is not None:  # which may hide what is not finite
                         found.set(k.multiply_add(value, 0, found))

@@ -8,15 +8,16 @@ from typing import Any
 
 from stook.core.operation import CACHE_LINE
 from stook.dense.contraction import MARGINS, STREAMS, ZERO_BYTES, A, B, Contraction
-from stook.dense.costs import Report, total_work
+from stook.dense.costs import total_work
 from stook.dense.lookahead import Fetcher, lookaheads
 from stook.dense.nest import Level, Nest
+from stook.dense.report import Report
 from stook.dense.tile import Code, Edge, Job, Offsets, Place, Tile, Walk
 from stook.ir import BOOL, U8, Builder, Fixed, Pointer, Step, Target, Value
 from stook.primitives.loops import Loop, ceil_div, task_work
 
 
-def lower(
+def plan(
     contraction: Contraction, nest: Nest, target: Target, prefetch: int = 0, is_staged: bool = False
 ) -> Step:
     """`prefetch` is how many bytes ahead of each load of `b` to ask for."""
@@ -30,7 +31,7 @@ def lower(
         )
         for side in nest.tile
     )
-    sides = (contraction.column_axis - 1, contraction.column_axis)
+    sides = (contraction.own_axis(A), contraction.own_axis(B))
     packed = tuple(axis if contraction.packed[i] else None for i, axis in enumerate(sides))
     elements = tuple(map(contraction.element, STREAMS[:MARGINS]))
     code = Code(elements, contraction.activation, edges, packed, prefetch, is_staged)
@@ -67,7 +68,7 @@ def _parts(contraction: Contraction, nest: Nest, number: int) -> tuple[Loop, ...
         for stream in STREAMS[:MARGINS]:
             known[stream].add(contraction.element(stream).bytes)
     for stream in (A, B):
-        side = nest.side(contraction.column_axis - 1 + stream)
+        side = nest.side(contraction.own_axis(stream))
         if side and contraction.packed[stream]:
             if axis is contraction.axes[-1]:
                 known[stream].add(side.width * size)
