@@ -129,7 +129,7 @@ def integers(
     shape, (low, high) = as_shape(spelling.name, shape), _integers(spelling, low=low, high=high)
     if not holds(low < high):
         raise ValueError(f"{spelling.name}: low is {low}, but must be below high = {high}")
-    dtype = lowering.index_dtype(spelling.name, dtype, low, high - 1)
+    dtype = lowering.as_integer_dtype(spelling.name, dtype, low, high - 1)
     origin = _moved(spelling, origin, first_row, shape[1:])
     options = shape, dtype, bool(high - low > NARROW_BOUND)
     return draw(spelling, options, model, key, origin, _word(low), _word(high - low))

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from stook.ir import I64, U16, U32, U64, Builder, Operand, Pointer, Size, Target, Type, Value
+from stook.primitives.loops import ceil_div
 from stook.random.philox import STAGE, TURN, Philox, block_lanes, in_order
 
 WORD_BITS = 64
@@ -38,7 +39,7 @@ class Width(NamedTuple):
             return Width(items, next(type for type in (U16, U32, U64) if items <= type.bits), None)
         is_long = items >= _LONG_ITEMS and not target.is_gpu
         tossed = 2 * block_lanes(target) if is_long else 2
-        return Width(items, U64, -(-items // (tossed * WORD_BITS)) * tossed, is_long)
+        return Width(items, U64, ceil_div(items, tossed * WORD_BITS) * tossed, is_long)
 
 
 class Planes(NamedTuple):

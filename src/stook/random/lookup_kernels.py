@@ -23,10 +23,8 @@ def plan_lookups(site: Site, source: Source, p: View) -> list[Step]:
     result, target, weights = site.result, site.target, Weights.of(p)
     (rows, count), items, uint64 = result.shape, weights.items, np.dtype(np.uint64)
     tables = rows if weights.row_stride else 1
-    sums, words = (
-        site.scratch.array((tables, items), uint64),
-        site.scratch.array(result.shape, uint64),
-    )
+    sums = site.scratch.array((tables, items), uint64)
+    words = site.scratch.array(result.shape, uint64)
     search_work = items.bit_length() * _PROBE_WORK
     summing = Crew.of(site, tables, items * _ITEM_WORK)
     searching = Crew.of(site, result.size, search_work, multiple=block_lanes(target))

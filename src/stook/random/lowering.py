@@ -18,8 +18,8 @@ from stook.random.operations import OWN_OPERANDS, Drawing
 MAX_POPULATION = 2**63
 
 
-def index_dtype(name: str, dtype: Any, lowest: int, highest: int) -> DType:
-    """An integer dtype that holds both numbers."""
+def as_integer_dtype(name: str, dtype: Any, lowest: int, highest: int) -> DType:
+    """The caller's `dtype`, which must hold both numbers."""
     found = as_dtype(name, dtype)
     if found.kind not in "iu":
         raise TypeError(f"{name}: dtype is {found}, but must be an integer dtype")
@@ -36,7 +36,7 @@ def index_dtype(name: str, dtype: Any, lowest: int, highest: int) -> DType:
 
 def _item_dtype(name: str, dtype: Any, n: int) -> str:
     try:
-        return index_dtype(name, dtype, 0, n - 1).name
+        return as_integer_dtype(name, dtype, 0, n - 1).name
     except ValueError as error:
         raise ValueError(f"{error} with n = {n}") from None
 
@@ -81,12 +81,12 @@ def _shapley_masks(
 
 def _permutations(name: str, _: Sequence[Shaped], rows: int, n: int, dtype: Any) -> Drawing:
     shape = as_count(name, "rows", rows), as_count(name, "n", n)
-    return Drawing(shape, _item_dtype(name, dtype, n), number=-1)
+    return Drawing(shape, _item_dtype(name, dtype, n), axis=-1)
 
 
 def _permuted(name: str, operands: Sequence[Shaped], axis: int) -> Drawing:
     shape = operands[0].shape
-    return Drawing(shape, "int64", number=check_axis(name, axis, len(shape)) - len(shape))
+    return Drawing(shape, "int64", axis=check_axis(name, axis, len(shape)) - len(shape))
 
 
 def _sample(name: str, rows: int, n: int, k: int, dtype: Any, replace: bool) -> Drawing:
@@ -101,7 +101,7 @@ def _sample(name: str, rows: int, n: int, k: int, dtype: Any, replace: bool) -> 
 
 
 def _distinct(name: str, _: Sequence[Shaped], rows: int, n: int, k: int, dtype: Any) -> Drawing:
-    return _sample(name, rows, n, k, dtype, False)._replace(number=n - 1)
+    return _sample(name, rows, n, k, dtype, False)._replace(last=n - 1)
 
 
 def _repeating(

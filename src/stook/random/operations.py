@@ -6,6 +6,7 @@ device, and the two words of a `Source`. Those change with every call, and plans
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -43,7 +44,8 @@ class Drawing(NamedTuple):
     shape: Shape
     dtype: str
     form: str = ""
-    number: int = 0  # what it means is up to the operation
+    axis: int = 0  # that is shuffled, counted from the end
+    last: int = 0  # of the items to draw from, which may be 2**63 in number
 
 
 class Draw(Operation[Drawing]):
@@ -59,8 +61,8 @@ class Draw(Operation[Drawing]):
     def is_empty(self, how: Drawing) -> bool:
         return 0 in how.shape
 
-    def steps(self, how: Drawing, site: Site, source: Source, own: Sequence[View]) -> Program:
-        raise NotImplementedError
+    @abstractmethod
+    def steps(self, how: Drawing, site: Site, source: Source, own: Sequence[View]) -> Program: ...
 
     def batch(
         self, how: Drawing, operands: Sequence[Tensor], batched: Sequence[bool], size: int
@@ -86,12 +88,12 @@ class Fill(Draw):
 
 
 class Orders(Draw):
-    """A permutation along the axis `number`, counted from the end."""
+    """A permutation along `axis`."""
 
     name = "random_orders"
 
     def steps(self, how: Drawing, site: Site, source: Source, own: Sequence[View]) -> Program:
-        return plan_shuffle(site, source, how.number)
+        return plan_shuffle(site, source, how.axis)
 
 
 class Shuffle(Draw):
@@ -103,16 +105,16 @@ class Shuffle(Draw):
         return operands[0]
 
     def steps(self, how: Drawing, site: Site, source: Source, own: Sequence[View]) -> Program:
-        return plan_shuffle(site, source, how.number, site.operands[0])
+        return plan_shuffle(site, source, how.axis, site.operands[0])
 
 
 class Distinct(Draw):
-    """Rows of different numbers from 0 to `number`."""
+    """Rows of different numbers from 0 to `last`."""
 
     name = "distinct_sample"
 
     def steps(self, how: Drawing, site: Site, source: Source, own: Sequence[View]) -> Program:
-        return [plan_distinct(site, source, how.number + 1)]
+        return [plan_distinct(site, source, how.last + 1)]
 
 
 class Weighted(Draw):

@@ -70,10 +70,8 @@ def run_races(
         for row in k.range(share.first, share.last):
             for start, stop, numbers in clocks.pieces(row):
                 for item, lanes in overlapping_strips(k, start, stop):
-                    clock, weight = (
-                        numbers.at(item - start).load(lanes),
-                        weights.read(k, row, item, lanes),
-                    )
+                    clock = numbers.at(item - start).load(lanes)
+                    weight = weights.read(k, row, item, lanes)
                     arrival = (_time(k, clock, weight) & ~numbering) | (item + k.iota(lanes))
                     track.arrivals.at(item).store(arrival)
 
