@@ -5,8 +5,9 @@ import pytest
 import torch
 
 import stook
-from stook.shapley import coalitions, explain, interactions, superpixels
+from stook.shapley import coalitions, explain, superpixels
 from stook.shapley.mixing import mixed
+from stook.shapley.ridge import solve_ridge
 from stook.shapley.rows import Rows
 from tests.shapley.games import bumpy, bumpy_pair, by_definition, marginal, relative_error
 
@@ -89,7 +90,7 @@ def test_the_ridges_solver(rng, size, sides):
     factor, ridges = rng.normal(size=(3, size, size // 2)), rng.uniform(0.03, 9, (3, size))
     gram, right = factor @ factor.mT, rng.normal(size=(3, size, sides))
     expected = np.linalg.solve(gram + ridges[..., None] * np.eye(size), right)
-    np.testing.assert_allclose(interactions.solve(gram, ridges, [right]), expected, atol=1e-10)
+    np.testing.assert_allclose(solve_ridge(gram, ridges, [right]), expected, atol=1e-10)
 
 
 @pytest.mark.parametrize("dtype", ["?", "i2", ">f4", "f8", "c16"])

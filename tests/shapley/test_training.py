@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from stook.shapley import FastSHAP, Surrogate, explain, load, superpixels, surrogate, training
+from stook.shapley import FastSHAP, Surrogate, explain, imitation, load, superpixels, training
 from tests.shapley.games import animal_model, animals, by_definition, classifier, relative_error
 
 SMALL = (16,)
@@ -119,14 +119,14 @@ def test_plateaus_halve_the_rate_and_the_best_epoch_is_kept():
 
 def test_ctrl_c_keeps_the_best_epoch(monkeypatch):
     expected = Surrogate(SMALL, seed=0).fit(classifier, X, epochs=2)
-    measure, calls = surrogate._Imitation.validation_loss, itertools.count(1)
+    measure, calls = imitation.Imitation.validation_loss, itertools.count(1)
 
     def interrupted(task):
         if next(calls) >= 3:
             raise KeyboardInterrupt
         return measure(task)
 
-    monkeypatch.setattr(surrogate._Imitation, "validation_loss", interrupted)
+    monkeypatch.setattr(imitation.Imitation, "validation_loss", interrupted)
     with pytest.warns(UserWarning, match="interrupted; keeping epoch 2"):
         s = Surrogate(SMALL, seed=0).fit(classifier, X)
     assert np.array_equal(s(X, np.ones(4)), expected(X, np.ones(4)))

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stook.core.operation import NDArray
-from stook.shapley import interactions
 from stook.shapley.coalitions import Design
+from stook.shapley.interactions import likeliest_terms
+from stook.shapley.ridge import solve_ridge
 
 _TWO_PASSES_UP_TO = 128  # pairs; past that the first ranking of the players is good enough
 # With so many spare pairs for each term, the residuals say more of the error than the prior does.
@@ -99,14 +100,14 @@ class Regression:
 
         Each term's Shapley values are known, and so is the plain regression's error on it.
         """
-        columns, shares, ridges = interactions.likeliest_terms(
+        columns, shares, ridges = likeliest_terms(
             values, self._absent, self._mean_sign, self._scale
         )
         fitted = columns @ self._solver.T
         # The regression has taken its part of each term. The residuals have none of that.
         errors, gram = shares - fitted, columns @ columns.mT
         gram -= fitted @ self._gram @ fitted.mT
-        solved = interactions.solve(gram, ridges, [errors, columns @ residuals])
+        solved = solve_ridge(gram, ridges, [errors, columns @ residuals])
         spread, coefficients = solved[..., : self._players], solved[..., self._players :]
         absorbed = 1 - ridges / (ridges + gram.diagonal(0, 1, 2))
         # Each player's and each output's sum of terms, again without the regression's part.

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from stook.core.arguments import as_int, check_choice
+from stook.primitives.loops import ceil_div
 from stook.random.streams import as_seed, numbers_of
 from stook.shapley.coalitions import all_pairs
 from stook.shapley.explanation import Explanation, explanation_of
@@ -79,7 +80,7 @@ def explain(
     budget = _as_budget(budget, method, tolerance, game, rows)
 
     worths = (2 + min(budget, 2 * all_pairs(game.players.number))) * len(game.base)
-    size = max(1, min(-(-len(rows) // _TASKS), _TASK_WORTHS // worths))
+    size = max(1, min(ceil_div(len(rows), _TASKS), _TASK_WORTHS // worths))
     solver = Solver(game, method, budget, None if method == "exact" else tolerance, seeds, size)
     if executor is None:
         size *= max(1, min(_LOCAL_TASKS, _TASK_WORTHS // (worths * size)))

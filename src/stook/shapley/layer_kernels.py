@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from stook.dense.activations import activate
 from stook.ir import F32, I64, Address, Builder, Operand, Pointer, Size, Value
-from stook.primitives import maths
 from stook.primitives.workers import Crew
 
 # Rows that go through all the layers together. More share each weight's trip from the second
@@ -84,9 +84,7 @@ def apply_layer(
     k: Builder, x: Matrix, layer: Layer, out: Matrix, rows: Size, activation: str | None
 ) -> None:
     def finish(total: Value, row: Value, column: Value) -> Value:
-        if activation == "elu":
-            return maths.elu(k, total)
-        return k.max(0, total) if activation else total  # in this order NaN passes through
+        return activate(k, activation, total)
 
     sizes = rows, layer.inputs, layer.outputs
     _product(k, x, layer.weights, out, sizes, has_bias=True, finish=finish)

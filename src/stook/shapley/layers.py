@@ -10,6 +10,7 @@ import numpy as np
 
 from stook.core.operation import CACHE_LINE, Operation, Shape, Shaped, Site, Spelling, View
 from stook.ir import Step
+from stook.primitives.loops import ceil_div
 from stook.primitives.workers import Crew
 from stook.runtime.program import Program
 from stook.shapley import layer_kernels as kernels
@@ -21,7 +22,7 @@ LINE_FLOATS = CACHE_LINE // _FLOAT.itemsize
 
 def pitch(width: int) -> int:
     """The floats of a padded row. With an odd number of lines, a column spreads over the cache."""
-    return (-(-width // LINE_FLOATS) | 1) * LINE_FLOATS
+    return (ceil_div(width, LINE_FLOATS) | 1) * LINE_FLOATS
 
 
 class Layout(NamedTuple):

@@ -1,4 +1,4 @@
-"""The built-in network: a perceptron with its gradients written out."""
+"""What training asks of a network, and the built-in one: a perceptron with gradients by hand."""
 
 from __future__ import annotations
 

@@ -4,30 +4,26 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-import stook
 from stook.core.arguments import check_choice
 from stook.core.operation import Array, NDArray, Shape
-from stook.random import Generator
 from stook.random.streams import as_seed, numbers_of
 from stook.shapley import saving, training
 from stook.shapley.encoding import Encoder
 from stook.shapley.fitted import Description, Fitted
 from stook.shapley.games import Model
+from stook.shapley.imitation import Examples, Imitation
 from stook.shapley.losses import choose_link
 from stook.shapley.modules import check_module, device_for
-from stook.shapley.networks import generator_on, place
-from stook.shapley.options import Seed, as_positive
+from stook.shapley.networks import place
+from stook.shapley.options import as_positive
 from stook.shapley.players import Players, as_players
 from stook.shapley.rows import Rows, as_rows, on_host
 from stook.shapley.tracking import is_tracked, never_compiled
-from stook.shapley.training import Regimen, blocks
-
-# Few validation rows are each masked several times, or noise would choose the best epoch.
-_VALIDATION_MASKS, _MAX_MASKS_A_ROW = 4096, 16
+from stook.shapley.training import Regimen
 
 
 class Surrogate:
@@ -102,10 +98,10 @@ class Surrogate:
         about = Description(encoder, players, link, teacher.output_shape or (), shift, scale)
         fitted = Fitted(about, self.hidden, self.network, self.device, self._seed)
         examples = [
-            _Examples(fitted.encode(name, x), place(y.astype(np.float32), self.device))
+            Examples(fitted.encode(name, x), place(y.astype(np.float32), self.device))
             for x, y in zip(parts, outputs, strict=True)
         ]
-        task = _Imitation(fitted, examples[0], examples[1], regimen.batch_size, self._seed)
+        task = Imitation(fitted, examples[0], examples[1], regimen.batch_size, self._seed)
         self.history = training.train(name, task, regimen, self._seed)
         self._fitted = fitted
         return self
@@ -240,45 +236,3 @@ class SurrogateGame:
         fitted = self.fitted
         features = fitted.encode(self._name, x)
         return lambda rows, masks: fitted.worth(self._name, features, masks, rows)
-
-
-class _Examples(NamedTuple):
-    features: Array
-    targets: Array
-
-
-class _Imitation:
-    """The surrogate's `Task`: match the model's output for the whole row, under uniform masks."""
-
-    def __init__(
-        self, fitted: Fitted, train: _Examples, validation: _Examples, batch: int, seed: Seed
-    ) -> None:
-        self._fitted, self._train, self._validation, self._seed = fitted, train, validation, seed
-        self.network, self._batch = fitted.network, min(batch, len(train.features))
-        self.network.start(self._batch)
-
-    def epoch(self, generator: Generator, rate: float) -> None:
-        fitted, network, batch = self._fitted, self.network, self._batch
-        order = generator.permutations(1, len(self._train.features))[0]
-        for block in blocks(len(order), fitted.input_floats, batch):
-            features, targets = (stook.take(each, order[block], axis=0) for each in self._train)
-            masks = generator.uniform_masks(len(features), fitted.players.number)
-            inputs = fitted.inputs(features, masks)
-            for start in range(0, len(features), batch):
-                rows = slice(start, start + batch)
-                gradient = fitted.link.predict(network.forward(inputs[rows])) - targets[rows]
-                network.learn(gradient, rate)
-
-    def validation_loss(self) -> float:
-        fitted, (features, targets) = self._fitted, self._validation
-        generator = generator_on(fitted.device, (*self._seed, training.VALIDATION))
-        each = min(-(-_VALIDATION_MASKS // len(features)), _MAX_MASKS_A_ROW)
-        total = 0
-        for rows in blocks(len(features), each * fitted.row_floats):
-            masks = generator.uniform_masks(len(features[rows]) * each, fitted.players.number)
-            logits = self.network.predict(fitted.inputs(features[rows], masks))
-            losses = fitted.link.losses(
-                logits.reshape(-1, each, fitted.outputs), targets[rows, None]
-            )
-            total = total + stook.sum(losses)
-        return float(total) / (len(features) * each) * float(np.mean(fitted.about.scale**2))
