@@ -112,6 +112,16 @@ def test_rows_of_b_that_share_a_set_of_the_cache_are_read_eight_at_a_time(rng):
     assert_close(stook.matmul(guarded(a), guarded(b)), oracle.matmul(a, b))
 
 
+def test_brief_visits_to_whole_tiles_and_to_a_tail(small_blocks, rng):
+    for m, n in zip((1, 1, 2, 2), rng.integers(40, 200, 4) * 2 + 1, strict=True):
+        a, b, bias = normal(rng, m, 43), normal(rng, 43, n), guarded(normal(rng, n))
+        assert "for k_block in 6" in str(stook.plan(stook.matmul, a, b))
+        for at_end in (True, False):
+            out = guarded(normal(rng, m, n), at_end)
+            stook.matmul(a, guarded(b, at_end), bias=bias, activation="tanh", out=out)
+            assert_close(out, oracle.matmul(a, b, bias, "tanh"))
+
+
 def test_a_narrow_b_is_copied_so_that_vectors_run_along_the_sum(rng):
     a, b = normal(rng, 41, 67), normal(rng, 67, 2)
     assert "vectors of" in str(stook.plan(stook.matmul, a, b))

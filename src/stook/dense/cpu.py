@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from stook.core.operation import CACHE_LINE
@@ -15,6 +15,9 @@ from stook.dense.report import Report
 from stook.dense.tile import Code, Edge, Job, Offsets, Place, Tile, Walk
 from stook.ir import BOOL, U8, Builder, Fixed, Pointer, Step, Target, Value
 from stook.primitives.loops import Loop, ceil_div, task_work
+
+# A visit to a tile with so few terms would spend as long on placing its vectors around a tail.
+BRIEF_TERMS = 8
 
 
 def plan(
@@ -34,7 +37,10 @@ def plan(
     sides = (contraction.own_axis(A), contraction.own_axis(B))
     packed = tuple(axis if contraction.packed[i] else None for i, axis in enumerate(sides))
     elements = tuple(map(contraction.element, STREAMS[:MARGINS]))
-    code = Code(elements, contraction.activation, edges, packed, prefetch, is_staged)
+    is_brief = math.prod(level.turns for level in nest.summed) <= BRIEF_TERMS < contraction.depth
+    has_tail = bool(edges) and edges[-1].lanes > 1 and not edges[-1].divides
+    peels = is_brief and has_tail and not is_staged
+    code = Code(elements, contraction.activation, edges, packed, prefetch, is_staged, peels)
     points = math.prod(level.turns for level in nest.parallel)
     work = total_work(contraction, nest.lanes)
     chunk = max(1, task_work(work) * points // max(work, 1))
@@ -152,7 +158,20 @@ def _descend(
                 is_first=place.is_first & (position == start),
                 is_last=place.is_last & (position + walk.step >= stop),
             )
-        _descend(k, tile, walks[1:], inner, fetchers)
+        for own in _peeled(k, tile, walks, position):
+            _descend(k, own, walks[1:], inner, fetchers)
+
+
+def _peeled(k: Builder, tile: Tile, walks: Sequence[Walk], position: Value) -> Iterator[Tile]:
+    """The last loop along the vectors tells whole tiles from the tail, if the code `peels`."""
+    edge, axes = tile.vector, [walk.axis for walk in walks]
+    if not (tile.job.code.peels and edge and edge.axis == axes[0] and edge.axis not in axes[1:]):
+        yield tile
+        return
+    with k.when(position + edge.slots * edge.lanes <= tile.job.extents[edge.axis], likely=True):
+        yield tile.without_tail()
+    with k.otherwise():
+        yield tile
 
 
 def _fetchers(k: Builder, job: Job, place: Place) -> list[Fetcher]:

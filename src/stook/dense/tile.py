@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from stook.core.operation import CACHE_LINE
@@ -42,6 +42,7 @@ class Code:
     packed: tuple[int | None, ...]  # the axis along which a, and b, lie in panels
     prefetch: int
     is_staged: bool  # each task copies the panel of b that it is about to use
+    peels: bool  # tiles with no tail have code of their own
 
 
 class Walk(NamedTuple):
@@ -104,6 +105,12 @@ class Tile:
         self.summed_vector = job.summed[-1] if job.summed and job.summed[-1].lanes > 1 else None
         self.lanes = self.vector.lanes if self.vector else 1
         self.panel = k.local(STAGED_BYTES).of(self.type) if job.code.is_staged else None
+
+    def without_tail(self) -> Tile:
+        """Its vectors are a fixed distance apart, so that one address serves a row of them."""
+        edges = (*self.edges[:-1], replace(self.edges[-1], divides=True))
+        code = replace(self.job.code, edges=edges, peels=False)
+        return Tile(self.k, self.job._replace(code=code), self.zeros)
 
     def stage(self, place: Place) -> None:
         """Copy what the tiles of these columns will read of `b`, in the order that they read it."""
