@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from stook.core.operation import CACHE_LINE
@@ -14,7 +14,7 @@ from stook.dense.lookahead import Lookahead
 from stook.dense.nest import Level
 from stook.ir import I32, I64, Address, Builder, Fixed, Pointer, Size, Value, Variable
 from stook.primitives.elements import Element
-from stook.primitives.loops import Loop
+from stook.primitives.loops import Loop, ceil_div
 
 Offsets: TypeAlias = list[Any]  # by stream
 Cell: TypeAlias = tuple[int, ...]  # a slot along each edge of the tile
@@ -42,6 +42,7 @@ class Code:
     packed: tuple[int | None, ...]  # the axis along which a, and b, lie in panels
     prefetch: int
     is_staged: bool  # each task copies the panel of b that it is about to use
+    peels: bool  # tiles with no tail have code of their own
 
 
 class Walk(NamedTuple):
@@ -105,6 +106,12 @@ class Tile:
         self.lanes = self.vector.lanes if self.vector else 1
         self.panel = k.local(STAGED_BYTES).of(self.type) if job.code.is_staged else None
 
+    def without_tail(self) -> Tile:
+        """Its vectors are a fixed distance apart, so that one address serves a row of them."""
+        edges = (*self.edges[:-1], replace(self.edges[-1], divides=True))
+        code = replace(self.job.code, edges=edges, peels=False)
+        return Tile(self.k, self.job._replace(code=code), self.zeros)
+
     def stage(self, place: Place) -> None:
         """Copy what the tiles of these columns will read of `b`, in the order that they read it."""
         assert self.panel is not None
@@ -137,7 +144,7 @@ class Tile:
         if len(self.edges) != 2 or not self.vector or len(self.cells) > 4 * _BUSY_ACCUMULATORS:
             return None
         rows, vectors = (edge.slots for edge in self.edges)
-        height = max(rows // 2, -(-_BUSY_ACCUMULATORS // vectors))
+        height = max(rows // 2, ceil_div(_BUSY_ACCUMULATORS, vectors))
         return height if height < rows else None
 
     # Addresses
