@@ -7,6 +7,7 @@ import stook
 from stook.core.dispatch import invoke
 from stook.core.operation import Spelling
 from stook.dense import gpu as planner
+from stook.dense.activating import activated
 from stook.dense.convolution import Convolve
 from stook.dense.rehearsal import rehearse
 from tests.arrays import small_numbers
@@ -41,6 +42,12 @@ def test_the_operator_reads_transposes_where_they_lie(device, rng):
     result = x.T @ y.T
     assert (stook.stats().uploads, stook.stats().downloads) == (before.uploads, before.downloads)
     assert_close(read(result, device), oracle.matmul(a.T, b.T))
+
+
+def test_an_activation_on_its_own(device, rng):
+    x = normal(rng, 5, 70)
+    result = activated("silu", on(device, x)[0][:, ::2])
+    assert_close(read(result, device), x[:, ::2] / (1 + np.exp(-x[:, ::2])))
 
 
 def test_the_operator_in_place(device, rng):

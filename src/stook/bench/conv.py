@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import stook
-from stook.bench.datasets import aligned_empty, values
+from stook.bench.datasets import values
 from stook.bench.limits import fma_peak, peak_figures
 from stook.bench.peers import Peers
 from stook.bench.suite import Case, Contest, Group, Run, Settings, Suite
+from stook.core.ndarrays import aligned_empty
 from stook.core.operation import NDArray
 
 TOLERANCE = 1e-4

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stook.core.operation import CACHE_LINE, NDArray
+from stook.core.ndarrays import aligned_empty
+from stook.core.operation import NDArray
 from stook.runtime import environment
 
 PADDED_BATCHES = [(32, 128, 768), (16, 64, 64), (64, 512, 1024), (256, 200, 16)]
@@ -27,11 +28,6 @@ class Graph(NamedTuple):
     shape: tuple[int, int]
     rows: NDArray
     columns: NDArray
-
-
-def aligned_empty(size: int, dtype: type) -> NDArray:
-    memory = np.empty(size * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
-    return memory[-memory.ctypes.data % CACHE_LINE :][: memory.size - CACHE_LINE].view(dtype)
 
 
 def values(*shape: int) -> NDArray:

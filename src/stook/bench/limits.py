@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from stook.bench.datasets import aligned_empty
 from stook.bench.harness import race
 from stook.bench.suite import Figure, Peak, Run
+from stook.core.ndarrays import aligned_empty
 from stook.core.operation import CACHE_LINE, DType
 from stook.ir import Address, Buffer, Builder, Size, Step, Type
 from stook.primitives.loops import MAX_TASK_WORK, ceil_div

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from stook.core.operation import CACHE_LINE, NDArray, View
+from stook.core.operation import CACHE_LINE, DType, NDArray, View
 from stook.ir import Buffer
 from stook.runtime import memory_pool
 
@@ -40,6 +40,13 @@ def allocator(result: View) -> Callable[[], NDArray]:
         return np.ndarray(shape, dtype, block.owner, block.start, strides)
 
     return functools.partial(memory_pool.lease, _Block, result.nbytes, wrap)
+
+
+def aligned_empty(size: int, dtype: DType | type) -> NDArray:
+    """It begins on a cache line. NumPy aligns only to 16 bytes."""
+    memory = np.empty(size * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
+    aligned: NDArray = memory[-memory.ctypes.data % CACHE_LINE :][: memory.size - CACHE_LINE]
+    return aligned.view(dtype)
 
 
 def scratch_allocator(size: int) -> Callable[[], NDArray]:

@@ -10,7 +10,8 @@ import numpy as np
 
 from stook.core import intake
 from stook.core.dispatch import invoke
-from stook.core.operation import CACHE_LINE, Array, Operation, Scratch, Shaped, Site, Spelling
+from stook.core.ndarrays import aligned_empty
+from stook.core.operation import Array, Operation, Scratch, Shaped, Site, Spelling
 from stook.dense import convolution, winograd
 from stook.dense.contraction import B, size_of
 from stook.dense.packing import Form, Panels, in_panels, plan_packing
@@ -77,10 +78,9 @@ def pack(
     if form is None:
         return Packed(weights, None, None)
     out = None
-    if type(weights) is np.ndarray:  # NumPy aligns only to 16 bytes
+    if type(weights) is np.ndarray:
         result = _PACK.operation.result((call, form), [])
-        memory = np.empty(result.nbytes + CACHE_LINE, np.uint8)
-        out = memory[-memory.ctypes.data % CACHE_LINE :][: result.nbytes].view(result.dtype)
+        out = aligned_empty(result.shape[0], result.dtype)
     return Packed(weights, invoke(_PACK, ((call, form),), (weights,), out), form.text)
 
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
 from collections.abc import Callable, Sequence
 from sys import modules
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from stook.core import intake
 from stook.core.arguments import as_count
 from stook.core.operation import Array, Shaped
 from stook.core.prepared import is_planning, recorders
-from stook.core.public import is_frame_skipped
+from stook.core.public import F, is_being_read, never_compiled
 from stook.core.resident import Resident
 from stook.core.results import empty_like, empty_on
 from stook.random import calls, streams
@@ -24,35 +23,16 @@ from stook.random.streams import Seed, Stream
 from stook.runtime.gpu.driver import DeviceError
 from stook.runtime.gpu.registry import open_device
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 PICKLE_FORMAT = 1
 MAX_CHILDREN = 1 << 20  # in one call of `spawn`
 
 _NAME = "Generator"
+_EXPORT_ERROR = f"{_NAME}: torch.export would keep one draw for all its runs"
 _MODEL = Shaped(HOST_MODEL.shape, HOST_MODEL.dtype)
 
 
-def _is_compiling() -> bool:
-    """Whether `torch.compile` is reading this code, or has skipped it but reads what it calls."""
-    torch = modules["torch"]
-    if torch.compiler.is_dynamo_compiling():
-        return True
-    if getattr(torch.compiler, "_is_exporting_flag", False):
-        raise RuntimeError(f"{_NAME}: torch.export would keep one draw for all its runs")
-    return is_frame_skipped()
-
-
 def _never_compiled(method: F) -> F:
-    @functools.wraps(method)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if "torch._dynamo" in modules and _is_compiling():
-            from stook.core.compiling import outside_graph
-
-            return outside_graph(method, *args, **kwargs)
-        return method(*args, **kwargs)
-
-    return cast(F, call)
+    return never_compiled(method, _EXPORT_ERROR)
 
 
 class Generator:
@@ -221,7 +201,7 @@ class Generator:
 
     def _call(self, function: Callable[..., Array], *args: Any) -> Array:
         stream = self._stream
-        if "torch._dynamo" in modules and _is_compiling():
+        if "torch._dynamo" in modules and is_being_read(_EXPORT_ERROR):
             from stook.core.compiling import outside_graph
             from stook.random import tracing
 

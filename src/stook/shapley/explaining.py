@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from stook.core.arguments import as_int, check_choice
+from stook.core.public import never_compiled
 from stook.primitives.loops import ceil_div
 from stook.random.streams import as_seed, numbers_of
 from stook.shapley.coalitions import all_pairs
@@ -21,7 +22,6 @@ from stook.shapley.players import as_players
 from stook.shapley.rows import Rows, with_background
 from stook.shapley.solving import Solution, Solver
 from stook.shapley.surrogate import Surrogate, SurrogateGame
-from stook.shapley.tracking import never_compiled
 
 METHODS = ("auto", "exact", "kernel", "leverage")
 DEFAULT_BUDGET, DEFAULT_BUDGET_A_PLAYER = 2048, 8

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stook.core.operation import Array, NDArray
+from stook.core.public import never_compiled
 from stook.random import Generator
 from stook.random.streams import as_seed, numbers_of
 from stook.shapley import saving, training
@@ -23,7 +24,7 @@ from stook.shapley.networks import Network, Perceptron
 from stook.shapley.options import as_positive
 from stook.shapley.rows import Rows, on_host
 from stook.shapley.surrogate import Surrogate, SurrogateGame, fitted_of
-from stook.shapley.tracking import constants, is_tracked, never_compiled
+from stook.shapley.tracking import constants, is_tracked
 from stook.shapley.training import Regimen, blocks
 
 # `error` comes from this many rows, at a budget that makes `explain` far the more accurate.

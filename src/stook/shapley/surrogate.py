@@ -10,6 +10,7 @@ import numpy as np
 
 from stook.core.arguments import check_choice
 from stook.core.operation import Array, NDArray, Shape
+from stook.core.public import never_compiled
 from stook.random.streams import as_seed, numbers_of
 from stook.shapley import saving, training
 from stook.shapley.encoding import Encoder
@@ -22,7 +23,7 @@ from stook.shapley.networks import place
 from stook.shapley.options import as_positive
 from stook.shapley.players import Players, as_players
 from stook.shapley.rows import Rows, as_rows, on_host
-from stook.shapley.tracking import is_tracked, never_compiled
+from stook.shapley.tracking import is_tracked
 from stook.shapley.training import Regimen
 
 
