@@ -51,6 +51,20 @@ def test_each_kernel_agrees_with_numpy(rng, tune, isa, kernel, mode):
         assert_same_bytes(stook.take_along_axis(*arguments, **options, out=out), expected)
 
 
+@pytest.mark.usefixtures("small_tasks")
+@pytest.mark.parametrize("mode", ["clip", "fill"])
+@pytest.mark.parametrize("width", [1, 2, 4, 8])
+def test_picked_indices_may_be_out_of_range(rng, width, mode):
+    for count, dtype in ((2, "i8"), (7, "u1"), (50, "i4"), (333, "i8")):
+        x = guarded(random_bytes(rng, (200, width), "u1"), at_end=rng.random() < 0.5)
+        indices = guarded(rng.integers(-300, 300, count).astype(dtype))
+        expected = x.take(indices, 0, mode="clip" if mode == "clip" else "wrap")
+        if mode == "fill":
+            expected[(indices >= 200) | (indices < -200)] = 9
+        assert stook.plan(stook.take, x, indices, 0, mode=mode).kernel == "pick_elements"
+        assert_same_bytes(stook.take(x, indices, 0, mode=mode, fill_value=9), expected)
+
+
 @pytest.mark.usefixtures("memory")
 def test_rotation_and_filling(rng):
     short = guarded(random_bytes(rng, (300, 3), "f4"))

@@ -13,7 +13,14 @@ from typing import NamedTuple
 
 from stook.core.operation import CACHE_LINE
 from stook.indexing.folding import Fold
-from stook.indexing.locating import indices_at, locate_columns, locate_row, read_indices, shift
+from stook.indexing.locating import (
+    bounded,
+    indices_at,
+    locate_columns,
+    locate_row,
+    read_indices,
+    shift,
+)
 from stook.indexing.nest import SELECTION, Nest, X
 from stook.ir import BOOL, I64, U8, Address, Builder, Fixed, Operand, Pointer, Size, Type, Value
 from stook.primitives.copying import (
@@ -130,13 +137,25 @@ def pick_elements(k: Builder, job: Job, type: Type) -> None:
     """The same, where each index is used once on a row that is in the cache.
 
     Offsets would then cost more to store than to use, so each element is a load, a comparison, a
-    load and a store. An index that is negative or too large has a branch of its own.
+    load and a store. An index that is negative or too large has a branch of its own, unless the
+    mode expects those.
     """
     nest, tile, (term,) = job.nest, job.tiling.tile(k, k.group), job.nest.column_terms
+    filler = None if job.fill is None else _filler(k, job.fill, type)
     for row in walk(k, nest.outer, tile):
-        x = (nest.x + locate_row(k, nest, row)[0]).of(type)
+        offset, row_usable = locate_row(k, nest, row)
+        x, out = (nest.x + offset).of(type), (nest.selection + row[SELECTION]).of(type)
         indices = (term.indices + row[term.stream]).of(term.type)
-        out = (nest.selection + row[SELECTION]).of(type)
+        if term.mode != "raise":
+            for strip, lanes in k.strips(tile.first, tile.last, 8):
+                places, usable, _ = bounded(k, term, indices.at(strip).load(lanes).to(I64))
+                picked = k.pack(
+                    [x[k.shuffle(places, [lane]) if lanes > 1 else places] for lane in range(lanes)]
+                )
+                out.at(strip).store(
+                    picked if filler is None else k.select(usable & row_usable, picked, filler)
+                )
+            continue
         for strip, count in k.strips(tile.first, tile.last, 4):
             chosen = [k.var(indices[strip + step].to(I64)) for step in range(count)]
             for step, index in enumerate(chosen):
@@ -271,8 +290,14 @@ def _fill_skipped(
             with k.when(~row_usable | (usable[j] == 0)):
                 repeat_item(k, run.target + j * run.stride, job.cell, *job.fill)
         return
-    filler = k.local(CACHE_LINE)
-    repeat_item(k, filler, job.cell, *job.fill)
+    filler = _filler(k, job.fill, element)
     for j, lanes in k.strips(0, run.cells, k.target.lanes(element)):
         place, keeps = run.target.of(element).at(j), (usable.at(j).load(lanes) != 0) & row_usable
-        place.store(k.select(keeps, place.load(lanes), filler.of(element).load()))
+        place.store(k.select(keeps, place.load(lanes), filler))
+
+
+def _filler(k: Builder, fill: Fill, element: Type) -> Value:
+    """An element may be several of the array's items."""
+    room = k.local(CACHE_LINE)
+    repeat_item(k, room, k.constant(element.bytes), *fill)
+    return room.of(element).load()

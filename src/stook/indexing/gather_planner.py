@@ -195,7 +195,7 @@ def _picking(job: Job, target: Target) -> Step | None:
         return None
     (term,), reuse = nest.column_terms, job.tiling.tile_rows if job.same_columns else 1
     is_plain = not term.swapped and nest.inner.strides[term.stream] == term.type.bytes
-    if not is_plain or term.mode != "raise" or nest.reach > PICKED_BYTES:
+    if not is_plain or term.mode not in ("raise", "clip", "skip") or nest.reach > PICKED_BYTES:
         return None
     if min(reuse, nest.rows) >= OFFSET_REUSE:
         return None

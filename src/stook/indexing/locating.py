@@ -99,29 +99,34 @@ def _locate(
     for term in terms:
         stride = inner.strides[term.stream]
         index = read_indices(k, term, row[term.stream] + column * stride, stride, lanes)
-        if term.mode == "clip":
-            index = k.select(index.below(term.limit), index, _nearest_end(k, term, index))
-        elif term.mode == "wrap":
-            index = wrap(k, term, index)
-        elif term.mode in ROLLING_MODES:
+        if term.mode in ROLLING_MODES:
             turn = row[term.stream + 1] + (column + k.iota(lanes)) * inner.strides[term.stream + 1]
             index = turn - shift(k, term, index)
             index = k.select(index < 0, index + term.limit, index)
         else:
-            given = index
-            if term.from_end:
-                index = k.select(index < 0, index + term.limit, index)
-            inside = index.below(term.limit)
-            if term.mode in SKIPPING_MODES:
-                usable, index = usable & inside, k.select(inside, index, 0)
-            if term.mode != "skip":
-                wrong = wrong | (
-                    ~inside & (given != absent_index(term.type.bits))
-                    if term.mode == "absent"
-                    else ~inside
-                )
+            index, is_usable, is_wrong = bounded(k, term, index)
+            usable, wrong = usable & is_usable, wrong | is_wrong
         offsets = offsets + _offset(term, index)
     return offsets, usable, wrong
+
+
+def bounded(k: Builder, term: Term, given: Value) -> tuple[Value, Value, Value]:
+    """Indices as their mode has them, which are to be used, and which are errors."""
+    always = k.constant(1, BOOL.vector(given.type.lanes))
+    if term.mode == "clip":
+        return (
+            k.select(given.below(term.limit), given, _nearest_end(k, term, given)),
+            always,
+            ~always,
+        )
+    if term.mode == "wrap":
+        return wrap(k, term, given), always, ~always
+    index = k.select(given < 0, given + term.limit, given) if term.from_end else given
+    inside = index.below(term.limit)
+    if term.mode not in SKIPPING_MODES:
+        return index, always, ~inside
+    wrong = ~inside & (given != absent_index(term.type.bits)) if term.mode == "absent" else ~always
+    return k.select(inside, index, 0), inside, wrong
 
 
 def shift(k: Builder, term: Term, index: Value) -> Value:
