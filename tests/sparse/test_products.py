@@ -11,8 +11,8 @@ import stook
 from stook.runtime.cpu import compiler
 from stook.runtime.cpu.targets import PORTABLE
 from stook.runtime.program import all_steps
-from stook.sparse import pair_products
-from stook.sparse.kernels import product
+from stook.sparse import arithmetic, pair_products
+from stook.sparse.kernels import merge, product
 from tests.arrays import assert_same_bytes, assert_same_values, guarded, pick, relaid, small_numbers
 from tests.sparse import cases
 from tests.sparse.cases import FORMATS, assert_holds, random_case, random_packed, sparse
@@ -201,6 +201,37 @@ def test_sums_along_axes(rng, format):
     assert_same_values(a.sum(-1), dense.sum(1))
     assert_same_values(a.sum(-2), dense.sum(0))
     assert a.sum((1, 2)).tolist() == [member.sum() for member in a]
+
+
+@pytest.mark.usefixtures("small_tasks")
+@pytest.mark.parametrize("dtype", ["f4", "f8", "c8", "i8", "f2"])
+def test_rows_are_summed_and_spread_by_their_offsets(rng, tune, dtype):
+    tune(arithmetic, ROWS_AN_ENTRY=10**6)
+    for _ in range(12):
+        format, dense = pick(rng, ["csr", "csc"]), pick(rng, [(), (), (3,), (9,), (0,)])
+        a, x, _ = random_case(rng, format, dtype=dtype, dense=dense)
+        if x.dtype.kind != "i" and a.values.size:
+            a.values[(0,) * a.values.ndim] = np.nan
+            x = cases.read_slowly(a)[0]
+        a = a.with_values(relaid(rng, a.values))
+        assert_same_bytes(a.to_dense(), x)
+        for axis in (-1 - len(dense), -2 - len(dense)):
+            assert_same_values(a.sum(axis), x.sum(axis))
+
+
+@pytest.mark.usefixtures("small_tasks")
+@pytest.mark.parametrize("format", ["csr", "csc"])
+def test_a_few_entries_are_merged_into_long_rows(rng, tune, format):
+    tune(merge, LOPSIDED=0)
+    for _ in range(25):
+        shape = (pick(rng, [0, 1, 3]), *rng.choice([0, 1, 7, 16, 33, 70], 2))
+        a, dense, stored = random_case(rng, format, shape)
+        mask = rng.random(shape) < pick(rng, [0, 0.03, 0.5])
+        x = small_numbers(rng, shape, "f4") * mask
+        b, eye = sparse.from_dense(x, format, mask=mask), np.eye(*shape[1:], dtype="f4")
+        assert_holds(a + b, dense + x, stored | mask)
+        assert_holds(a * b, dense * x, stored & mask)
+        assert_holds(a.add_diagonal(2), dense + 2 * eye, stored | (eye > 0))
 
 
 @pytest.mark.parametrize("format", FORMATS)

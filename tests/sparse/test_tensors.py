@@ -83,6 +83,7 @@ FUNCTIONS = {
     "max": lambda a, x, y: sparse.matmul(a, x, reduce="max"),
     "sampled": lambda a, x, y: sparse.sampled_matmul(a, x, y).values,
     "softmax": lambda a, x, y: sparse.softmax(a).to_dense(),
+    "sums": lambda a, x, y: a.sum(1) * a.sum(2),
     "scaled": lambda a, x, y: (2 * a * y[0] - a).sum(1),
 }
 NEW_PATTERNS = {

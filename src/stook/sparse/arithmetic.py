@@ -21,9 +21,12 @@ from stook.sparse import kinds
 from stook.sparse.assembling import from_cells, reformatted
 from stook.sparse.matrices import Matrices, unravelled
 from stook.sparse.merging import merged
+from stook.sparse.pattern import Frame, Pattern
+from stook.sparse.placing import row_sums
 from stook.sparse.selecting import broadcast_to
 from stook.sparse.tracing import traced, untraced
 
+ROWS_AN_ENTRY = 2  # with more, scattering the entries costs less than summing every row
 _SIGNS = {"add": "a + b", "subtract": "a - b", "multiply": "a * b", "divide": "a / b"}
 
 
@@ -135,8 +138,13 @@ def total(a: Matrices, axis: Any) -> Array:
                 "their columns (2), both, or everything"
             )
         kept = kept[-1:]
-    ids, shape = _places_along(a, kept, sizes), tuple(sizes[n] for n in kept)
-    sums = segment_reduce(reducing.sum(cells, dense) if dense else cells, ids, math.prod(shape))
+    cells, shape = reducing.sum(cells, dense) if dense else cells, tuple(sizes[n] for n in kept)
+    members = [] if a.is_packed else range(rank - 2)
+    keeps_rows = kept == [*members, rank - 2 + a.by_columns] and not a.format.block
+    if keeps_rows and a.pattern.layout.all_rows <= ROWS_AN_ENTRY * a.pattern.count:
+        sums = row_sums(a, cells)
+    else:
+        sums = segment_reduce(cells, _places_along(a, kept, sizes), math.prod(shape))
     return sums.reshape((*shape, *sums.shape[1:]))
 
 
@@ -146,6 +154,9 @@ def _places_along(a: Matrices, axes: Sequence[int], sizes: Shape) -> Array:
     for axis in reversed(axes):
         strides[axis], stride = stride, stride * sizes[axis]
     *batch, row, column = strides
+    is_plain = not (a.is_packed or a.format.block or any(batch))
+    if is_plain and a.weights(0, row, column) == (0, 0, 1):
+        return a.pattern.indices
     if len(batch) <= 1:
         return a.places(sum(batch), row, column, is_local=not a.is_packed)
     members = unravelled(a.places(1, 0, 0), a.batch)
@@ -191,9 +202,24 @@ def with_diagonal(a: Matrices, diagonal: Any) -> Matrices:
                 f"{name}: v of shape {tuple(diagonal.shape)} does not broadcast to {shape}"
             )
     cells = kinds.compute("add", kinds.zeros(name, a.values, shape), diagonal)
-    members = np.repeat(np.arange(len(lengths)), lengths)
-    places = np.arange(count) - (np.cumsum(lengths) - lengths)[members]
     cells = cells.reshape((count, *a.dense_shape))
-    return _combine_patterns(
-        "add", a, from_cells(name, a, a.format, (members, places, places), cells)
-    )
+    if a.is_packed or a.format.block:
+        members = np.repeat(np.arange(len(lengths)), lengths)
+        places = np.arange(count) - (np.cumsum(lengths) - lengths)[members]
+        b = from_cells(name, a, a.format, (members, places, places), cells)
+    else:
+        b = Matrices(_diagonals(a.pattern.frame), cells, a.batch, a.by_columns)
+    return _combine_patterns("add", a, b)
+
+
+def _diagonals(frame: Frame) -> Pattern:
+    """Of members that have one shape and no blocks."""
+    members, rows, columns = frame.layout[:3]
+    length = min(rows, columns)
+    dtype = frame.layout.index_dtype(members * length)
+    offsets, numbers = np.zeros(members * rows + 1, dtype), np.arange(length, dtype=dtype)
+    ends = offsets[1:].reshape(members, rows)
+    firsts = length * np.arange(members, dtype=dtype)[:, None]
+    np.add(firsts + 1, numbers, out=ends[:, :length])
+    ends[:, length:] = firsts + length
+    return Pattern(frame, offsets, np.tile(numbers, members))

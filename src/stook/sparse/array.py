@@ -19,10 +19,10 @@ from stook.indexing.segments import Segments
 from stook.runtime.gpu.driver import DeviceError
 from stook.sparse import arithmetic, files, interchange, kinds, products, selecting, stacking
 from stook.sparse.assembling import reformatted
-from stook.sparse.dense import densified
 from stook.sparse.matrices import Format, Matrices, unravelled, upright
 from stook.sparse.padding import padded
 from stook.sparse.pair_products import multiply_sparse
+from stook.sparse.placing import densified
 from stook.sparse.tracing import untraced
 
 WayBack = Callable[[Array], Array] | None

@@ -13,7 +13,8 @@ from stook.sparse.kernels.walking import Structure, plan_span
 from stook.sparse.kinds import INT64
 from stook.sparse.layout import Layout
 
-_ROW_WORK, _SEARCH_WORK = 32, 256
+ROW_WORK = 32  # of passing from one row to the next
+_SEARCH_WORK = 256
 
 
 Weights = tuple[int, int, int]  # of a cell's member, row and column
@@ -39,7 +40,7 @@ class Coordinates(Operation[Locating]):
         layout, out = how.layout, site.result
         s, block = Structure.of(layout, site.operands), layout.block or None
         arguments = (s, block, int(how.is_local), how.weights, out.buffer)
-        work = 2 * out.nbytes + layout.all_rows * _ROW_WORK
+        work = 2 * out.nbytes + layout.all_rows * ROW_WORK
         return plan_span(list_coordinates, *arguments, count=s.count, work=work, target=site.target)
 
 

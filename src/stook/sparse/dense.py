@@ -1,4 +1,4 @@
-"""Conversion from and to dense arrays, on the CPU and on devices."""
+"""Conversion from dense arrays, on the CPU and on devices."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from stook.core.operation import Array, Operation, Shape, Shaped, Site, Spelling
 from stook.core.results import all_results, empty_like
 from stook.elementwise.functions import where
 from stook.elementwise.joining import assign
-from stook.indexing.at import get_at, update_at
+from stook.indexing.at import get_at
 from stook.ir import Buffer, Step, Type
 from stook.primitives.elements import Element
 from stook.runtime.program import Program
@@ -27,7 +27,7 @@ from stook.sparse.kernels.walking import index_type, plan_span
 from stook.sparse.layout import Layout
 from stook.sparse.matrices import Format, Matrices
 from stook.sparse.pattern import Frame, Pattern
-from stook.sparse.tracing import traced, untraced
+from stook.sparse.tracing import untraced
 
 _NAME = "from_dense"
 _BOOL = np.dtype(bool)
@@ -189,14 +189,3 @@ def _as_mask(mask: Any, x: Array, shape: Shape) -> Array:
         kinds.need_cpu(_NAME, mask)
     mask = kinds.converted(mask, _BOOL)
     return _contiguous(mask) if mask.shape == shape else _copied(mask, shape)
-
-
-@traced
-def densified(a: Matrices) -> Array:
-    """The members of a packed stack are padded to the largest."""
-    rows, columns = a.largest
-    blank = kinds.zeros("to_dense", a.values, (a.layout.members, rows, columns, *a.dense_shape))
-    blank = blank.reshape((a.layout.members * rows * columns, *a.dense_shape))
-    places, out = a.places(rows * columns, columns, 1), None if intake.is_tensor(blank) else blank
-    filled = update_at(blank, places, a.cells, "set", "raise", out)
-    return filled.reshape((*a.batch, rows, columns, *a.dense_shape))

@@ -9,6 +9,7 @@ import numpy as np
 from stook.core.arguments import as_ints, check_choice
 from stook.core.operation import Array, Shape
 from stook.sparse import kinds
+from stook.sparse.coordinates import Weights
 from stook.sparse.layout import Layout
 from stook.sparse.pattern import Pattern, Sizes
 
@@ -120,8 +121,11 @@ class Matrices(NamedTuple):
 
     def places(self, member: int, row: int, column: int, is_local: bool = True) -> Array:
         """Each cell's position in an array with these strides."""
-        weights = (member, column, row) if self.by_columns else (member, row, column)
-        return self.pattern.coordinates(is_local, (weights,))[0]
+        return self.pattern.coordinates(is_local, (self.weights(member, row, column),))[0]
+
+    def weights(self, member: int, row: int, column: int) -> Weights:
+        """Strides in the pattern's order of axes."""
+        return (member, column, row) if self.by_columns else (member, row, column)
 
 
 def upright(values: Array, format: Format) -> Array:

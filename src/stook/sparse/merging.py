@@ -24,7 +24,7 @@ class Merging(NamedTuple):
     def job(self, arrays: Sequence[View]) -> Merge:
         size = self.layout.arrays
         a, b = (Structure.of(self.layout, arrays[n : n + size]) for n in (0, size))
-        return Merge(a, b, self.needs_both)
+        return Merge.of(a, b, self.needs_both)
 
 
 class MergeCounts(Operation[Merging]):

@@ -45,6 +45,40 @@ def list_coordinates(
                     write(cell, member.number, top + down, column)
 
 
+class Cells(NamedTuple):
+    """Contiguous values, as so many words for each cell."""
+
+    address: Address
+    word: Type
+    words: Size
+
+
+def place_cells(
+    k: Builder,
+    span: Span,
+    s: Structure,
+    block: tuple[Size, Size] | None,
+    cells: Cells,
+    weights: tuple[Size, Size, Size],
+    out: Address,
+    places: Size,
+) -> None:
+    """out[weights . (member, row, column)] = cells[cell], counted in the member."""
+    (height, width), (a, b, c), words = block or (1, 1), weights, cells.words
+    for member, row, begin, end in s.runs(k, *span.bounds(k)):
+        start = member.number * a + (row - member.top) * height * b
+        for entry in k.range(begin, end):
+            corner = start + s.index_of(entry) * width * c
+            for down in k.range(0, height):
+                for across in k.range(0, width):
+                    cell = (entry * height + down) * width + across
+                    place = at_most(k, corner + down * b + across * c, places - 1)
+                    source = cells.address.of(cells.word).at(cell * words)
+                    for word, lanes in k.strips(0, words, k.target.lanes(cells.word)):
+                        target = out.of(cells.word).at(place * words + word)
+                        target.store(source.at(word).load(lanes))
+
+
 def find_entries(
     k: Builder, span: Span, s: Structure, rows: Keys, indices: Keys, out: Address
 ) -> None:
