@@ -45,6 +45,20 @@ def test_the_first_largest_or_nan_is_found(rng, device):
         assert_same_values(read(stook.max(a, axis), device), x.max(axis))
 
 
+@pytest.mark.usefixtures("_shares", "small_tasks")
+@pytest.mark.parametrize("dtype", ["?", "u1", "i8", "u8", "f2", "f8"])
+def test_argmax_among_ties_and_lowest_values(rng, device, dtype):
+    kind = np.dtype(dtype).kind
+    lowest = -np.inf if kind == "f" else 0 if kind == "b" else np.iinfo(dtype).min
+    for shape, axis in [*LINES, ((4099,), 0), ((5, 1), 1)]:
+        x, share = np.full(shape, lowest, dtype), pick(rng, [0, 0.002, 0.1, 1])
+        chosen = rng.random(shape) < share
+        x[chosen] = small_numbers(rng, chosen.sum(), dtype)
+        if kind == "f" and rng.random() < 0.5:
+            x[rng.random(shape) < share / 4] = np.nan
+        assert_same_values(read(stook.argmax(put(rng, x, device), axis), device), x.argmax(axis))
+
+
 @pytest.mark.parametrize(
     ("name", "dtype"), [("sum", "?"), ("mean", "u1"), ("min", "i2"), ("mean", "c8"), ("sum", "f2")]
 )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from stook.core.operation import Scratch, View
 from stook.elementwise.crews import Across, Along, Crew, Formation, Line
 from stook.elementwise.streams import Stream
-from stook.ir import Builder, Size, Step, Target, Value
+from stook.ir import Address, Buffer, Builder, Size, Step, Target, Value
 from stook.primitives import maths
 from stook.primitives.elements import Element, dtype_holding
 from stook.primitives.loops import Loop, ceil_div, merge
@@ -25,8 +25,8 @@ _KEPT_BYTES = 48 << 10  # of exponentials on the stack
 class Reducing(NamedTuple):
     """out = the reduction of x along some axes, where `out` and `reference` have size 1.
 
-    What is reduced is the "value", its "exp" relative to the reference, or its "position" if it
-    equals the reference.
+    What is reduced is the "value", or its "exp" relative to the reference. The form "position"
+    gives where the first maximum is along one loop, or else its entry in `positions`.
     """
 
     x: View
@@ -35,6 +35,7 @@ class Reducing(NamedTuple):
     form: str = "value"
     reference: View | None = None
     divisor: int | None = None
+    positions: Buffer | None = None  # laid out as x is
 
 
 class Job(NamedTuple):
@@ -47,6 +48,8 @@ class Job(NamedTuple):
     form: str
     divisor: Size | None
     keeps: str | None = None  # a softmax's exponentials, in the "result" or on the "stack"
+    positions: Address | None = None  # of the elements of x, which are the maxima of parts
+    out_positions: Address | None = None  # beside `out`, if that gets such maxima
 
     def read(self, k: Builder, crew: Crew, line: Line, position: Value) -> Any:
         offset = line.offsets[X] + position * self.line.strides[X]
@@ -85,6 +88,9 @@ def plan_reduction(job: Reducing, scratch: Scratch, target: Target) -> list[Step
         rest = Reducing(
             totals, View(out.buffer, sizes, strides, out.dtype), job.reduction, divisor=job.divisor
         )
+        if job.form == "position":
+            positions = scratch.array(shape, totals.dtype).buffer
+            rest = rest._replace(form=job.form, positions=positions)
         out, across_parts = totals, [Loop(parts, (0, totals.strides[0], 0, share))]
         pairs = zip(others, totals.strides[1:], strict=True)
         others = [Loop(n, (own[X], stride, *own[REFERENCE:])) for (n, own), stride in pairs]
@@ -92,7 +98,13 @@ def plan_reduction(job: Reducing, scratch: Scratch, target: Target) -> list[Step
     streams = _streams([x, out, job.reference], line, lines, formation, target)
     task = Job(*streams, line, share, job.reduction, job.form, None if rest else job.divisor)
     line_work = share * (x.dtype.itemsize + _EXP_WORK * (job.form == "exp")) + _LINE_WORK
-    step = formation.step(reduce_lines, task, lines, line_work, target)
+    if job.form == "position":
+        task = task._replace(
+            positions=job.positions, out_positions=rest.positions if rest else None
+        )
+        step = formation.step(find_maxima, task, lines, line_work, target)
+    else:
+        step = formation.step(reduce_lines, task, lines, line_work, target)
     return [step, *plan_reduction(rest, scratch, target)] if rest else [step]
 
 
@@ -145,15 +157,7 @@ def reduce_lines(k: Builder, job: Job, crew: Crew) -> None:
         for position, is_new in crew.sweep(
             k, line, first, k.min(first + job.share, job.line.extent)
         ):
-            value = job.read(k, crew, line, position)
-            if job.form == "position":
-                numbers = position.to(reduction.type) + (
-                    k.iota(lanes, reduction.type) if isinstance(crew, Along) else 0
-                )
-                value = k.select(
-                    (value == reference) | (value != value), numbers, reduction.identity(k, lanes)
-                )
-            value = value.to(reduction.type)
+            value = job.read(k, crew, line, position).to(reduction.type)
             _take_in(
                 k,
                 reduction,
@@ -166,8 +170,38 @@ def reduce_lines(k: Builder, job: Job, crew: Crew) -> None:
             result = result / job.divisor.to(reduction.type)
         if reduction.op == "sum":
             result = result + 0  # an empty sum is 0, not -0
-        with _if(k, line.is_real if line.member is None else line.is_real & (line.member == 0)):  # type: ignore[operator]
+        with _as_writer(k, line):
             job.out.store(k, line.offsets[OUT], result, job.lane_stride(crew, OUT), lanes)
+
+
+def find_maxima(k: Builder, job: Job, crew: Crew) -> None:
+    """One sweep, in which each lane keeps its first maximum, or first NaN, and where that was.
+
+    Seeing an element twice changes nothing. Position 0 stands until a value exceeds the identity.
+    """
+    largest, lanes, stride = job.reduction, crew.lanes, job.lane_stride(crew, OUT)
+    earliest = Reduction("min", largest.type.as_kind("int"))
+    type, element = earliest.type, Element.holding(earliest.type)
+    given = job._replace(x=job.x._replace(address=job.positions, element=element))
+    for line in crew.each_line(k):
+        first, last = line.offsets[FIRST], k.min(line.offsets[FIRST] + job.share, job.line.extent)
+        best, found = k.var(largest.identity(k, lanes)), k.var(k.constant(0, type.vector(lanes)))
+        for position, _ in crew.sweep(k, line, first, last):
+            value = job.read(k, crew, line, position).to(largest.type)
+            here = given.read(k, crew, line, position) if job.positions else position.to(type)
+            is_better = ~(value <= best) & (best == best)
+            found.set(k.select(is_better, here, found))
+            best.set(k.select(is_better, value, best))
+        if isinstance(crew, Along) and not job.positions:
+            found += k.iota(lanes, type)
+        maximum = crew.fold(k, line, largest, best.get())
+        ties = k.select((best == maximum) | (best != best), found, earliest.identity(k, lanes))
+        result, out = crew.fold(k, line, earliest, ties), job.out
+        with _as_writer(k, line):
+            if job.out_positions:
+                out.store(k, line.offsets[OUT], maximum, stride, lanes)
+                out = out._replace(address=job.out_positions, element=element)
+            out.store(k, line.offsets[OUT], result, stride, lanes)
 
 
 def normalise_lines(k: Builder, job: Job, crew: Crew) -> None:
@@ -220,6 +254,11 @@ def _take_in(
 ) -> None:
     combined = reduction.combine(k, *k.unify(total, value))
     total.set(combined if is_new is None else k.select(is_new, combined, total))
+
+
+def _as_writer(k: Builder, line: Line) -> AbstractContextManager[None]:
+    """One member writes for a team."""
+    return _if(k, line.is_real if line.member is None else line.is_real & (line.member == 0))  # type: ignore[operator]
 
 
 def _if(k: Builder, condition: Value | None) -> AbstractContextManager[None]:

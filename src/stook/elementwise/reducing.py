@@ -26,8 +26,8 @@ from stook.core.public import public
 from stook.elementwise.line_kernels import Reducing, plan_reduction
 from stook.elementwise.map_kernels import plan_conversion
 from stook.elementwise.promotion import NUMPY, check_numeric, floating, rules_for
-from stook.ir import I32, I64
-from stook.primitives.elements import Element, dtype_holding
+from stook.ir import Type
+from stook.primitives.elements import Element
 from stook.primitives.loops import Loop, merge
 from stook.primitives.reductions import Reduction
 from stook.runtime.program import Program
@@ -68,14 +68,8 @@ class Reduce(Operation[Summary]):
         steps = []
         if not _counts_in_memory_order(x, how.axes):
             steps = plan_conversion(x, x := scratch.array(x.shape, x.dtype), target)
-        type = Element.of(x.dtype).type
-        maxima = scratch.array(out.shape, dtype_holding(type))
-        first = Reduction("min", I32 if count < 2**31 else I64)
-        return [
-            *steps,
-            *plan_reduction(Reducing(x, maxima, Reduction("max", type)), scratch, target),
-            *plan_reduction(Reducing(x, out, first, "position", maxima), scratch, target),
-        ]
+        largest = Reduction("max", _beside_positions(Element.of(x.dtype).type, count))
+        return steps + plan_reduction(Reducing(x, out, largest, "position"), scratch, target)
 
     def keeps_data(self, how: Summary) -> bool:
         return how.op in ("max", "min")
@@ -117,6 +111,11 @@ def _as_real(view: View) -> View:
         return view
     real = np.dtype(view.dtype.char.lower()).newbyteorder(view.dtype.byteorder)
     return View(view.buffer, (*view.shape, 2), (*view.strides, real.itemsize), real)
+
+
+def _beside_positions(type: Type, count: int) -> Type:
+    """Values are compared in lanes as wide as their positions need."""
+    return Type(type.kind, 32 if type.bits <= 32 and count < 2**31 else 64)
 
 
 def _counts_in_memory_order(x: View, axes: Sequence[int]) -> bool:
