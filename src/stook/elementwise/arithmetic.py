@@ -12,7 +12,7 @@ from stook.elementwise.formulas import Node
 from stook.ir import F32, F64, I32, I64, U8, U32, Builder, Type, Value
 from stook.primitives import maths
 from stook.primitives.elements import Element
-from stook.primitives.reductions import Reduction, integer_limits
+from stook.primitives.reductions import integer_limits
 
 
 class Complex(NamedTuple):
@@ -61,7 +61,7 @@ def evaluate(k: Builder, node: Node, args: list[Any]) -> Number:
     if op in _MATHS:
         return _MATHS[op](k, args[0])
     if op in ("maximum", "minimum"):
-        return Reduction(op[:3], element.type).combine(k, *k.unify(*args))
+        return k.select(args[0] != args[0], args[0], (k.max if op == "maximum" else k.min)(*args))
     if op == "where":
         return k.select(args[0] != 0, args[1], args[2])
     if op == "invert":

@@ -46,9 +46,10 @@ class Reduction:
         if self.op == "prod":
             return _complex_product(k, earlier, later) if self.is_complex else earlier * later
         extreme = (k.min if self.op == "min" else k.max)(earlier, later)
-        return (
-            k.select(earlier != earlier, earlier, extreme) if self.type.kind == "float" else extreme
-        )
+        if self.type.kind != "float":
+            return extreme
+        # Given `earlier` itself, LLVM would update it with a masked store, which AMD's run slowly.
+        return k.select(earlier != earlier, earlier + earlier, extreme)
 
 
 def integer_limits(type: Type) -> tuple[int, int]:
