@@ -9,6 +9,7 @@ import scipy.special
 
 import stook
 from stook.indexing import segment_planner
+from stook.primitives import row_reduction
 from tests.arrays import assert_same_values, guarded, pick, relaid, small_numbers
 from tests.indexing.oracle import reduce_at
 
@@ -106,8 +107,8 @@ def test_one_id_out_of_order_or_range_is_noticed_wherever_it_stands(rng):
 @pytest.mark.parametrize("dtype", ["f4", "i8", "f2"])
 @pytest.mark.parametrize("reduce", ["min", "max"])
 def test_arg_is_the_first_row_that_holds_the_extreme(rng, reduce, dtype):
-    for row in ((), (11,)):
-        values, ids = small_numbers(rng, (300, *row), dtype), random_ids(rng, 300, 20, False)
+    for row, is_sorted in (((), False), ((11,), False), ((19,), True), ((70,), False)):
+        values, ids = small_numbers(rng, (300, *row), dtype), random_ids(rng, 300, 20, is_sorted)
         if dtype == "f4":
             values[rng.random(values.shape) < 0.02] = np.nan
         expected = np.full((20, *row), -1)
@@ -118,6 +119,30 @@ def test_arg_is_the_first_row_that_holds_the_extreme(rng, reduce, dtype):
             options = {"reduce": reduce, "return_arg": True}
             _, arg = stook.segment_reduce(relaid(rng, values), spelled, 20, **options)
             assert_same_values(arg, expected)
+
+
+@pytest.mark.usefixtures("small_tasks")
+@pytest.mark.parametrize("dtype", ["f4", "i1", ml_dtypes.bfloat16], ids=str)
+def test_a_few_wide_rows_are_reduced_in_pieces(rng, tune, dtype):
+    tune(segment_planner, PROBED_BYTES=0)
+    tune(row_reduction, _MIN_PIECE_BYTES=64, _PREFETCH_BYTES=512)
+    for count, width in ((1, 300), (2, 513), (7, 1031), (40, 777)):
+        values, ids = small_numbers(rng, (count, width), dtype), rng.integers(0, 6, count)
+        if dtype != "i1":
+            values[rng.random(values.shape) < 0.02] = np.nan
+        expected, first = np.zeros((5, width), dtype), np.full((5, width), -1)
+        for segment in np.unique(ids[ids < 5]):
+            rows = np.flatnonzero(ids == segment)
+            wide = values[rows].astype("f4")
+            expected[segment], first[segment] = wide.max(0), rows[wide.argmax(0)]
+        options = {"reduce": "max", "mode": "drop", "return_arg": True}
+        top, arg = stook.segment_reduce(guarded(values), ids, 5, **options)
+        assert_same_values(top, expected)
+        assert_same_values(arg, first)
+        top, arg = stook.segment_reduce(guarded(values), ids, 6, **options)
+        assert_same_values(top[:5], expected)
+        assert_same_values(arg[:5], first)
+    assert "reduce_rows" in str(stook.plan(stook.segment_reduce, values, ids, 6, reduce="max"))
 
 
 @pytest.mark.usefixtures("in_registers")

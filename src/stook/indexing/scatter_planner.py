@@ -31,8 +31,7 @@ def plan_scatter(request: Request) -> list[Step]:
             *checks(access, result, request.indices, request.target),
             *_start(request, x, check=False),
         ]
-    element, reduction = request.elements[0], request.reduction
-    if request.needs_counts or (request.reduce != "set" and reduction.type.bytes != element.bytes):
+    if request.needs_table:
         if request.updates.size * SPARSE_SHARE < result.size and _can_mirror(result):
             check = request.check_first and not request.in_place  # else nothing is written early
             return [*_start(request, x, check), *_through_touched_cells(request)]
@@ -40,7 +39,7 @@ def plan_scatter(request: Request) -> list[Step]:
     job = whole_job(request, result)
     if private_tables(request, job) > 1:
         return _through_tables(request)
-    table = Table(element, reduction, first=0, spacing=0, counts=None)
+    table = Table(request.elements[0], request.reduction, first=0, spacing=0, counts=None)
     return [*_start(request, x, request.check_first), *plan_accumulation(request, job, table)]
 
 

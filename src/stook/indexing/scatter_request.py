@@ -85,6 +85,12 @@ class Request(NamedTuple):
         return self.reduce == "mean" or (replaces and self.reduce not in ("set", "exp", "arg"))
 
     @property
+    def needs_table(self) -> bool:
+        """Whether the totals cannot be kept in the result itself."""
+        is_widened = self.reduce != "set" and self.reduction.type.bytes != self.elements[0].bytes
+        return self.needs_counts or is_widened or self.x is None or self.reduce in ("exp", "arg")
+
+    @property
     def form(self) -> str:
         """Of its `Ending`."""
         return {"mean": "mean", "exp": "log", "arg": "position"}.get(self.reduce, "total")

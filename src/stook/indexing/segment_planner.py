@@ -15,16 +15,19 @@ from stook.indexing.table_kernels import Offsets
 from stook.ir import Address, Buffer, Builder, Step, Type
 from stook.primitives.copying import CACHE_BYTES
 from stook.primitives.elements import dtype_holding
+from stook.primitives.reductions import Reduction
 from stook.primitives.row_reduction import Rows, plan_row_reduction
 from stook.primitives.sort import Keys, plan_counting_sort, plan_offsets_if_sorted
 from stook.runtime.cpu.threads import get_num_threads
 from stook.runtime.program import Branch, Program
 
-PROBED_IDS = 1024  # for fewer, the second set of kernels is not worth compiling
+PROBED_IDS = 1024  # for fewer, the second set of kernels is not worth compiling,
+PROBED_BYTES = 512 << 10  # unless it spares this much the passes through a scratch table
 SEGMENT_BYTES = 16  # in a shorter segment, finding its ends costs more than registers save
 ORDERED_ROW_BYTES = 128  # shorter rows read faster in memory's order than in their segments'
 SORTED_ROW_BYTES = 256  # for longer rows, sorting the ids costs less than it saves,
 TABLE_REUSE = 64  # unless a table that stays in L2 is updated this often
+ARG_ROW_BYTES = 32  # shorter rows find their extremes' positions faster in a table
 FAR_ROW_BYTES = 1024  # out of order, shorter rows come from memory at half its speed
 
 
@@ -36,10 +39,8 @@ def plan_reduction(request: Request, packed: View | None = None) -> Program:
         return plan_scatter_on_device(request, packed)
     if request.reduce == "arg" and request.x is not None and not request.x.is_dense:
         dense = request.scratch.array(request.result.shape, request.x.dtype)
-        return [
-            *plan_copy(request.x, dense, request.target),
-            *plan_scatter(request._replace(x=dense)),
-        ]
+        copy = plan_copy(request.x, dense, request.target)
+        return [*copy, *plan_reduction(request._replace(x=dense), packed)]
     if not _reduces_rows(request):
         return plan_scatter(request)
     count, segments = request.updates.shape[0], request.result.shape[0]
@@ -47,14 +48,16 @@ def plan_reduction(request: Request, packed: View | None = None) -> Program:
     are_short = count * row_bytes < segments * SEGMENT_BYTES
     if packed is not None and packed.is_dense:
         return _grouped(request, Grouping.of(packed, count, segments), row_bytes, are_short)
-    if are_short or count < PROBED_IDS:
+    spares_a_table = request.needs_table and request.updates.nbytes >= PROBED_BYTES
+    if are_short or (count < PROBED_IDS and not spares_a_table):
         return plan_scatter(request)
     type = index_type(count, segments)
     offsets = request.scratch.array((segments + 1,), dtype_holding(type)).buffer
     keys = Keys.of(request.indices[0], segments)
     unsorted: Program = plan_scatter(request)  # also takes ids that are negative or skipped
     small_table = segments * row_bytes <= CACHED_BYTES and count >= segments * TABLE_REUSE
-    if row_bytes >= SORTED_ROW_BYTES and not (small_table or _streams(request, row_bytes)):
+    table_wins = request.reduce != "arg" and (small_table or _streams(request, row_bytes))
+    if row_bytes >= SORTED_ROW_BYTES and not table_wins:
         order = request.scratch.array((count,), dtype_holding(type)).buffer
         sort = plan_counting_sort(keys, order, offsets, type, request.scratch, get_num_threads())
         unsorted = [Branch(sort, _in_registers(request, offsets, order, type), unsorted)]
@@ -113,7 +116,8 @@ def _reduces_rows(request: Request) -> bool:
     if not whole_rows or updates.size * request.result.size == 0:
         return False
     return (
-        request.reduce not in ("set", "arg", "exp")
+        request.reduce not in ("set", "exp")
+        and (request.reduce != "arg" or updates.nbytes >= updates.shape[0] * ARG_ROW_BYTES)
         and not (reduction.op == "prod" and reduction.is_complex)
         and View(updates.buffer, updates.shape[1:], updates.strides[1:], updates.dtype).is_dense
         and request.result.is_dense
@@ -138,4 +142,8 @@ def _in_registers(
         type,
     )
     ending = request.ending(request.x, result, result.size // segments * request.parts)
-    return plan_row_reduction(rows, request.reduction, ending, request.scratch, request.target)
+    reduction = request.reduction
+    if request.reduce == "arg":
+        assert request.x is not None
+        rows, reduction = rows._replace(sought=request.x.buffer), Reduction("min", type)
+    return plan_row_reduction(rows, reduction, ending, request.scratch, request.target)

@@ -21,9 +21,11 @@ from stook.primitives.reductions import Ending, Reduction
 
 _MAX_TASKS = 256  # each keeps two partial rows
 _MIN_TASK_ROWS = 32
+_MIN_PIECE_BYTES = 16 << 10  # shorter pieces of rows defeat the hardware's prefetcher
 _ROW_WORK = 8
 _PREFETCH_BYTES = 8192
 _MAX_AHEAD = 48
+_LEAD_BYTES = 512  # a row longer than _PREFETCH_BYTES prefetches itself, this far on
 _NONE = -1
 
 
@@ -38,15 +40,20 @@ class Rows(NamedTuple):
     offsets: Address  # segments + 1 of them
     order: Address | None  # None if the rows are in order already
     index_type: Type
+    # A row for each segment. With it, what is reduced is the numbers of the rows that equal it.
+    sought: Address | None = None
 
     def offset(self, k: Builder, segment: Value) -> Value:
         return k.clamp(self.offsets.of(self.index_type)[segment].to(I64), 0, self.count)
 
-    def row(self, k: Builder, position: Value) -> Pointer:
-        if self.order is not None:
-            position = self.order.of(self.index_type)[position].to(I64)
-            position = k.select(position.below(self.count), position, 0)
-        row: Pointer = self.values + position * self.stride
+    def number(self, k: Builder, position: Value) -> Value:
+        if self.order is None:
+            return position
+        number = self.order.of(self.index_type)[position].to(I64)
+        return k.select(number.below(self.count), number, 0)
+
+    def row(self, number: Value) -> Pointer:
+        row: Pointer = self.values + number * self.stride
         return row
 
 
@@ -70,7 +77,12 @@ def plan_row_reduction(
     partials = scratch.array((tasks, 2, width), dtype_holding(reduction.type))
     job = (rows, Shares(size, cut.buffer, partials.buffer), reduction, ending)
 
-    is_run = rows.order is None and width == 1 and rows.stride == rows.element.bytes >= 4
+    is_run = (
+        rows.order is None
+        and rows.sought is None
+        and width == 1
+        and rows.stride == rows.element.bytes >= 4
+    )
     if (
         is_run and reduction.type.bits <= 64 and target.isa in ("avx512", "avx2")
     ):  # the others have no masked load
@@ -81,9 +93,14 @@ def plan_row_reduction(
         )
         registers = 16 if target.isa in ("avx512", "neon") else 8  # half of them
         vectors = min(1 << (ceil_div(width, lanes) - 1).bit_length(), registers)
-        ahead = max(1, min(_PREFETCH_BYTES // row_work, _MAX_AHEAD))
-        tile = (Fixed(lanes), Fixed(vectors), ahead)
-        main = Step.of(reduce_rows, *job, *tile, groups=tasks, work=work)
+        ahead = min(_PREFETCH_BYTES // row_work, _MAX_AHEAD)
+        # Where even the fewest rows are several tasks' work, each takes a piece of their columns.
+        pieces = max(1, min(work // tasks // task_work(work), row_work // _MIN_PIECE_BYTES))
+        piece = ceil_div(width, pieces * lanes * vectors) * lanes * vectors
+        lead = 0 if ahead else _LEAD_BYTES
+        tile = (Fixed(lanes), Fixed(vectors), (ahead, lead), piece)
+        groups = tasks * ceil_div(width, piece)
+        main = Step.of(reduce_rows, *job, *tile, groups=groups, work=work)
     join = Step.of(join_cut_segments, *job, groups=tasks, work=2 * tasks * row_work)
     return [main, join] if tasks > 1 else [main]
 
@@ -96,26 +113,37 @@ def reduce_rows(
     ending: Ending,
     lanes: Fixed,
     vectors: Fixed,
-    ahead: Size,
+    ahead: tuple[Size, Size],
+    piece: Size,
 ) -> None:
-    """Vectors run across the row. The last ones move left to fit, and repeat a little work."""
-    size = rows.element.bytes
-    for part in _own_segments(k, rows, shares):
-        for left in k.range(0, ending.width, lanes * vectors):
+    """Vectors run across the row. The last ones move left to fit, and repeat a little work.
+
+    It prefetches so many rows and bytes `ahead`.
+    """
+    size, pieces = rows.element.bytes, (ending.width + piece - 1) // piece
+    start = k.group % pieces * piece
+    for part in _own_segments(k, rows, shares, k.group // pieces):
+        for left in k.range(start, k.min(start + piece, ending.width), lanes * vectors):
             columns = [k.min(left + v * lanes, ending.width - lanes) for v in range(vectors)]
             totals = [k.var(reduction.identity(k, lanes)) for _ in columns]
             for position in k.range(part.first, part.last):
-                row, upcoming = (
-                    rows.row(k, position),
-                    rows.row(k, k.min(position + ahead, rows.count - 1)),
+                number = rows.number(k, position)
+                row = rows.row(number)
+                upcoming = (
+                    rows.row(rows.number(k, k.min(position + ahead[0], rows.count - 1))) + ahead[1]
                 )
                 for column in columns[:: max(1, CACHE_LINE // (lanes * size))]:
                     (upcoming + column * size).prefetch()
                 if lanes > 1:
                     (upcoming + ((columns[-1] + lanes) * size - 1)).prefetch()
                 for column, total in zip(columns, totals, strict=True):
-                    value = reduction.admit(k, rows.element.load(row + column * size, lanes))
-                    total.set(reduction.combine(k, total, value))
+                    value = rows.element.load(row + column * size, lanes)
+                    if rows.sought is not None:
+                        place = rows.sought + (part.segment * ending.width + column) * size
+                        matches = (value == rows.element.load(place, lanes)) | (value != value)
+                        none = reduction.identity(k, lanes)
+                        value = k.select(matches, number.to(reduction.type), none)
+                    total.set(reduction.combine(k, total, reduction.admit(k, value)))
             part.deliver(k, shares, reduction, ending, list(zip(columns, totals, strict=True)))
 
 
@@ -124,7 +152,7 @@ def reduce_runs(
 ) -> None:
     """Rows of one element: vectors run along the segment, so a short one needs no loop at all."""
     lanes, values = k.target.lanes(reduction.type), rows.values.of(rows.element.raw)
-    for part in _own_segments(k, rows, shares):
+    for part in _own_segments(k, rows, shares, k.group):
         total, position = k.var(reduction.identity(k, lanes)), k.var(part.first)
         with k.loop():
             k.break_if(part.last - position <= lanes)
@@ -165,6 +193,7 @@ def join_cut_segments(
 class _Part(NamedTuple):
     """The positions of one segment that fall to one task."""
 
+    task: Value
     segment: Value
     first: Value
     last: Value
@@ -184,21 +213,21 @@ class _Part(NamedTuple):
                 position = self.segment * ending.width + column
                 ending.write(k, reduction, position, total, self.last - self.first)
         with k.otherwise():
-            slot = 2 * k.group + self.goes_on.to(I64)
+            slot = 2 * self.task + self.goes_on.to(I64)
             shares.cut.of(I64)[slot] = self.segment
             for column, total in totals:
                 shares.partials.of(reduction.type).at(slot * ending.width + column).store(total)
 
 
-def _own_segments(k: Builder, rows: Rows, shares: Shares) -> Iterator[_Part]:
+def _own_segments(k: Builder, rows: Rows, shares: Shares, task: Value) -> Iterator[_Part]:
     for slot in range(2):
-        shares.cut.of(I64)[2 * k.group + slot] = _NONE
-    start, stop = k.group * shares.size, (k.group + 1) * shares.size
+        shares.cut.of(I64)[2 * task + slot] = _NONE
+    start, stop = task * shares.size, (task + 1) * shares.size
     first_segment, last_segment = _ends_before(k, rows, start), _ends_before(k, rows, stop)
     for segment in k.range(first_segment, k.min(last_segment + 1, rows.segments)):
         begin, end = rows.offset(k, segment), rows.offset(k, segment + 1)
         first, last = k.max(begin, start - first_segment), k.min(end, stop - last_segment)
-        yield _Part(segment, first, last, first > begin, segment == last_segment)
+        yield _Part(task, segment, first, last, first > begin, segment == last_segment)
 
 
 def _ends_before(k: Builder, rows: Rows, steps: Value) -> Value:
