@@ -87,7 +87,10 @@ def test_every_reduction_on_every_dtype(rng, dtype):
 # Thresholds that force each way to divide the work, and the shape of x and axis that it needs.
 WAYS = {
     "a table for each task": ({"PRIVATE_REUSE": 1, "ENOUGH_SLICES": 99}, 1),
-    "a range for each task": ({"PRIVATE_TABLE_BYTES": 0, "CACHED_BYTES": 0}, 1),
+    "a range for each task": (
+        {"PRIVATE_TABLE_BYTES": 0, "CACHED_BYTES": 0, "HISTOGRAM_BYTES": 0},
+        1,
+    ),
     "independent slices": ({}, 11),
 }
 

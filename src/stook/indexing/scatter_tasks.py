@@ -41,6 +41,7 @@ PIECE_BYTES = 16 << 10  # of a wide cell: long enough to stream, and stays in L1
 MAX_TABLES = 16
 MAX_OWNERS = 8  # every owner reads every index
 CACHED_BYTES = 768 << 10  # smaller tables and updates need no prefetching
+HISTOGRAM_BYTES = 2 << 20  # up to here its short loop beats both prefetching and owners
 PREFETCH_BYTES = 2048
 
 
@@ -106,6 +107,10 @@ def plan_accumulation(
         updates = Updates(
             updates.element, request.reduce, reference.buffer, Element.of(reference.dtype)
         )
+    if job.nest.reach <= HISTOGRAM_BYTES and _is_histogram(
+        near := job._replace(ahead=None), table, updates
+    ):
+        job = near
     steps, work, threads = [], _work(request, job), get_num_threads()
     rows, columns, groups, how = job.tiling.rows, job.tiling.columns, None, "in order"
     if tables > 1:
