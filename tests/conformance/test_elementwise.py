@@ -67,6 +67,16 @@ def test_maths(rng, device, dtype):
     check(device, maths, a, b, compare=close(6 * np.finfo(dtype).eps))
 
 
+@pytest.mark.parametrize("dtype", ["f2", ml_dtypes.bfloat16], ids=str)
+def test_signs_in_half_precision(rng, device, dtype):
+    bits = np.arange(3, 1 << 16, dtype="u2")
+    x = bits.view(dtype)
+    assert_same_bytes(read(stook.abs(put(rng, x, device)), device).view("u2"), bits & 0x7FFF)
+    assert_same_bytes(read(-stook.asarray(x, device=device), device).view("u2"), bits ^ 0x8000)
+    swapped, out = np.array([-1.5, 2], ">f2"), np.zeros(2, "f2")
+    assert stook.abs(swapped).tolist() == stook.abs(swapped, out=out).tolist() == [1.5, 2]
+
+
 def test_booleans(device):
     def logic(library, a, b):
         return a + b, a * b, a & b, a | b, a ^ b, ~a, a < b, library.maximum(a, b), a // b, a + 1

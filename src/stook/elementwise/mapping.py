@@ -47,6 +47,8 @@ from stook.runtime.program import Program
 
 MAX_OPERANDS = 64
 _LINEAR = ("input", "add", "subtract", "negative", "convert", "astype")
+_ON_SIGN_BITS = {"abs": ("bitwise_and", 0x7FFF), "negative": ("bitwise_xor", 0x8000)}
+_BITS = np.dtype(np.uint16)
 _SCALAR_DTYPES = {type: np.dtype(type) for type in (bool, int, float, complex)}
 _NUMPY_SCALAR = Hint(NUMPY_SCALAR)
 
@@ -72,6 +74,11 @@ class Map(Operation[Formula]):
         return orders.pop() if len(orders) == 1 else None
 
     def program(self, formula: Formula, site: Site) -> Program:
+        if (on_bits := _on_sign_bits(formula)) and all(
+            view.dtype.isnative for view in (*site.operands, site.result)
+        ):
+            views = [[view._replace(dtype=_BITS) for view in each] for each in site[:2]]
+            return plan_map(on_bits, views[0], views[1], site.target)
         return plan_map(formula, site.operands, site.results, site.target)
 
     def keeps_data(self, formula: Formula) -> bool:
@@ -121,6 +128,21 @@ class Map(Operation[Formula]):
 
 MAP = Map()
 _MAP = Spelling("map", MAP)
+
+
+def _on_sign_bits(formula: Formula) -> Formula | None:
+    """`abs(x)` or `-x` in half precision as arithmetic on bits, which spares two conversions."""
+    match formula:
+        case (x, Node(op, (0,), "float16" | "bfloat16" as dtype)), (1,) if op in _ON_SIGN_BITS and (
+            x.op,
+            x.dtype,
+        ) == ("input", dtype):
+            op, mask = _ON_SIGN_BITS[op]
+            constant = Node("constant", (), _BITS.name, str(mask))
+            return Formula(
+                (x._replace(dtype=_BITS.name), constant, Node(op, (0, 1), _BITS.name)), (2,)
+            )
+    return None
 
 
 def _change(
