@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from numpy import ndarray
+
 from stook.core import intake
 from stook.core.arguments import as_int, broadcast, check_axis, holds
 from stook.core.dispatch import invoke
@@ -24,7 +26,7 @@ from stook.core.operation import (
 from stook.core.public import public
 from stook.elementwise.map_kernels import plan_conversion
 from stook.elementwise.mapping import MAX_OPERANDS, as_operands
-from stook.elementwise.promotion import common_dtype
+from stook.elementwise.promotion import NUMPY, common_dtype
 from stook.primitives.elements import Element
 from stook.runtime.program import Program
 
@@ -150,7 +152,9 @@ def concatenate(arrays: Sequence[Array], axis: int = 0, *, out: Array | None = N
 
 @public
 def _concatenate(*arrays: Any, axis: int, out: Array | None) -> Array:
-    (rules, *_), parts = as_operands("concatenate", arrays)
+    rules, parts = NUMPY, arrays
+    if set(map(type, arrays)) != {ndarray}:  # a loop in Python would cost more than short copies
+        (rules, *_), parts = as_operands("concatenate", arrays)
     options = (as_int("concatenate", "axis", axis), rules)
     while len(parts) > MAX_OPERANDS:
         starts = range(0, len(parts), MAX_OPERANDS)
