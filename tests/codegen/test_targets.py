@@ -34,6 +34,7 @@ def calls():
         "elements": lambda: stook.take(zeros(9, 900), ids(99), 1, out=zeros(9, 99)),
         "set": lambda: stook.at(table)[table == 0].set(1, out=table),
         "picked": lambda: stook.take(zeros(900), ids(99)),
+        "reversed": lambda: stook.take(zeros(9, 90)[:, ::-1], ids(99), 0),
         "columns": lambda: stook.take(zeros(9, 200), ids(99), 1),
         "column-major": lambda: stook.take(zeros(99, 99, dtype="u1").T, ids(99), 1),
         "transposed": lambda: stook.concatenate([zeros(99, 99, dtype="f2").T, table[:99]], 1),
@@ -45,11 +46,13 @@ def calls():
         "means": lambda: stook.segment_reduce(zeros(10**6), ids(10**6), reduce="mean"),
         "wide means": lambda: stook.segment_reduce(ids(9), ids(9), 2, reduce="mean"),
         "halves": lambda: stook.at(table)[ids(9)].max(table[0].copy(), out=table),
+        "arg": lambda: stook.segment_reduce(zeros(9, 10**5), ids(9), reduce="max", return_arg=True),
         "softmax": lambda: stook.segment_softmax(zeros(999, 3), ids(999), 9),
         "logsumexp": lambda: stook.segment_reduce(table, ids(5000), 9, reduce="logsumexp"),
         "Segments": lambda: stook.segment_reduce(zeros(99, 8), stook.Segments(ids(99), 9)),
         "arithmetic": lambda: stook.fuse(lambda a, b: stook.tanh(a) ** b)(table, 1.5),
         "argmax": lambda: stook.argmax(zeros(99, 99), axis=1),
+        "maxima": lambda: stook.max(zeros(99, 99), axis=1),
         "lines": lambda: stook.softmax(zeros(99, 99), axis=0),
         "offsets": lambda: stook.Segments.from_offsets([0, 4]),
     }
@@ -88,6 +91,12 @@ def test_every_kernel_compiles_and_calls_no_helper(kernels_for, isa):
     for kernel in kernels_for(isa):
         callees = set(re.findall(r"\t(?:callq|bl)\t\*?(\S+?)(?:@\S+)?\n", assembly(kernel, isa)))
         assert callees <= {"memcpy"}, kernel.name
+
+
+def test_a_maximum_in_a_table_has_no_masked_store(kernels_for):
+    """AMD's processors take several times as long over one."""
+    (kernel,) = (each for each in kernels_for("avx2", "halves") if each.name == "accumulate")
+    assert "maskmov" not in assembly(kernel, "avx2")
 
 
 def test_the_runtime_compiles_for_aarch64():

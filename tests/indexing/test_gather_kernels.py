@@ -35,7 +35,7 @@ def test_each_kernel_agrees_with_numpy(rng, tune, isa, kernel, mode):
     if kernel == "permute_elements" and isa != "avx512":
         pytest.skip("needs AVX-512")
     strategy, widths = KERNELS[kernel]
-    tune(planner, STRATEGIES=[strategy], plan_squares=lambda *job: None)
+    tune(planner, STRATEGIES=[strategy])
     for width in widths * (40 // len(widths)):
         rows, size = pick(rng, [1, 2, 21, 300]), pick(rng, [2, 9, 32, 33, 128])
         counts = [49, 64, 100] if kernel == "permute_elements" else [2, 7, 8, 33, 100]
@@ -63,6 +63,21 @@ def test_picked_indices_may_be_out_of_range(rng, width, mode):
             expected[(indices >= 200) | (indices < -200)] = 9
         assert stook.plan(stook.take, x, indices, 0, mode=mode).kernel == "pick_elements"
         assert_same_bytes(stook.take(x, indices, 0, mode=mode, fill_value=9), expected)
+
+
+@pytest.mark.usefixtures("small_tasks")
+@pytest.mark.parametrize("step", [-1, 2, -3])
+@pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "f8"])
+def test_rows_with_a_step_need_no_offsets(rng, dtype, step):
+    for rows, width in ((3, 2), (40, 7), (5, 33), (1, 64), (9, 1001)):
+        whole = random_bytes(rng, (rows, (width - 1) * abs(step) + 1), dtype)
+        x = guarded(whole, at_end=rng.random() < 0.5)[:, ::step]
+        indices = np.array([0, -1, *rng.integers(-rows, rows, 20)])
+        assert stook.plan(stook.take, x, indices, 0).kernel == "step_through_rows"
+        out = guarded(np.zeros((22, width), dtype))
+        assert_same_bytes(stook.take(x, indices, 0, out=out), x[indices])
+        with pytest.raises(IndexError, match="out of range"):
+            stook.take(x, [0, rows], 0)
 
 
 @pytest.mark.usefixtures("memory")
@@ -96,7 +111,7 @@ def test_transposed_and_outer_indexing(rng):
 @pytest.mark.usefixtures("small_tasks")
 @pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "f8"])
 def test_columns_of_a_column_major_array_are_turned_in_registers(rng, dtype):
-    for rows, count in ((16, 16), (17, 31), (129, 65), (300, 2100)):
+    for rows, count in ((16, 16), (17, 31), (129, 65), (41, 1024), (300, 2100)):
         x = guarded(random_bytes(rng, (3, 40, rows), dtype)).transpose(2, 0, 1)
         indices, out = guarded(rng.integers(-40, 40, count)), np.zeros((rows, 3, count), dtype)
         assert stook.plan(stook.take, x, indices, 2).kernel == "transpose_elements"

@@ -165,8 +165,23 @@ def pick_elements(k: Builder, job: Job, type: Type) -> None:
                 out[strip + step] = x[index]
 
 
+def step_through_rows(k: Builder, job: Job, type: Type, is_reversed: bool) -> None:
+    """The same, where no index chooses the columns: they are a fixed stride apart in `x`."""
+    nest, tile, stride = job.nest, job.tiling.tile(k, k.group), job.nest.inner.strides[X]
+    widest = k.target.lanes(type) if is_reversed else min(k.target.lanes(type), 8)
+    for row in walk(k, nest.outer, tile):
+        x, out = nest.x + locate_row(k, nest, row)[0], (nest.selection + row[SELECTION]).of(type)
+        for j, lanes in k.strips(tile.first, tile.last, widest):
+            first = (x + j * stride).of(type)
+            if is_reversed and lanes > 1:
+                elements = k.shuffle(first.at(1 - lanes).load(lanes), range(lanes)[::-1])
+            else:
+                elements = first.gather([stride * lane for lane in range(lanes)])
+            out.at(j).store(elements)
+
+
 def permute_elements(k: Builder, job: Job, type: Type, parts: Fixed) -> None:
-    """The same, where a row of `x` fits in `parts` pairs of registers: permutes replace loads."""
+    """Elements, where a row of `x` fits in `parts` pairs of registers: permutes replace loads."""
     lanes, (term,) = k.target.lanes(type), job.nest.column_terms
     inside = [k.iota(2 * lanes, type) + 2 * lanes * p < term.limit.to(type) for p in range(parts)]
     for run in runs_of(k, job, k.group, type, counts_elements=True):

@@ -72,10 +72,7 @@ def _plan_on_cpu(
     nest = Nest.of(first_element(access, x), result.buffer, loops, terms_of(access, x, indices))
     filler = Fill(fill.buffer, x.dtype.itemsize) if fill and access.mode in SKIPPING_MODES else None
     job = _job(nest, cell, filler)
-    may_turn = filler is None and not (_rotates(job) or _permutes(job, target))
-    if may_turn and (step := plan_squares(nest, cell, target)) is not None:
-        return step
-    return next(filter(None, (strategy(job, target) for strategy in STRATEGIES)))
+    return next(filter(None, (strategy(job, nest, target) for strategy in STRATEGIES)))
 
 
 def _job(nest: Nest, cell: int, fill: Fill | None) -> Job:
@@ -149,21 +146,18 @@ def _plain_copies(
     return Step.of(kernel, job.nest, tiling, *arguments, streams, groups=tiling.tiles, work=work)
 
 
-def _rotates(job: Job) -> bool:
+def _rotation(job: Job, unfolded: Nest, target: Target) -> Step | None:
     nest, cell = job.nest, job.cell
     if len(nest.column_terms) != 1 or nest.column_terms[0].mode not in ROLLING_MODES:
-        return False
+        return None
     if nest.inner.strides != (0, cell, 0, 1) or nest.column_terms[0].axes[0].strides != (cell,):
-        return False
-    return bool(cell < PIECE_BYTES[1] and not job.fold.columns)
+        return None
+    if cell >= PIECE_BYTES[1] or job.fold.columns:
+        return None
+    return _plain_copies(kernels.rotate_rows, job, nest.inner.extent * cell // 2, cell)
 
 
-def _rotation(job: Job, target: Target) -> Step | None:
-    run_bytes = job.nest.inner.extent * job.cell // 2
-    return _plain_copies(kernels.rotate_rows, job, run_bytes, job.cell) if _rotates(job) else None
-
-
-def _filling(job: Job, target: Target) -> Step | None:
+def _filling(job: Job, unfolded: Nest, target: Target) -> Step | None:
     nest = job.nest
     if nest.column_terms or nest.rows > 1 or nest.inner.strides[X] or job.fold.columns:
         return None
@@ -172,24 +166,32 @@ def _filling(job: Job, target: Target) -> Step | None:
     return _plain_copies(kernels.fill_elements, job, _result_bytes(job), Type.raw(job.cell))
 
 
-def _permutes(job: Job, target: Target) -> bool:
+def _permutation(job: Job, unfolded: Nest, target: Target) -> Step | None:
     nest, lanes = job.nest, target.lanes(_WORD)
     if not (target.isa == "avx512" and _are_elements(job) and job.cell == _WORD.bytes):
-        return False
-    if not nest.picks_from_a_row(job.cell) or job.fold.columns:
-        return False
-    fits: bool = nest.column_terms[0].limit <= 2 * lanes * MAX_TABLE_PARTS
-    return fits and nest.inner.extent >= lanes
-
-
-def _permutation(job: Job, target: Target) -> Step | None:
-    if not _permutes(job, target):
         return None
-    is_one_part = job.nest.column_terms[0].limit <= 2 * target.lanes(_WORD)
-    return _step(kernels.permute_elements, job, _WORD, Fixed(1 if is_one_part else MAX_TABLE_PARTS))
+    if not nest.picks_from_a_row(job.cell) or job.fold.columns or nest.inner.extent < lanes:
+        return None
+    limit = nest.column_terms[0].limit
+    if limit > 2 * lanes * MAX_TABLE_PARTS:
+        return None
+    parts = Fixed(1 if limit <= 2 * lanes else MAX_TABLE_PARTS)
+    return _step(kernels.permute_elements, job, _WORD, parts)
 
 
-def _picking(job: Job, target: Target) -> Step | None:
+def _squares(job: Job, unfolded: Nest, target: Target) -> Step | None:
+    return plan_squares(unfolded, job.cell, target) if job.fill is None else None
+
+
+def _striding(job: Job, unfolded: Nest, target: Target) -> Step | None:
+    nest = job.nest
+    if nest.column_terms or job.fold.columns or job.fill is not None or not _are_elements(job):
+        return None
+    is_reversed = nest.inner.strides[X] == -job.cell
+    return _step(kernels.step_through_rows, job, Type.raw(job.cell), is_reversed)
+
+
+def _picking(job: Job, unfolded: Nest, target: Target) -> Step | None:
     nest = job.nest
     if not (_are_elements(job) and nest.picks_from_a_row(job.cell)) or job.fold.columns:
         return None
@@ -202,18 +204,18 @@ def _picking(job: Job, target: Target) -> Step | None:
     return _step(kernels.pick_elements, job, Type.raw(job.cell))
 
 
-def _elements(job: Job, target: Target) -> Step | None:
+def _elements(job: Job, unfolded: Nest, target: Target) -> Step | None:
     return _step(kernels.gather_elements, job, Type.raw(job.cell)) if _are_elements(job) else None
 
 
-def _short_rows(job: Job, target: Target) -> Step | None:
+def _short_rows(job: Job, unfolded: Nest, target: Target) -> Step | None:
     if job.cell > SHORT_ROW_BYTES:
         return None
     width = 1 << max(0, (job.cell - 1).bit_length() - 1)
     return _step(kernels.copy_short_rows, job, Fixed(width))
 
 
-def _rows(job: Job, target: Target) -> Step:
+def _rows(job: Job, unfolded: Nest, target: Target) -> Step:
     nest, cell, size = job.nest, job.cell, _result_bytes(job)
     streams, piece, cached_shares = _streams(job, cell), PIECE_BYTES[1], SHARES
     if streams:
@@ -232,11 +234,14 @@ def _rows(job: Job, target: Target) -> Step:
     return _step(kernels.copy_rows, job, *arguments, pieces=count, streams=streams)
 
 
-# Most specialised first. The last two take any strides, and between them any cell.
-STRATEGIES: Sequence[Callable[[Job, Target], Step | None]] = (
+# Most specialised first. The last two take any strides, and between them any cell. Each also
+# gets the nest as it was before its short rows were folded.
+STRATEGIES: Sequence[Callable[[Job, Nest, Target], Step | None]] = (
     _rotation,
     _filling,
     _permutation,
+    _squares,
+    _striding,
     _picking,
     _elements,
     _short_rows,

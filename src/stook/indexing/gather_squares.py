@@ -18,6 +18,7 @@ from stook.primitives.loops import Loop, Tiling, ceil_div, task_work
 from stook.primitives.transposing import square_side, transposed
 
 DOWN_RUN = 128  # lines of a transposed result in use at once; more would evict each other
+ALIASED_STRIDE, ALIASED_RUN = 1024, 16  # rows a multiple of this apart share a few cache sets
 TABLE_BYTES = 32 << 10  # of turned rows, on the stack
 TABLE_SIDE = 8  # as many streams of stores as the cache takes well
 TABLE_WASTE = 3  # turning pays while a row has at most this many elements for each that is taken
@@ -31,7 +32,8 @@ def plan_squares(nest: Nest, cell: int, target: Target) -> Step | None:
     shared = [loop for loop in nest.outer if not any(loop.strides[FIRST_TERM:])]
     for down in shared:
         if down.strides[X] == cell and min(down.extent, columns) >= side:
-            run = min(down.extent, DOWN_RUN)
+            is_aliased = down.strides[SELECTION] % ALIASED_STRIDE == 0
+            run = min(down.extent, ALIASED_RUN if is_aliased else DOWN_RUN)
             return _step(transpose_elements, nest, down, type, side, run, 3 * cell)
     if not shared or not nest.picks_from_a_row(cell):
         return None
