@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import copy
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
-from stook.core import intake, ndarrays, resident
+from stook.core import intake, ndarrays
 from stook.core.arguments import as_dtype
 from stook.core.operation import Array, DType, NDArray, Shape, Tensor
 from stook.core.resident import Resident
 from stook.indexing.segments import Segments
-from stook.runtime.gpu.driver import DeviceError
-from stook.sparse import arithmetic, files, interchange, kinds, products, selecting, stacking
+from stook.sparse import arithmetic, interchange, kinds, moving, products, selecting, stacking
 from stook.sparse.assembling import reformatted
 from stook.sparse.matrices import Format, Matrices, unravelled, upright
 from stook.sparse.padding import padded
@@ -253,7 +251,7 @@ class SparseArray:
     def to(self, device: Any) -> SparseArray:
         """On `device`. Tensors stay tensors where PyTorch has the device."""
         a = self._matrices
-        moved = _moved(a, str(device))
+        moved = moving.moved(a, str(device))
         return self if moved is a else SparseArray(moved)
 
     def to_dense(self) -> Array:
@@ -346,27 +344,10 @@ class SparseArray:
     # Other processes
 
     def __getstate__(self) -> dict[str, Any]:
-        a = self._matrices
-        state: dict[str, Any] = files.as_arrays("pickle", a)
-        is_leaf = intake.is_tensor(a.values) and a.values.requires_grad
-        kind = "tensor" if intake.is_tensor(a.values) else type(a.values).__name__
-        return state | {"kind": kind, "device": self.device, "requires_grad": is_leaf}
+        return moving.pickled(self._matrices)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        a = files.from_arrays("unpickle", state)
-        if state["kind"] == "tensor":
-            a = a.holding(intake.tensor_support().as_tensor("unpickle", a.values))
-        elif state["kind"] != "ndarray":
-            a = a.holding(resident.on_cpu(a.values))
-        try:
-            a = _moved(a, state["device"])
-        except (DeviceError, AssertionError, RuntimeError, ValueError) as error:
-            warnings.warn(
-                f"an array from {state['device']} is loaded on the cpu: {error}", stacklevel=2
-            )
-        if state["requires_grad"]:
-            a.values.requires_grad_()
-        SparseArray.__init__(self, a)
+        SparseArray.__init__(self, moving.unpickled(state))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> SparseArray:
         """Values that are a model's parameter stay so in the model's copy."""
@@ -412,23 +393,3 @@ def _row_segments(a: Matrices) -> Segments:
         return Segments.from_offsets(intake.like("row_segments", a.pattern.offsets, tops))
 
     return a.pattern.kept(("row segments", a.by_columns), find)
-
-
-@untraced
-def _moved(a: Matrices, device: str) -> Matrices:
-    def move(array: Array) -> Array:
-        return (resident.on_cpu(array) if type(array) is ndarray else array).to(device)
-
-    if not intake.is_tensor(a.values):
-        values = a.values if type(a.values) is ndarray and device == "cpu" else move(a.values)
-    elif not device.startswith("opencl"):
-        values = a.values.to(device)
-    elif a.values.requires_grad:
-        raise ValueError(f"to: PyTorch has no {device}, so the values' gradient would be lost")
-    else:
-        values = move(kinds.plain("to", a.values))
-    if values is a.values:
-        return a
-    device = str(values.device)
-    pattern = a.pattern.moved(lambda array: kinds.plain("to", move(array)))
-    return Matrices(pattern, values, a.batch, a.by_columns)

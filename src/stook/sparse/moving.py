@@ -1,0 +1,59 @@
+"""Matrices on another device, or in another process, with values of the kind that they had."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from numpy import ndarray
+
+from stook.core import intake, resident
+from stook.core.operation import Array
+from stook.runtime.gpu.driver import DeviceError
+from stook.sparse import files, kinds
+from stook.sparse.matrices import Matrices
+from stook.sparse.tracing import untraced
+
+
+@untraced
+def moved(a: Matrices, device: str) -> Matrices:
+    def move(array: Array) -> Array:
+        return (resident.on_cpu(array) if type(array) is ndarray else array).to(device)
+
+    if not intake.is_tensor(a.values):
+        values = a.values if type(a.values) is ndarray and device == "cpu" else move(a.values)
+    elif not device.startswith("opencl"):
+        values = a.values.to(device)
+    elif a.values.requires_grad:
+        raise ValueError(f"to: PyTorch has no {device}, so the values' gradient would be lost")
+    else:
+        values = move(kinds.plain("to", a.values))
+    if values is a.values:
+        return a
+    device = str(values.device)
+    pattern = a.pattern.moved(lambda array: kinds.plain("to", move(array)))
+    return Matrices(pattern, values, a.batch, a.by_columns)
+
+
+def pickled(a: Matrices) -> dict[str, Any]:
+    state: dict[str, Any] = files.as_arrays("pickle", a)
+    is_leaf = intake.is_tensor(a.values) and a.values.requires_grad
+    kind = "tensor" if intake.is_tensor(a.values) else type(a.values).__name__
+    return state | {"kind": kind, "device": str(a.values.device), "requires_grad": is_leaf}
+
+
+def unpickled(state: dict[str, Any]) -> Matrices:
+    a = files.from_arrays("unpickle", state)
+    if state["kind"] == "tensor":
+        a = a.holding(intake.tensor_support().as_tensor("unpickle", a.values))
+    elif state["kind"] != "ndarray":
+        a = a.holding(resident.on_cpu(a.values))
+    try:
+        a = moved(a, state["device"])
+    except (DeviceError, AssertionError, RuntimeError, ValueError) as error:
+        warnings.warn(
+            f"an array from {state['device']} is loaded on the cpu: {error}", stacklevel=3
+        )
+    if state["requires_grad"]:
+        a.values.requires_grad_()
+    return a
