@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import stook
-from stook.sparse import layout
+from stook.primitives import elements
 from stook.sparse.kernels import compressing, product
 from tests.arrays import assert_same_values, small_numbers
 from tests.devices import put, read
@@ -117,7 +117,7 @@ def test_selection_and_scaling_download_nothing(rng, device):
 
 
 def test_indices_of_64_bits(rng, device, tune):
-    tune(layout, INT32_LIMIT=3)
+    tune(elements, INT32_LIMIT=3)
     x = small_numbers(rng, (2, 6, 7), "f4")
     a = sparse.from_dense(there(x, device))
     assert a.indices.dtype == np.int64

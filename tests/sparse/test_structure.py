@@ -10,7 +10,7 @@ import pytest
 import scipy.sparse
 
 import stook
-from stook.sparse import layout
+from stook.primitives import elements
 from tests.arrays import assert_same_bytes, assert_same_values, pick, relaid, small_numbers
 from tests.sparse import cases
 from tests.sparse.cases import FORMATS, assert_holds, random_case, random_packed, sparse
@@ -230,7 +230,7 @@ def test_a_very_wide_matrix_has_64_bit_indices_and_never_densifies():
 
 
 def test_the_index_dtype_follows_each_result(rng, tune):
-    tune(layout, INT32_LIMIT=8)
+    tune(elements, INT32_LIMIT=8)
     a = sparse.from_dense(np.ones((3, 2, 3), "f4"))
     for found, dtype in [(a, "i8"), (a[0], "i4"), (sparse.stack([a[0], a[1]]), "i8")]:
         for each in (found, found.asformat("csc"), found + found.asformat("csc")):

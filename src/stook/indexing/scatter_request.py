@@ -10,8 +10,8 @@ from typing import NamedTuple
 from stook.core.operation import DType, Scratch, View
 from stook.indexing.access import Access
 from stook.indexing.table_kernels import Offsets
-from stook.ir import I32, I64, I128, Address, Target, Type
-from stook.primitives.elements import Element
+from stook.ir import I64, I128, Address, Target, Type
+from stook.primitives.elements import Element, index_dtype
 from stook.primitives.reductions import Ending, Reduction
 
 
@@ -37,7 +37,7 @@ class Grouping(NamedTuple):
 
 
 def index_type(count: int, segments: int) -> Type:
-    return I32 if count < 2**31 and segments < 2**31 else I64
+    return Element.of(index_dtype(count, segments)).type
 
 
 class Request(NamedTuple):

@@ -15,6 +15,9 @@ from stook.primitives import halves
 Kind = Literal["bool", "int", "uint", "float", "bfloat"]
 _KINDS: dict[str, Kind] = {"b": "bool", "i": "int", "u": "uint", "f": "float", "c": "float"}
 
+INT32_LIMIT = 2**31 - 1
+_INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
+
 
 @dataclass(frozen=True, slots=True)
 class Element:
@@ -87,6 +90,11 @@ class Element:
 
 def dtype_holding(type: Type) -> DType:
     return np.dtype(f"{type.kind[0] if type.bits <= 64 else 'V'}{type.bytes}")
+
+
+def index_dtype(*sizes: int) -> DType:
+    """For positions that go up to `sizes`. Narrow ones halve the memory to read."""
+    return _INT32 if all(size <= INT32_LIMIT for size in sizes) else _INT64
 
 
 @functools.lru_cache(256)

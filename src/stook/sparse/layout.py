@@ -8,18 +8,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import numpy as np
-
 from stook.core.operation import DType, Shape
+from stook.primitives.elements import index_dtype
 
-INT32_LIMIT = 2**31 - 1
 MAX_EXTENT = 2**62  # of all members' rows, or columns, together
-
-_INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
-
-
-def index_dtype(*sizes: int) -> DType:
-    return _INT32 if all(size <= INT32_LIMIT for size in sizes) else _INT64
 
 
 class Layout(NamedTuple):

@@ -8,11 +8,12 @@ from typing import NamedTuple
 from stook.core.dispatch import invoke
 from stook.core.operation import NDArray, Operation, Shaped, Site, View, spelled
 from stook.core.results import all_results
+from stook.primitives.elements import index_dtype
 from stook.runtime.program import Program
 from stook.sparse.kernels.merge import Merge, plan_merge, plan_merge_counts
 from stook.sparse.kernels.walking import Structure, index_type
 from stook.sparse.kinds import INT64
-from stook.sparse.layout import Layout, index_dtype
+from stook.sparse.layout import Layout
 from stook.sparse.pattern import Pattern
 
 

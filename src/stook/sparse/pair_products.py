@@ -23,6 +23,7 @@ from stook.core.operation import (
 )
 from stook.core.results import all_results
 from stook.ir import Step, Type
+from stook.primitives.elements import index_dtype
 from stook.runtime.program import Program
 from stook.sparse import kinds
 from stook.sparse.arithmetic import with_one_batch
@@ -30,7 +31,7 @@ from stook.sparse.assembling import reformatted
 from stook.sparse.bilinear import Bilinear, as_gradient, reduction_in, summed_dtype
 from stook.sparse.kernels.pairs import Triple, plan_contraction, plan_pair_counts, plan_pair_product
 from stook.sparse.kernels.walking import Structure, made_dense
-from stook.sparse.layout import Layout, index_dtype
+from stook.sparse.layout import Layout
 from stook.sparse.matrices import Format, Matrices
 from stook.sparse.pattern import Frame, Pattern
 from stook.sparse.tracing import untraced

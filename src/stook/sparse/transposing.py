@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from stook.core.dispatch import invoke
 from stook.core.operation import Array, Operation, Shaped, Site, Spelling
 from stook.ir import Step, Type
+from stook.primitives.elements import index_dtype
 from stook.runtime.program import Program
 from stook.sparse.kernels.buckets import (
     Buckets,
@@ -16,7 +17,7 @@ from stook.sparse.kernels.buckets import (
     plan_sorted_columns,
 )
 from stook.sparse.kernels.walking import Structure, index_type, made_dense
-from stook.sparse.layout import Layout, index_dtype
+from stook.sparse.layout import Layout
 
 
 class Turn(Operation[Layout]):
