@@ -10,8 +10,8 @@ from typing import NamedTuple
 from stook.core.operation import DType, Scratch, View
 from stook.indexing.access import Access
 from stook.indexing.table_kernels import Offsets
-from stook.ir import I32, I64, I128, Address, Target, Type
-from stook.primitives.elements import Element
+from stook.ir import I64, I128, Address, Target, Type
+from stook.primitives.elements import Element, index_dtype
 from stook.primitives.reductions import Ending, Reduction
 
 
@@ -37,7 +37,7 @@ class Grouping(NamedTuple):
 
 
 def index_type(count: int, segments: int) -> Type:
-    return I32 if count < 2**31 and segments < 2**31 else I64
+    return Element.of(index_dtype(count, segments)).type
 
 
 class Request(NamedTuple):
@@ -83,6 +83,12 @@ class Request(NamedTuple):
     def needs_counts(self) -> bool:
         replaces = not self.include_self and self.x is not None
         return self.reduce == "mean" or (replaces and self.reduce not in ("set", "exp", "arg"))
+
+    @property
+    def needs_table(self) -> bool:
+        """Whether the totals cannot be kept in the result itself."""
+        is_widened = self.reduce != "set" and self.reduction.type.bytes != self.elements[0].bytes
+        return self.needs_counts or is_widened or self.x is None or self.reduce in ("exp", "arg")
 
     @property
     def form(self) -> str:

@@ -8,11 +8,12 @@ from typing import NamedTuple
 from stook.core.dispatch import invoke
 from stook.core.operation import NDArray, Operation, Shaped, Site, View, spelled
 from stook.core.results import all_results
+from stook.primitives.elements import index_dtype
 from stook.runtime.program import Program
 from stook.sparse.kernels.merge import Merge, plan_merge, plan_merge_counts
 from stook.sparse.kernels.walking import Structure, index_type
 from stook.sparse.kinds import INT64
-from stook.sparse.layout import Layout, index_dtype
+from stook.sparse.layout import Layout
 from stook.sparse.pattern import Pattern
 
 
@@ -24,7 +25,7 @@ class Merging(NamedTuple):
     def job(self, arrays: Sequence[View]) -> Merge:
         size = self.layout.arrays
         a, b = (Structure.of(self.layout, arrays[n : n + size]) for n in (0, size))
-        return Merge(a, b, self.needs_both)
+        return Merge.of(a, b, self.needs_both)
 
 
 class MergeCounts(Operation[Merging]):
