@@ -22,7 +22,6 @@ from stook.runtime.gpu.device import Device, Explain
 from stook.runtime.program import Program
 
 MAX_PLANS = 4096
-_KEPT_BITS = 4  # of a size that is rounded up, which so grows by an eighth at most
 
 
 @dataclass(slots=True)
@@ -71,12 +70,6 @@ def remember(key: Hashable, entry: Any) -> None:
     if len(cache) >= MAX_PLANS:
         cache.clear()  # planning again takes microseconds; the compiled kernels stay
     cache[key] = entry
-
-
-def rounded_up(size: int) -> int:
-    """Where every call has a new size, one plan for this bound serves all that share it."""
-    step = 1 << max(size.bit_length() - _KEPT_BITS, 0)
-    return -(-size // step) * step
 
 
 def lower(

@@ -132,17 +132,15 @@ _MAP = Spelling("map", MAP)
 
 def _on_sign_bits(formula: Formula) -> Formula | None:
     """`abs(x)` or `-x` in half precision as arithmetic on bits, which spares two conversions."""
-    match formula:
-        case (x, Node(op, (0,), "float16" | "bfloat16" as dtype)), (1,) if op in _ON_SIGN_BITS and (
-            x.op,
-            x.dtype,
-        ) == ("input", dtype):
-            op, mask = _ON_SIGN_BITS[op]
-            constant = Node("constant", (), _BITS.name, str(mask))
-            return Formula(
-                (x._replace(dtype=_BITS.name), constant, Node(op, (0, 1), _BITS.name)), (2,)
-            )
-    return None
+    x, last = formula.nodes[0], formula.nodes[-1]
+    is_half = x.op == "input" and x.dtype == last.dtype in ("float16", "bfloat16")
+    if not (
+        is_half and len(formula.nodes) == 2 and formula.results == (1,) and last.op in _ON_SIGN_BITS
+    ):
+        return None
+    op, mask = _ON_SIGN_BITS[last.op]
+    constant = Node("constant", (), _BITS.name, str(mask))
+    return Formula((x._replace(dtype=_BITS.name), constant, Node(op, (0, 1), _BITS.name)), (2,))
 
 
 def _change(

@@ -37,7 +37,7 @@ class Hint(NamedTuple):
     exponent: float | None = None  # one whose power has a cheaper form
 
 
-_FLOAT = Hint(PYTHON_SCALAR)
+_FLOAT, _ZERO_AXES, _ARRAY = Hint(PYTHON_SCALAR), Hint(ZERO_AXES), Hint(ARRAY)
 HUGE_INT = Hint(PYTHON_SCALAR, 1 << 64)  # it is held as a float
 _EXPONENTS = (0.5, 2, 3)
 
@@ -121,13 +121,21 @@ def promote(
     hints: Sequence[Hint | None],
     rules: str,
 ) -> Formula:
+    kinds = zip(operands, hints, strict=True)
+    inputs = tuple([(o.dtype, hint or (_ARRAY if o.shape else _ZERO_AXES)) for o, hint in kinds])
+    return _promoted(name, formula, inputs, rules)
+
+
+@functools.lru_cache(1024)  # sizes play no part, and this is half of planning a new one
+def _promoted(
+    name: str, formula: Formula, inputs: tuple[tuple[DType, Hint], ...], rules: str
+) -> Formula:
     promotion, typed = _Promotion(name, rules), list[_Typed]()
     for node in formula.nodes:
         if node.op == "input":
             slot = int(node.detail)
-            shape, dtype = operands[slot]
+            dtype, hint = inputs[slot]
             check_numeric(name, dtype)
-            hint = hints[slot] or Hint(ARRAY if shape else ZERO_AXES)
             read = promotion.add("input", [], dtype.newbyteorder("="), hint.strength, node.detail)
             typed.append(read._replace(hint=hint, slot=slot))
         elif node.op == "position":

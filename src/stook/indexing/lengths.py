@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from stook.core.operation import Array, NDArray
-from stook.core.prepared import MAX_PLANS, look_up, remember, rounded_up
+from stook.core.prepared import MAX_PLANS, look_up, remember
+from stook.runtime.sizes import rounded_up
 
 _MAX_BYTES = 4 << 20  # an eighth of a larger result takes longer to write than to plan
 

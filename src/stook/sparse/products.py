@@ -13,11 +13,12 @@ from stook.core import intake
 from stook.core.arguments import broadcast, check_choice
 from stook.core.dispatch import invoke
 from stook.core.operation import Array, DType, NDArray, Shape, Shaped, Spelling, View
-from stook.core.prepared import look_up, prepare, remember, rounded_up
+from stook.core.prepared import look_up, prepare, remember
 from stook.elementwise.promotion import NUMPY, check_numeric, common_dtype, rules_for
 from stook.indexing.gathering import take
 from stook.indexing.segments import segment_reduce
 from stook.ir import Buffer
+from stook.runtime.sizes import rounded_up
 from stook.sparse import kinds
 from stook.sparse.bilinear import PRODUCT, SAMPLED, Multiplying, summed_dtype
 from stook.sparse.layout import Layout

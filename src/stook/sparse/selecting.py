@@ -21,11 +21,11 @@ from stook.core.operation import (
     Spelling,
     View,
 )
-from stook.core.prepared import rounded_up
 from stook.core.results import all_results
 from stook.indexing.gathering import take
 from stook.ir import I64, Step, Type
 from stook.runtime.program import Program
+from stook.runtime.sizes import rounded_up
 from stook.sparse import kinds
 from stook.sparse.kernels.locating import Runs, copy_runs
 from stook.sparse.kernels.walking import index_type, plan_span

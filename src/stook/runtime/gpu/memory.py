@@ -8,14 +8,13 @@ from typing import Any
 
 from stook.runtime import environment
 from stook.runtime.gpu.driver import Driver
+from stook.runtime.sizes import rounded_up
 
 _SMALLEST = 512
-_CLASS_BITS = 4  # sizes are rounded up to this many leading bits, which wastes an eighth at most
 
 
 def size_class(size: int) -> int:
-    step = max(1 << max(0, size.bit_length() - _CLASS_BITS), _SMALLEST)
-    return -(-max(size, 1) // step) * step
+    return rounded_up(max(size, 1), _SMALLEST)
 
 
 class Block:
