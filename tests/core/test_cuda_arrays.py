@@ -13,6 +13,7 @@ import torch
 
 import stook
 from stook.core import cuda_tensors, dlpack
+from stook.runtime.gpu import registry
 from tests import devices
 
 STREAM = 0x5000
@@ -80,10 +81,25 @@ def test_indices_on_the_host_are_uploaded_each_time(to_gpu):
 
 
 def test_a_graph_cannot_capture_a_call(shim, to_gpu, monkeypatch):
-    x = stook.exp(torch.ones(3))
-    monkeypatch.setattr(shim, "is_capturing", True)
-    with pytest.raises(RuntimeError, match="cannot be captured in a CUDA graph"):
-        stook.exp(x)
+    monkeypatch.setattr(registry, "_streams", {})
+    x = torch.zeros(3)
+    for _ in range(2):  # on a new stream, and on a known one
+        with monkeypatch.context() as capture:
+            capture.setattr(shim, "is_capturing", True)
+            with pytest.raises(RuntimeError, match="cannot be captured in a CUDA graph"):
+                stook.exp(x)
+        assert stook.exp(x).tolist() == [1] * 3
+
+
+def test_a_retired_stream_s_calls_become_quick_again(shim, to_gpu, monkeypatch):
+    monkeypatch.setattr(registry, "_streams", {})
+    monkeypatch.setattr(registry, "MAX_STREAMS", 1)
+    x = stook.exp(torch.zeros(3))
+    registry.on_stream(registry.open_device("test", "cuda"), STREAM + 1)
+    for _ in range(2):
+        stook.log(stook.exp(x))
+    monkeypatch.delattr(cuda_tensors, "run")
+    torch.testing.assert_close(stook.exp(x), x.exp())
 
 
 @pytest.mark.parametrize("on_host", [True, False])

@@ -12,7 +12,7 @@ from numpy import ndarray
 
 from stook.core import device_calls, dlpack, tensor_calls, tensors
 from stook.core.operation import Array, Spelling, Tensor, View
-from stook.core.prepared import Prepared, is_planning, look_up, prepare, remember
+from stook.core.prepared import Prepared, forget, is_planning, look_up, prepare, remember
 from stook.core.resident import Resident
 from stook.core.tensor_dtypes import to_torch
 from stook.ir import Immediate
@@ -91,6 +91,7 @@ def run(
         addresses = [a if type(a) is ndarray else a._storage.address + a._offset for a in arrays]
         if not call.run(*addresses, result.data_ptr()):
             return result
+        forget(key)  # its stream may have been retired
     try:
         result = device_calls.run(device, spelling, options, arrays, targets, _allocator)
     except MemoryError:  # for working memory, which PyTorch's allocator may be holding idle

@@ -72,6 +72,10 @@ def remember(key: Hashable, entry: Any) -> None:
     cache[key] = entry
 
 
+def forget(key: list[Any]) -> None:
+    cache.pop(tuple(key), None)
+
+
 def lower(
     spelling: Spelling, options: tuple[Any, ...], shaped: Sequence[Shaped]
 ) -> tuple[Any, Sequence[Shaped]]:

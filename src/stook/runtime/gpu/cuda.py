@@ -74,6 +74,11 @@ class CudaDriver(Driver):
         finally:
             cu.cuCtxPopCurrent()
 
+    def _refuse_capture(self) -> None:
+        """A graph would go on using pooled memory. The default stream cannot be captured."""
+        if self._is_borrowed and self._call(cu.cuStreamIsCapturing, self._stream):
+            raise DeviceError("stook's calls cannot be captured in a CUDA graph")
+
     def allocate(self, size: int) -> int:
         return int(self._call(cu.cuMemAlloc, size))
 
@@ -82,6 +87,7 @@ class CudaDriver(Driver):
         self._call(cu.cuMemFree, memory)
 
     def upload(self, memory: int, source: Bytes) -> None:
+        self._refuse_capture()
         # From pageable memory this returns once the driver has taken its copy. A caller's may be
         # pinned, and would be read later.
         is_small = source.size <= STAGED_BYTES
@@ -112,11 +118,9 @@ class CudaDriver(Driver):
         return (kernel, *grid, *block, 0, self._stream, address, 0), (parameters, words)
 
     def launch(self, launches: Sequence[Any], buffers: Sequence[Sequence[Any]]) -> None:
+        self._refuse_capture()
         self._enter()
         try:
-            # A graph would go on using pooled memory. The default stream cannot be captured.
-            if self._is_borrowed and _checked(cu.cuStreamIsCapturing(self._stream)):
-                raise DeviceError("stook's calls cannot be captured in a CUDA graph")
             for arguments, _ in launches:
                 _checked(cu.cuLaunchKernel(*arguments))
         finally:
