@@ -190,8 +190,7 @@ def _own(k: Builder, code: _Code) -> tuple[list[Value], list[Value]]:
     Its columns come in runs of one access, so that neighbours read different banks of local memory.
     """
     run = min(k.target.access_bytes // code.type.bytes or code.tile, code.tile)
-    down, across = k.item >> (code.items.bit_length() - 1), k.item & (code.items - 1)
-    top, left = down * code.tile, across * run
+    top, left = k.item // code.items * code.tile, k.item % code.items * run
     lines = range(code.tile)
     return [top + i for i in lines], [left + (j // run * code.items * run + j % run) for j in lines]
 
