@@ -32,10 +32,11 @@ from stook.sparse.kernels.walking import Structure, at_most
 MIN_SHARE = 64  # steps: a share costs two binary searches, and perhaps a carry
 ITEM_SHARE = 32  # on a device, where more shares mean more work-items
 CACHED_BYTES = 1 << 20  # an x that stays in L2 needs no prefetching
-LONG_ROWS = 9  # entries on average, from which a loop over each row of a vector product pays
+LONG_ROWS = 20  # entries on average, from which a loop over each row of a vector product pays
 _ENTRY_WORK = 48  # what an entry costs besides its row of x, in bytes moved
 _PREFETCH_BYTES, _MAX_AHEAD = 4096, 24
 _MAX_TILE_ROWS = 8
+_STRIP = 8  # entries whose values are loaded, and multiplied, together
 _CHAINS = 4  # independent sums that hide the latency of an addition in a long, narrow row
 
 
@@ -55,9 +56,7 @@ def plan_product(s: Structure, job: Operands, scratch: Scratch, target: Target) 
     step_work = row_bytes * max(job.block_height, job.block_width) + _ENTRY_WORK
     work = job.copies * steps * step_work
     size = ITEM_SHARE if target.is_gpu else max(task_work(work) // step_work, MIN_SHARE)
-    is_scalar = job.width == job.block_height == job.block_width == 1
-    is_vector = is_scalar and job.reduction.op == "sum" and type.bits >= 32
-    is_vector = is_vector and s.count < s.all_rows * LONG_ROWS
+    is_vector = _is_vector_sum(job) and s.count < s.all_rows * LONG_ROWS
     size = min(size, VECTOR_SHARE) if is_vector else size
     shares = Shares(ceil_div(steps, size), size, job.out, job.out)
     count = job.copies * shares.count
@@ -162,7 +161,9 @@ def _multiply_panel(
     for top in _steps(k, job.block_height, tile.rows):
         totals, position = new_totals(), k.var(row.first)
         chains = 1 if k.target.is_gpu else _CHAINS // (tile.rows * tile.vectors)
-        if chains > 1:
+        if chains > 1 and _is_vector_sum(job):
+            _dot_strips(k, s, job, place, totals[0][0], position)
+        elif chains > 1:
             with k.when(row.last - position >= 2 * _CHAINS):
                 sums = [totals, *(new_totals() for _ in range(chains - 1))]
                 whole = position + ((row.last - position) & -chains)
@@ -177,6 +178,34 @@ def _multiply_panel(
             add(totals, top, entry)
         places = [(top + n) * job.width + left + c for n in range(tile.rows) for c in columns]
         _deliver(k, s, job, share, row, list(zip(places, _flat(totals), strict=True)))
+
+
+def _is_vector_sum(job: Operands) -> bool:
+    sizes = (job.width, job.block_height, job.block_width)
+    is_scalar = all(isinstance(size, int) and size == 1 for size in sizes)
+    return is_scalar and job.reduction.op == "sum" and job.reduction.type.bits >= 32
+
+
+def _dot_strips(
+    k: Builder,
+    s: Structure,
+    job: Operands,
+    place: tuple[Share, Part, Row],
+    total: Variable,
+    position: Variable,
+) -> None:
+    """A long row times a vector: lanes run along the row, and leave a few entries to the caller."""
+    (share, part, row), element = place, job.x_element
+    with k.when(row.last - position >= 2 * _STRIP):
+        sums = k.var(_start(k, job.reduction, _STRIP))
+        whole = position + ((row.last - position) & -_STRIP)
+        for entry in k.range(position, whole, _STRIP):
+            indices = (at_most(k, s.index_of(entry + n), part.last_index) for n in range(_STRIP))
+            factors = k.pack([element.load(part.x + index * element.bytes) for index in indices])
+            weights = share.values.at(entry).load(_STRIP)
+            sums.set(accumulate(k, job.reduction, sums, weights, factors))
+        total.set(k.fold(Value.__add__, sums.get()))
+        position.set(whole)
 
 
 def _deliver(
