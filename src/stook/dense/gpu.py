@@ -82,7 +82,7 @@ def plan(contraction: Contraction, target: Target) -> Step:
     shortest, type = min(rows.extent, columns.extent), contraction.type
     has_little_reuse = contraction.is_depthwise or shortest < NARROW or contraction.depth == 0
     if has_little_reuse or (chosen := _tiles_for(contraction, target)) is None:
-        places = _space(contraction.axes[: contraction.column_axis + 1])
+        places = _space(contraction.result_axes)
         sums = tuple(axis.parts[0] for axis in contraction.reductions)
         arguments = _Code(type, contraction.activation), contraction.buffers, places, sums
         step = item_each(contract_each, *arguments, count=places.size, target=target, work=work)
@@ -211,19 +211,14 @@ def _fill(
     start: Value,
 ) -> None:
     """Neighbouring work-items read neighbouring memory. Terms past the end are zero."""
-    side, depth = code.side, code.depth
-    count = side * depth // k.group_size
+    is_along_sum, count = code.is_contiguous[stream], code.side * code.depth // k.group_size
+    span = code.depth if is_along_sum else code.side
     batch = min(count, _LOADS_IN_FLIGHT) if k.target.access_bytes else 1
     for first in k.range(0, count, batch):
         fetched = []
         for turn in range(batch):
-            if code.is_contiguous[stream]:
-                term, line = (
-                    k.item % depth,
-                    k.item // depth + (first + turn) * (k.group_size // depth),
-                )
-            else:
-                term, line = k.item // side + (first + turn) * (k.group_size // side), k.item % side
+            near, far = k.item % span, k.item // span + (first + turn) * (k.group_size // span)
+            term, line = (near, far) if is_along_sum else (far, near)
             (offset,) = terms.offsets(k, k.min(start + term, terms.size - 1))
             value = (source + (offset + lines[line])).of(code.type).load()
             fetched.append((term, line, k.select(start + term < terms.size, value, 0)))

@@ -60,7 +60,7 @@ def evaluate(k: Builder, node: Node, args: list[Any]) -> Number:
         return _COMPARING[op](*args).to(U8)  # type: ignore[no-any-return]
     if op in _MATHS:
         return _MATHS[op](k, args[0])
-    if op in ("maximum", "minimum"):
+    if op in ("maximum", "minimum"):  # unlike a reduction, it keeps a NaN's bits
         return k.select(args[0] != args[0], args[0], (k.max if op == "maximum" else k.min)(*args))
     if op == "where":
         return k.select(args[0] != 0, args[1], args[2])

@@ -62,9 +62,12 @@ class Space(NamedTuple):
         ]
 
 
-def item_lanes(target: Target, itemsize: int) -> int:
-    """How many neighbouring items a work-item should take, to fill one access to memory."""
-    return max(1, min(target.access_bytes // itemsize, _MOST_LANES))
+def item_lanes(target: Target, itemsize: int, dividing: int = 0) -> int:
+    """How many neighbouring items a work-item should take, to fill one access to memory.
+
+    Fewer where that would not divide a row of `dividing` items.
+    """
+    return math.gcd(dividing, max(1, min(target.access_bytes // itemsize, _MOST_LANES)))
 
 
 class Runs(NamedTuple):

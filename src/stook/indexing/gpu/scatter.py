@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from stook.core.operation import View
 from stook.indexing.access import NOWHERE
 from stook.indexing.checking import checks
@@ -138,7 +136,7 @@ def _places_and_columns(request: Request, free: dict[int, int]) -> tuple[Space, 
     width = request.reduction.least_lanes
     adjacent = (own.bytes, Element.of(x.dtype).bytes if x else 0, given.bytes)
     if inner.strides == adjacent and width == 1 and request.reduction.type != I128:
-        width = math.gcd(inner.extent, item_lanes(request.target, max(adjacent)))
+        width = item_lanes(request.target, max(adjacent), inner.extent)
         inner = Loop(inner.extent // width, tuple(stride * width for stride in adjacent))
     return Space.of(places, 3), Space.of([*outer, inner], 3), width
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -114,7 +113,7 @@ def plan_spread(
     """out[i, j] = function(source[i, j], table[ids[i], j]), all three contiguous."""
     sides = [(view.buffer, Element.of(view.dtype)) for view in (source, table, out)]
     width = out.size // ids.count
-    lanes = math.gcd(width, item_lanes(site.target, max(side[1].bytes for side in sides)))
+    lanes = item_lanes(site.target, max(side[1].bytes for side in sides), width)
     arguments = (function, *sides, ids, width // lanes, Fixed(lanes), out.size < 1 << 32)
     count = out.size // lanes
     return item_each(spread_rows, *arguments, count=count, target=site.target, work=out.nbytes)

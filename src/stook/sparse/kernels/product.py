@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -65,11 +64,9 @@ def plan_product(s: Structure, job: Operands, scratch: Scratch, target: Target) 
         carries = scratch.array((count, job.block_height, job.width), dtype_holding(type))
         shares = shares._replace(cuts=cuts.buffer, carries=carries.buffer)
     if target.is_gpu:
-        lanes = Fixed(max(parts, math.gcd(job.width, item_lanes(target, type.bytes))))
-        tile, cells = (
-            Tile(_tile_rows(job.block_height), lanes, Fixed(1), lanes, None),
-            count * job.width,
-        )
+        lanes = Fixed(max(parts, item_lanes(target, type.bytes, job.width)))
+        tile = Tile(_tile_rows(job.block_height), lanes, Fixed(1), lanes, None)
+        cells = count * job.width
         main = item_each(
             multiply_columns, s, job, shares, tile, count=cells // lanes, target=target, work=work
         )

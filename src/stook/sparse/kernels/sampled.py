@@ -5,7 +5,6 @@ Tasks take equal numbers of entries, whatever their rows.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -48,8 +47,7 @@ def plan_sampled(s: Structure, job: Factors, copies: int, target: Target) -> lis
     count, row_bytes = copies * s.count, job.depth * job.element.bytes
     work = count * job.cells * (row_bytes + _ENTRY_WORK)
     if target.is_gpu or job.depth == 0:
-        lanes = math.gcd(job.depth, item_lanes(target, job.element.bytes))
-        lanes = 2 if job.reduction.is_complex else lanes
+        lanes = 2 if job.reduction.is_complex else item_lanes(target, job.element.bytes, job.depth)
         return plan_span(dot_cells, s, job, Fixed(lanes), count=count, work=work, target=target)
     widest = min(max(target.lanes(job.reduction.type), job.reduction.least_lanes), _MAX_LANES)
     lanes = min(widest, 1 << (job.depth.bit_length() - 1))
