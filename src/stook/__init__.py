@@ -3,6 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+# First, so that a fork waits for every import below.
+from stook.runtime import locks as _locks  # noqa: F401
+
 if TYPE_CHECKING:
     from stook import random as random, shapley as shapley, sparse as sparse, torch as torch
     from stook.array.array import Array as Array

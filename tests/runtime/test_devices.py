@@ -124,6 +124,30 @@ def test_without_libraries_or_drivers(tmp_path):
     assert "install NVIDIA's driver" in run_python(code, CUDA_VISIBLE_DEVICES="")
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "raise AttributeError('no dlinfo')",
+        "raise ImportError('no dlinfo')",
+        "Error = KeyError\nclass Kernel: set_arg = None\ndef get_platforms(): 1 .no_dlinfo",
+    ],
+)
+def test_a_broken_back_end_is_left_out_and_named_with_its_cause(tmp_path, source):
+    (tmp_path / "pyopencl.py").write_text(source)
+    printed = run_python(f"""
+        import sys, stook
+        sys.path.insert(0, {str(tmp_path)!r})
+        print(stook.devices()[:1], "opencl" in stook.devices(), stook.arange(2).tolist())
+        try:
+            stook.zeros(1, device="opencl")
+        except RuntimeError as error:
+            print(error, error.__cause__ is not None)
+    """)
+    assert printed.startswith("['cpu'] False [0, 1]\nzeros: no working opencl device was found")
+    assert "dlinfo" in printed
+    assert printed.endswith("True")
+
+
 def test_binaries_are_cached_and_a_fork_is_refused(tmp_path):
     code = """
         import os, stook

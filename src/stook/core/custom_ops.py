@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import json
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +18,7 @@ from stook.core import tensor_calls, tensors
 from stook.core.operation import Operation, Shaped, Tensor, spelled
 from stook.core.prepared import Prepared, look_up
 from stook.core.tensor_dtypes import to_torch
+from stook.runtime import locks
 
 _library = torch.library.Library("stook", "DEF")
 # A result's strides follow the operands', and a CUDA graph would keep our working memory.
@@ -29,7 +29,7 @@ _TAGS = [
 ]
 _operators: dict[str, Any] = {}
 _records: dict[str, Any] = {"builtins.tuple": lambda *items: items}  # those met so far
-_lock = threading.Lock()
+_lock = locks.new()
 _differentiable: list[Callable[..., Tensor]] = []
 
 

@@ -8,13 +8,11 @@ lives exactly as long as its users. The limit covers all remembered blocks, in u
 from __future__ import annotations
 
 import functools
-import os
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TypeVar
 
-from stook.runtime import environment
+from stook.runtime import environment, locks
 
 POOLED_BYTES = 1 << 20  # malloc reuses smaller blocks well, and faster than we could
 _MAX_BLOCKS = 64  # bounds the search
@@ -41,10 +39,7 @@ B = TypeVar("B", bound=Block)
 R = TypeVar("R")
 
 _blocks: list[Block] = []  # least recently used first
-_lock = threading.RLock()
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+_lock = locks.new()
 
 
 @functools.cache

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import threading
 import warnings
 from contextlib import AbstractContextManager
 from typing import Any
 
+from stook.runtime import locks
+
 _library: list[Any] = []  # while enabled
-_lock = threading.RLock()
+_lock = locks.new()
 
 
 class _Restoring(AbstractContextManager[None]):

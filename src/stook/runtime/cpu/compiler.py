@@ -12,7 +12,7 @@ from typing import Any
 from stook.codegen.llvm import print_llvm
 from stook.ir import Function, Kernel, Target
 from stook.runtime import disk_cache
-from stook.runtime.cpu.llvm_library import llvm, lock
+from stook.runtime.cpu.llvm_library import llvm, lock, uses_llvm
 from stook.runtime.cpu.targets import host_target
 
 # Kernels spell out their own vectors and unrolling; LLVM's would only cost compile time.
@@ -34,6 +34,7 @@ def kernel_address(kernel: Kernel) -> int:
     return address
 
 
+@uses_llvm
 def load(functions: Sequence[Function], imports: Mapping[str, int] | None = None) -> list[int]:
     """The addresses of `functions`, valid for the life of the process."""
     global compilations
@@ -41,26 +42,25 @@ def load(functions: Sequence[Function], imports: Mapping[str, int] | None = None
     source = print_llvm(functions, target)
     versions = (llvm().llvm_version_info, sys.modules["llvmlite"].__version__)
     name = disk_cache.entry_name(source, repr((target, versions, _PASSES, _SPEED_LEVEL)))
-    with lock:
-        code = disk_cache.load(name)
-        if code is None:
-            code = _machine(target).emit_object(_optimise(source, target))
-            compilations += 1
-            disk_cache.store(name, code)
-        library = llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
-        for symbol, address in (imports or {}).items():
-            library.import_symbol(symbol, address)
-        for function in functions:
-            library.export_symbol(function.name)
-        tracker = keep_forever(library.link(_linker(), f"stook{next(_library_ids)}"))
-        return [tracker[function.name] for function in functions]
+    code = disk_cache.load(name)
+    if code is None:
+        code = _machine(target).emit_object(_optimise(source, target))
+        compilations += 1
+        disk_cache.store(name, code)
+    library = llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
+    for symbol, address in (imports or {}).items():
+        library.import_symbol(symbol, address)
+    for function in functions:
+        library.export_symbol(function.name)
+    tracker = keep_forever(library.link(_linker(), f"stook{next(_library_ids)}"))
+    return [tracker[function.name] for function in functions]
 
 
+@uses_llvm
 def assembly(function: Function, target: Target) -> str:
     """What `function` compiles to, for this processor or any other."""
-    with lock:
-        module = _optimise(print_llvm([function], target), target)
-        return str(_machine(target).emit_assembly(module))
+    module = _optimise(print_llvm([function], target), target)
+    return str(_machine(target).emit_assembly(module))
 
 
 def keep_forever(thing: Any) -> Any:

@@ -7,7 +7,7 @@ import functools
 import os
 
 from stook.ir import Target
-from stook.runtime.cpu.llvm_library import llvm
+from stook.runtime.cpu.llvm_library import llvm, uses_llvm
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
@@ -21,6 +21,7 @@ PORTABLE = {
 }
 
 
+@uses_llvm
 def runnable_isas() -> list[str]:
     """The instruction sets that this processor has, widest first."""
     triple = llvm().get_process_triple()
@@ -32,6 +33,7 @@ def runnable_isas() -> list[str]:
 
 
 @functools.cache
+@uses_llvm
 def host_target() -> Target:
     """This processor, or the narrower instruction set that `STOOK_CPU` names."""
     runnable = runnable_isas()

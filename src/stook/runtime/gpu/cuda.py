@@ -24,10 +24,7 @@ _ARGUMENT_BYTES = 4096
 
 
 def find_drivers() -> Iterator[Driver]:
-    try:
-        _checked(cu.cuInit(0))
-    except (RuntimeError, OSError):  # no libcuda, or no GPU
-        return
+    _checked(cu.cuInit(0))  # fails if there is no libcuda, or no GPU
     for index in range(_checked(cu.cuDeviceGetCount())):
         yield CudaDriver(index)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-import threading
 from array import array
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ import numpy as np
 
 from stook.codegen.c import Header, Status
 from stook.ir import IMMEDIATE, POINTER, Immediate, Step
+from stook.runtime import locks
 from stook.runtime.gpu.driver import Bytes, DeviceError, Driver
 from stook.runtime.gpu.kernels import Kernels
 from stook.runtime.gpu.memory import Block, Pool
@@ -28,16 +28,9 @@ _MAX_GROUPS = 2**31 - 1
 counts: Counter[str] = Counter()  # of launches, uploads and downloads
 # One lock for all devices. Setting a kernel's arguments is not thread-safe, a program's launches
 # must have consecutive numbers, and arrays change their state under it.
-lock = threading.RLock()
+lock = locks.new()
 _forks: list[None] = []
-
-
-def _after_fork() -> None:
-    _forks.append(None)
-    lock._at_fork_reinit()  # type: ignore[attr-defined]
-
-
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(after_in_child=lambda: _forks.append(None))
 
 
 def generation() -> int:

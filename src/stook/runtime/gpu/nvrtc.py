@@ -7,11 +7,11 @@ from stook.runtime.gpu.driver import DeviceError
 try:
     from cuda.bindings import nvrtc
     from cuda.core import Program, ProgramOptions
-except ImportError:
+except ImportError as error:
     raise DeviceError(
         "CUDA needs cuda.core and NVRTC: install stook with its [cuda] extra, "
-        "or [cuda12] for a CUDA 12 driver"
-    ) from None
+        f"or [cuda12] for a CUDA 12 driver ({error})"
+    ) from error
 
 
 def version() -> tuple[int, int]:

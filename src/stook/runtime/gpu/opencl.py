@@ -12,8 +12,10 @@ from stook.runtime.gpu.driver import STAGED_BYTES, Bytes, DeviceError, Driver, P
 
 try:
     import pyopencl as cl
-except ImportError:
-    raise DeviceError("OpenCL needs pyopencl: install stook with its [opencl] extra") from None
+except ImportError as error:
+    raise DeviceError(
+        f"OpenCL needs pyopencl: install stook with its [opencl] extra ({error})"
+    ) from error
 
 ADVICE = "install your GPU's OpenCL driver, or PoCL for the CPU (Debian: pocl-opencl-icd)"
 # The public method first tries other types, at 14 us for the exceptions.

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from stook.ir import I32, Address, Buffer, Builder, Step
+from stook.runtime import locks, signals
 from stook.runtime.gpu.device import Device, forked_error, generation, lock
-from stook.runtime.gpu.driver import DeviceError
+from stook.runtime.gpu.driver import DeviceError, Driver
 
 BACK_ENDS = ("opencl", "cuda")
 MAX_STREAMS = 64  # each has a pool; PyTorch hands out 32 of each priority
@@ -22,26 +24,44 @@ class _BackEnd:
 
     def __init__(self, kind: str) -> None:
         self.kind, self.generation = kind, generation()
-        self.module = importlib.import_module(f"stook.runtime.gpu.{kind}")
         self.opened: list[Device] = []
-        self.refusals: list[str] = []
-        self._unopened = self.module.find_drivers()
+        self.refusals: list[Exception] = []
+        self.is_loaded, self.advice = False, ""
+        self._unopened = self._find_drivers()
 
     def devices(self) -> Iterator[Device]:
-        if self.generation != generation():
+        if self.is_loaded and self.generation != generation():
             raise forked_error(self.kind)
-        yield from self.opened
+        count = 0
+        while count < len(self.opened) or self._open_next():
+            yield self.opened[count]
+            count += 1
+
+    @signals.deferred()  # the search cannot be resumed after an interrupt
+    def _open_next(self) -> bool:
+        count = len(self.opened)
         for driver in self._unopened:
-            count = len(self.opened)
             device = Device(f"{self.kind}:{count}" if count else self.kind, driver)
-            try:
+            with self._noting_refusal():
                 if self.kind == "opencl":  # an old PoCL lists a processor that it cannot build for
                     device.bind("probe", Step.of(probe, Buffer(0), groups=1, work=0))
-            except DeviceError as error:
-                self.refusals.append(str(error))
-            else:
                 self.opened.append(device)
-                yield device
+                return True
+        return False
+
+    def _find_drivers(self) -> Iterator[Driver]:
+        with self._noting_refusal():
+            module = importlib.import_module(f"stook.runtime.gpu.{self.kind}")
+            self.is_loaded, self.advice = True, f"; {module.ADVICE}"
+            yield from module.find_drivers()
+
+    @contextlib.contextmanager
+    def _noting_refusal(self) -> Iterator[None]:
+        """A broken library may raise anything, and must not take the other back ends with it."""
+        try:
+            yield
+        except Exception as error:
+            self.refusals.append(error)
 
 
 def probe(k: Builder, out: Address) -> None:
@@ -90,8 +110,9 @@ def _find(operation: str, name: str) -> Device | None:
     if back_end.opened:
         names = ", ".join(repr(device.name) for device in back_end.opened)
         raise ValueError(f"{operation}: there is no device {name!r}; of its kind there are {names}")
-    problem = f"{operation}: no working {match[1]} device was found; {back_end.module.ADVICE}"
-    raise DeviceError("\n".join([problem, *back_end.refusals]))
+    problem = f"{operation}: no working {match[1]} device was found{back_end.advice}"
+    causes = [str(e) if isinstance(e, DeviceError) else repr(e) for e in back_end.refusals]
+    raise DeviceError("\n".join([problem, *causes])) from next(iter(back_end.refusals), None)
 
 
 def all_devices() -> list[Device]:
@@ -99,10 +120,8 @@ def all_devices() -> list[Device]:
     found: list[Device] = []
     with lock:
         for kind in BACK_ENDS:
-            try:
+            with contextlib.suppress(DeviceError):  # it was opened before a fork
                 found += _back_end(kind).devices()
-            except DeviceError:
-                continue
     return found
 
 
@@ -132,3 +151,15 @@ def in_use() -> list[Device]:
     """The queues that this process has opened."""
     opened = [device for back_end in _back_ends.values() for device in back_end.opened]
     return [device for device in (*opened, *_streams.values()) if device.is_usable]
+
+
+def _finish_opencl_work() -> None:
+    """PoCL builds and loads kernels on its own threads. A child that is forked meanwhile finds the
+    dynamic loader half updated, and cannot look up symbols in libraries that it opens."""
+    for device in in_use():
+        if device.name.startswith("opencl"):
+            with contextlib.suppress(DeviceError, MemoryError):
+                device.driver.wait()
+
+
+locks.on_pause.append(_finish_opencl_work)
