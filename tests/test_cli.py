@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from stook.bench import gather, harness
+from stook.bench import gather, harness, peers, running
 from stook.bench.running import SUITES
 from stook.cli import main
 from tests import devices
@@ -14,6 +14,9 @@ def _short_turns(monkeypatch):
     monkeypatch.setattr(harness, "_TURN_SECONDS", 1e-4)
     monkeypatch.setattr(harness, "_ROUNDS", (1, 1))
     monkeypatch.setenv("NPROC", "")  # restores what `Peers` sets
+    monkeypatch.setattr(harness, "_PROBE_SECONDS", 1e-3)
+    for module in (peers, running):  # the allocator's settings would outlast the test
+        monkeypatch.setattr(module, "keep_memory", lambda: True)
 
 
 def test_info(capsys, isa):
@@ -22,14 +25,15 @@ def test_info(capsys, isa):
 
 
 GROUPS = {
-    "scatter": 5,
+    "scatter": 6,
     "sampling": 5,
     "device": 3,
-    "sparse": 8,
-    "matmul": 3,
+    "sparse": 9,
+    "matmul": 4,
     "conv": 3,
     "torch": 4,
     "shapley": 1,
+    "programs": 4,
 }
 
 
@@ -58,6 +62,25 @@ def test_the_benchmark_prints_saves_and_plots(tmp_path, capsys, monkeypatch):
     assert "torch.index_select" in case["with_out"]["seconds"]
 
 
+def test_cases_and_probes_are_chosen_by_name(tmp_path):
+    file, names = tmp_path / "out.json", ["--only", "row sums", "--only", "compilations"]
+    assert main(["bench", "programs", "--quick", *names, "--json", str(file)]) == 0
+    suite = json.loads(file.read_text())["suites"]["programs"]
+    assert [case["name"] for group in suite["groups"] for case in group["cases"]] == ["row sums"]
+    assert [int(f["measured"]) > 0 for f in suite["figures"] if "shapes" in f["title"]] == [True]
+
+
+def test_control_characters_in_a_name_are_spelled_out(tmp_path, capsys):
+    graph = tmp_path / "a\x1b[2J\x07.txt"
+    arguments = ["bench", "sparse", "--quick", "--only", "2J", "--matrix", str(graph)]
+    assert main(arguments) == 1
+    graph.write_text("0 1\n1 2\n2 0\n")
+    assert main(arguments) == 0
+    for printed in capsys.readouterr():
+        assert r"a\x1b[2J\x07" in printed
+        assert not {"\x1b", "\x07"} & set(printed)
+
+
 def test_peers_that_are_not_installed_are_named():
     printed = run_python("""
         import sys
@@ -75,6 +98,7 @@ def test_peers_that_are_not_installed_are_named():
         (["nothing"], "there is no suite 'nothing'"),
         (["--only", "nothing"], "no case has 'nothing'"),
         (["--matrix", "missing.mtx"], "cannot read missing.mtx: No such file"),
+        (["--dataset", "edges.txt"], "named NAME_A.txt"),
         (["--device", "tpu"], "device is 'tpu'"),
         (["--json", "missing/out.json"], "cannot write missing/out.json"),
         (["--plot", "out.doc"], "its suffix must be one of"),

@@ -13,7 +13,8 @@ from pathlib import Path
 from rich.console import Console
 
 import stook
-from stook.bench import datasets, plot, report
+from stook.bench import files, plot, report
+from stook.bench.datasets import printable
 from stook.bench.harness import WrongResultError
 from stook.bench.peers import Peers
 from stook.bench.running import SUITES, run_suite
@@ -34,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         options.run(console, options)
     except (ValueError, OSError, MemoryError, DeviceError, WrongResultError) as error:
-        print(f"stook: {error}", file=sys.stderr)
+        print(f"stook: {printable(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
@@ -55,7 +56,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--quick", action="store_true", help="a few cases of each kind")
     add("--large", action="store_true", help="add the cases with arrays of 2 to 4 GB")
     add("--device", default="cpu", metavar="NAME", help="cpu (default), opencl, cuda, cuda:1, ...")
-    add("--only", default="", metavar="TEXT", help="just the cases whose name or group has TEXT")
+    add(
+        "--only",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="just the cases whose name or group has TEXT; may be repeated",
+    )
     add(
         "--matrix",
         action="append",
@@ -64,6 +71,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="add cases indexed by a Matrix Market file (.mtx) or an edge list; may be repeated",
     )
+    add("--dataset", type=Path, metavar="FILE", help="train on a TU data set's NAME_A.txt")
     add("--json", type=Path, metavar="FILE", help="write every time measured")
     add("--plot", type=Path, metavar="FILE", help="draw the ratios (.png, .svg, .pdf)")
     return parser
@@ -105,33 +113,40 @@ def _bench(console: Console, options: argparse.Namespace) -> None:
             raise ValueError(f"cannot write {path}")
     if options.plot:
         plot.check_plottable(options.plot)
-    graphs = [datasets.read_graph(path) for path in options.matrix]
+    graphs = [files.read_graph(path) for path in options.matrix]
+    dataset = options.dataset and files.read_graph_set(options.dataset)
 
     peers = Peers(stook.get_num_threads(), options.device)
-    settings = Settings(peers, options.quick, options.large, graphs)
+    settings = Settings(peers, options.quick, options.large, graphs, dataset)
     machine = _machine()
-    console.print(f"{machine['processor']}, {peers.threads} threads for every contender")
+    console.print(f"{machine['processor']}, up to {peers.threads} threads for every contender")
+    if not peers.keeps_memory:
+        console.print("the allocator could not be told to keep its memory, which slows the peers")
     if (device := registry.open_device("bench", options.device)) is not None:
         machine["device"] = f"{device.name}: {device.driver.properties.description}"
         rivals = "PyTorch there" if peers.on_cuda else "the host's libraries"
-        console.print(f"stook on {machine['device']}, against {rivals}; targets are the CPU's")
+        console.print(f"stook on {machine['device']}, against {rivals}")
     console.print("ratio = the fastest peer's time / stook's; means are geometric\n")
     reports = []
     for name in dict.fromkeys(options.suites or SUITES):
         result = run_suite(name, settings, options.only)
-        if result.groups:
+        if result.groups or result.figures:
             reports.append(result)
             report.print_report(console, result)
     if not reports:
         if options.only:
-            raise ValueError(f"no case has {options.only!r} in its name")
+            raise ValueError(f"no case has {' or '.join(map(repr, options.only))} in its name")
         lacking = "".join(f", without {name}" for name in dict.fromkeys(peers.missing))
         raise ValueError(f"{', '.join(options.suites)} has no case on {options.device}{lacking}")
     console.print("with " + ", ".join(f"{name} {v}" for name, v in peers.versions.items()))
     if peers.missing:
         console.print(f"not installed, so not compared: {', '.join(dict.fromkeys(peers.missing))}")
     if options.json:
-        about = machine | {"peers": peers.versions, "missing": peers.missing}
+        about = machine | {
+            "peers": peers.versions,
+            "missing": peers.missing,
+            "keeps_memory": peers.keeps_memory,
+        }
         report.write_json(options.json, about, reports)
     if options.plot:
         plot.write_plot(options.plot, report.as_suites(reports))

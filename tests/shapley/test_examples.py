@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 import stook
-from stook.bench import census, harness, shapley
-from stook.bench.peers import Peers
+from stook.bench import census, harness, peers, shapley
 from stook.bench.suite import Settings
 
 EXAMPLES = Path(__file__).parent.parent.parent / "examples"
@@ -50,9 +49,10 @@ def test_the_benchmark_reads_the_table(table):
 
 def test_the_benchmarks_peer_reaches_our_loss(monkeypatch):
     monkeypatch.setenv("NPROC", "")  # restores what `Peers` sets
+    monkeypatch.setattr(peers, "keep_memory", lambda: True)  # which would outlast the test
     monkeypatch.setattr(harness, "_ROUNDS", (1, 1))
     monkeypatch.setattr(shapley, "_QUICK_ROWS", 1000)
-    figures = shapley.Bench(Settings(Peers(stook.get_num_threads()), quick=True)).training()
+    figures = shapley.Bench(Settings(peers.Peers(stook.get_num_threads()), quick=True)).training()
     for figure in figures:
         ours, theirs = map(float, re.findall(r"loss ([.\d]+)", figure.measured))
         assert ours == pytest.approx(theirs, rel=0.3)

@@ -53,21 +53,16 @@ while True: pass
 def smallest_case(peers: Peers) -> list[Figure]:
     x, indices = values(10, 10, 10), uniform_ids(10, 10)
     stook.take(x, indices, axis=0)  # or compiling would be timed, if nothing has run before
-    pairs: list[tuple[str, str, Run, Run]] = [
-        (
-            "np.take",
-            "1x",
-            lambda: stook.take(x, indices, axis=0),
-            lambda: np.take(x, indices, axis=0),
-        )
+    pairs: list[tuple[str, Run, Run]] = [
+        ("np.take", lambda: stook.take(x, indices, axis=0), lambda: np.take(x, indices, axis=0))
     ]
     if torch := peers.torch:
         tx, ti = peers.tensors(x, indices)
         runs = (lambda: stook.take(tx, ti, axis=0), lambda: torch.index_select(tx, 0, ti))
-        pairs.append(("torch.index_select", "1.5x", *runs))
+        pairs.append(("torch.index_select", *runs))
     return [
-        _compared(f"the smallest case, against {name}", race({"ours": ours, "other": other}), most)
-        for name, most, ours, other in pairs
+        _compared(f"the smallest case, against {name}", race({"ours": ours, "other": other}))
+        for name, ours, other in pairs
     ]
 
 
@@ -87,11 +82,11 @@ def shared_cores(peers: Peers) -> list[Figure]:
         finally:
             stook.set_num_threads(peers.threads)
     title = "4 MB with one core busy, against one thread of ours"
-    figures = [_compared(title, _medians(times), "1.25x")]
+    figures = [_compared(title, _medians(times))]
     if torch := peers.torch:
         tx, ti = peers.tensors(x, indices)
         times = _each_in_turn({"ours": ours, "other": lambda: torch.index_select(tx, 0, ti)}, 500)
-        figures.append(_compared("4 MB, call by call in turn with PyTorch", _medians(times), "1x"))
+        figures.append(_compared("4 MB, call by call in turn with PyTorch", _medians(times)))
     return figures
 
 
@@ -102,23 +97,22 @@ def start_up() -> list[Figure]:
             cold.append(_in_new_process(_FIRST_CALL, folder))
             warm.append(_in_new_process(_FIRST_CALL, folder))
     return [
-        Figure("import and first call, cold", f"{statistics.median(cold):.2f} s", "0.55 s"),
-        Figure("the same with the disk cache", f"{statistics.median(warm):.2f} s", "0.3 s"),
+        Figure("import and first call, cold", f"{statistics.median(cold):.2f} s"),
+        Figure("the same with the disk cache", f"{statistics.median(warm):.2f} s"),
     ]
 
 
 def changing_sizes() -> list[Figure]:
-    with tempfile.TemporaryDirectory() as folder:
-        compilations, growth = _in_new_process(_CHANGING_SIZES, folder)
+    compilations, growth = with_empty_cache(_CHANGING_SIZES)
     return [
-        Figure("compilations in 1,000 calls of random sizes", str(compilations), "16"),
-        Figure("growth of peak memory over the last 500", f"{growth / 1e6:.0f} MB", "flat"),
+        Figure("compilations in 1,000 calls of random sizes", str(compilations)),
+        Figure("growth of peak memory over the last 500", f"{growth / 1e6:.0f} MB"),
     ]
 
 
-def _compared(title: str, times: dict[str, float], most: str) -> Figure:
+def _compared(title: str, times: dict[str, float]) -> Figure:
     ours, other = times["ours"] * 1e6, times["other"] * 1e6
-    return Figure(title, f"{ours / other:.2f}x the time ({ours:.1f} and {other:.1f} us)", most)
+    return Figure(title, f"{ours / other:.2f}x the time ({ours:.1f} and {other:.1f} us)")
 
 
 def _each_in_turn(runs: dict[str, Run], calls: int) -> dict[str, list[float]]:
@@ -142,6 +136,12 @@ def _one_busy_core() -> Iterator[None]:
         assert process.stdout is not None
         process.stdout.readline()
         yield
+
+
+def with_empty_cache(code: str) -> Any:
+    """The JSON that `code` prints in a process that has to compile whatever it runs."""
+    with tempfile.TemporaryDirectory() as folder:
+        return _in_new_process(code, folder)
 
 
 def _in_new_process(code: str, cache: str) -> Any:

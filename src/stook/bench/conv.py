@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ import numpy as np
 
 import stook
 from stook.bench.datasets import values
-from stook.bench.limits import fma_peak, peak_figures
+from stook.bench.limits import peak_figures, with_peak
 from stook.bench.peers import Peers
 from stook.bench.suite import Case, Contest, Group, Run, Settings, Suite
 from stook.core.ndarrays import aligned_empty
@@ -67,13 +66,11 @@ def suite(settings: Settings) -> Suite:
     direct = [reference("direct", rival) for rival in settings.some(["PyTorch", "Halide"])]
     auto = reference("auto", *settings.some(["PyTorch", "Halide"]))
     groups = [
-        Group("The reference layer, direct", "0.95x PyTorch; 1x Halide; 85% of peak", direct),
-        Group("The reference layer, auto", "1.5x", [auto]),
-        Group(
-            "ResNet-18's layers, and MobileNet's depthwise", "mean 1.25x, none below 0.9x", layers
-        ),
+        Group("The reference layer, direct", direct),
+        Group("The reference layer, auto", [auto]),
+        Group("ResNet-18's layers, and MobileNet's depthwise", layers),
     ]
-    return Suite(groups, [peak_figures] if settings.peers.device == "cpu" else [])
+    return Suite(groups, {"FMA peak": peak_figures} if settings.peers.device == "cpu" else {})
 
 
 def _expected(x: NDArray, w: NDArray, stride: int, padding: int) -> NDArray:
@@ -85,13 +82,6 @@ def _expected(x: NDArray, w: NDArray, stride: int, padding: int) -> NDArray:
         window, tap = x[:, ry::stride, rx::stride][:, :height, :width], w[ry, rx]
         y += window @ tap if w.shape[2] == x.shape[3] else window * tap[0]
     return y
-
-
-def _contest(peers: Peers, expected: NDArray, w: NDArray, ours: Run, rivals: Any) -> Contest:
-    """The share of the peak counts direct convolution's products, so Winograd can pass 100%."""
-    products = expected.size * math.prod(w.shape[:3])
-    peak = fma_peak(products, expected.dtype) if peers.device == "cpu" else None
-    return Contest(expected, ours, rivals, TOLERANCE, peak=peak)
 
 
 def _aligned(array: NDArray) -> NDArray:
@@ -118,16 +108,22 @@ class _AsNHWC(NamedTuple):
 
 def _layer(peers: Peers, layer: Layer, batch: int) -> Contest:
     size, channels, filters, taps, stride, groups = layer
-    x, bias = _aligned(values(batch, size, size, channels)), values(filters)
-    w = _aligned(values(taps, taps, channels // groups, filters))
-    options = {"stride": stride, "padding": taps // 2, "groups": groups}
+    x, w = values(batch, size, size, channels), values(taps, taps, channels // groups, filters)
+    return with_peak(
+        peers, convolution(peers, x, _aligned(w), values(filters), stride), w[..., 0].size
+    )
+
+
+def convolution(peers: Peers, x: NDArray, w: NDArray, bias: NDArray, stride: int) -> Contest:
+    x, padding = _aligned(x), len(w) // 2
+    options = {"stride": stride, "padding": padding, "groups": x.shape[3] // w.shape[2]}
     rivals: dict[str, Run] = {}
     for name in ("channels last", "NCHW") if peers.torch else ():
         operands = (*_in_torch(peers, x, w, name != "NCHW"), *peers.tensors(bias))
         run = partial(peers.torch.conv2d, *operands, **options)
         rivals[f"PyTorch, {name}"] = partial(lambda run: _AsNHWC(run()), run)
-    ours = partial(stook.conv2d, *peers.ours(x, w, bias), **options)  # type: ignore[arg-type]
-    return _contest(peers, _expected(x, w, stride, taps // 2) + bias, w, ours, rivals)
+    ours = partial(stook.conv2d, *peers.ours(x, w, bias), **options)
+    return Contest(_expected(x, w, stride, padding) + bias, ours, rivals, TOLERANCE)
 
 
 def _reference(settings: Settings, algorithm: str, wanted: Sequence[str]) -> Contest:
@@ -150,7 +146,7 @@ def _reference(settings: Settings, algorithm: str, wanted: Sequence[str]) -> Con
             rivals[name] = _with_halide(halide, x, w, bias, vectors, pixels)
     operands = peers.ours(x, w, bias)
     ours = partial(stook.conv2d, *operands, activation="relu", algorithm=algorithm)
-    return _contest(peers, expected, w, ours, rivals)
+    return with_peak(peers, Contest(expected, ours, rivals, TOLERANCE), w[..., 0].size)
 
 
 def _with_halide(hl: Any, x: NDArray, w: NDArray, bias: NDArray, vectors: int, pixels: int) -> Run:

@@ -1,23 +1,18 @@
-"""Benchmark inputs: seeded synthetic data, scikit-learn's digits, and a user's matrix or graph."""
+"""Benchmark inputs: seeded synthetic data, and scikit-learn's digits."""
 
 from __future__ import annotations
 
 import math
-import re
-import warnings
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from stook.core.ndarrays import aligned_empty
 from stook.core.operation import NDArray
-from stook.runtime import environment
 
 PADDED_BATCHES = [(32, 128, 768), (16, 64, 64), (64, 512, 1024), (256, 200, 16)]
 
 _PERIOD = 1_000_003  # prime, so no two rows of a large array repeat each other in step
-_WIDEST_ROW_BYTES = 1024
 _ZIPF_EXPONENT = 1.05  # about that of words in text
 
 
@@ -28,6 +23,19 @@ class Graph(NamedTuple):
     shape: tuple[int, int]
     rows: NDArray
     columns: NDArray
+
+
+class GraphSet(NamedTuple):
+    """Small graphs, with nodes numbered one graph after another and edges sorted by source."""
+
+    sizes: NDArray
+    sources: NDArray
+    targets: NDArray
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that they reach no terminal and break no SVG."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def values(*shape: int) -> NDArray:
@@ -57,49 +65,18 @@ def padding_mask(batch: int, length: int) -> NDArray:
     return np.arange(length) < lengths
 
 
+def small_graphs(count: int) -> GraphSet:
+    """Like PROTEINS: about 40 nodes, but a few of hundreds, and 4 neighbours for each."""
+    rng = np.random.default_rng(count)
+    sizes = 4 + rng.lognormal(3.2, 0.85, count).astype(np.int64)
+    members = np.repeat(np.arange(count), 2 * sizes)
+    ends = (np.cumsum(sizes) - sizes)[members] + rng.integers(0, sizes[members], (2, len(members)))
+    return GraphSet(sizes, *np.unique(np.concatenate([ends, ends[::-1]], 1), axis=1))
+
+
 def digits() -> tuple[NDArray, NDArray]:
     """1,797 images of 8 x 8 pixels, and their labels."""
     from sklearn.datasets import load_digits
 
     images, labels = load_digits(return_X_y=True)
     return np.ascontiguousarray(images, np.float32), labels.astype(np.int64)
-
-
-def read_graph(path: Path) -> Graph:
-    """A Matrix Market file (.mtx), or any other name as one "row column" pair a line."""
-    try:
-        with path.open("rb"):
-            is_matrix = ".mtx" in [suffix.lower() for suffix in path.suffixes]
-            shape, rows, columns = _read_matrix(path) if is_matrix else _read_edges(path)
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror or error}") from None
-    except (ValueError, OverflowError, EOFError, MemoryError) as error:
-        raise ValueError(f"cannot read {path}: {error}") from None
-    if rows.size == 0:
-        raise ValueError(f"{path} has no entries to index with")
-    if max(*shape, rows.size) * _WIDEST_ROW_BYTES > environment.memory_bytes() // 4:
-        raise ValueError(
-            f"{path} is {shape[0]:,} x {shape[1]:,} with {rows.size:,} entries: "
-            "its benchmarks would not fit in memory"
-        )
-    return Graph(path.stem, shape, rows.astype(np.int64), columns.astype(np.int64))
-
-
-def _read_matrix(path: Path) -> tuple[tuple[int, int], NDArray, NDArray]:
-    try:
-        import scipy.io
-        import scipy.sparse
-    except ImportError:
-        raise ValueError("Matrix Market files need SciPy: pip install scipy") from None
-    matrix = scipy.sparse.coo_array(scipy.io.mmread(path))
-    return matrix.shape, matrix.row, matrix.col
-
-
-def _read_edges(path: Path) -> tuple[tuple[int, int], NDArray, NDArray]:
-    lines = re.sub(r'[,;"]', " ", path.read_text("utf-8-sig")).splitlines()
-    with warnings.catch_warnings(action="ignore"):  # an empty file gets our own message
-        edges = np.loadtxt(lines, np.int64, comments=("# ", "%"), usecols=(0, 1), ndmin=2)
-    if edges.min(initial=0) < 0:
-        raise ValueError(f"node {edges.min()} is negative")
-    nodes = int(edges.max(initial=0)) + 1
-    return (nodes, nodes), edges[:, 0], edges[:, 1]

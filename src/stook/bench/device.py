@@ -42,15 +42,11 @@ def suite(settings: Settings) -> Suite:
         for rival in ("NumPy", "PyTorch")[: 1 + bool(peers.torch)]
     ]
     groups = [
-        Group(
-            f"Element-wise work and take on {device}",
-            "none below 1x",
-            [*_on_device(settings, device)],
-        ),
-        Group("A fused Adam update", "3x NumPy; 1x PyTorch's fused Adam", adam),
-        Group("Reductions and softmax", "", [*_lines(settings)]),
+        Group(f"Element-wise work and take on {device}", [*_on_device(settings, device)]),
+        Group("A fused Adam update", adam),
+        Group("Reductions and softmax", [*_lines(settings)]),
     ]
-    return Suite(groups, [partial(_transfers, device)] if device else [])
+    return Suite(groups, {"transfers": partial(_transfers, device)} if device else {})
 
 
 def first_opencl(peers: Peers) -> str | None:
@@ -72,7 +68,7 @@ def _transfers(device: str) -> list[Figure]:
         raise WrongResultError("stook gave a wrong result for the chained operations")
     after = stook.stats()
     moved = f"{after.uploads - before.uploads} up, {after.downloads - before.downloads} down"
-    return [Figure(f"{CHAINED} chained operations on {device}, then a read", moved, "2 up, 1 down")]
+    return [Figure(f"{CHAINED} chained operations on {device}, then a read", moved)]
 
 
 def _on_device(settings: Settings, device: str | None) -> Iterator[Case]:
@@ -200,12 +196,17 @@ def _lines(settings: Settings) -> Iterator[Case]:
 
 
 def _line(peers: Peers, name: str, shape: tuple[int, ...], axis: int) -> Contest:
+    return line(peers, name, values(*shape), axis)
+
+
+def line(peers: Peers, name: str, x: NDArray, axis: int) -> Contest:
     def softmax(x: NDArray, axis: int) -> Any:
         powers = np.exp(x - x.max(axis, keepdims=True))
         return np.divide(powers, powers.sum(axis, keepdims=True), powers)
 
-    x = values(*shape)
     rivals: dict[str, Run] = {"NumPy": partial(getattr(np, name, softmax), x, axis)}
+    if name == "sum" and x.ndim == 2:
+        rivals["np.einsum"] = partial(np.einsum, "ij->" + "ji"[axis], x)
     if peers.torch:
         rivals["PyTorch"] = partial(
             getattr(peers.torch, "amax" if name == "max" else name), *peers.tensors(x), axis

@@ -48,17 +48,17 @@ EMBEDDINGS = [(50_000, 768, 8192), (50_000, 64, 10**5), (10**6, 16, 10**6), (30_
 def suite(settings: Settings) -> Suite:
     peers = settings.peers
     groups = [
-        Group("Rows: m indices on axis 0", "mean 1.6x; 0.95x from 20 us", [*_grid(settings, 0)]),
-        Group("Other ways to index", "mean 1.5x", [*_other_ways(settings)]),
-        Group("Real data", "", [*_real_data(settings)]),
+        Group("Rows: m indices on axis 0", [*_grid(settings, 0)]),
+        Group("Other ways to index", [*_other_ways(settings)]),
+        Group("Real data", [*_real_data(settings)]),
     ]
-    probes: list[Callable[[], list[Figure]]] = [
-        partial(conditions.smallest_case, peers),
-        partial(conditions.shared_cores, peers),
-        conditions.start_up,
-        conditions.changing_sizes,
-    ]
-    return Suite(groups, probes if peers.device == "cpu" else (), counts_wins=True)
+    probes: dict[str, Callable[[], list[Figure]]] = {
+        "the smallest case": partial(conditions.smallest_case, peers),
+        "shared cores": partial(conditions.shared_cores, peers),
+        "start-up": conditions.start_up,
+        "changing sizes": conditions.changing_sizes,
+    }
+    return Suite(groups, probes if peers.device == "cpu" else {}, counts_wins=True)
 
 
 def _grid(settings: Settings, axis: int) -> Iterator[Case]:
@@ -93,11 +93,11 @@ def _other_ways(settings: Settings) -> Iterator[Case]:
 
 
 def _along_uniform(peers: Peers, rows: int, n: int, m: int, axis: int) -> Contest:
-    return _along(peers, values(rows, n), uniform_ids(n, rows, m), axis)
+    return along(peers, values(rows, n), uniform_ids(n, rows, m), axis)
 
 
 def _masked_uniform(peers: Peers, shape: Shape, rank: int, percent: int) -> Contest:
-    return _masked(peers, values(*shape), uniform_ids(100, *shape[:rank]) < percent)
+    return masked(peers, values(*shape), uniform_ids(100, *shape[:rank]) < percent)
 
 
 def _embedding(peers: Peers, words: int, width: int, m: int) -> Contest:
@@ -113,8 +113,8 @@ def _real_data(settings: Settings) -> Iterator[Case]:
         brightest = np.ascontiguousarray(np.argsort(-images)[:, :16])
         yield _case("digits: shuffle the images", partial(take, peers, images, order, 0))
         yield _case("digits: mirror each image", partial(take, peers, images, mirrored, 1))
-        yield _case("digits: 16 brightest pixels", partial(_along, peers, images, brightest, 1))
-        yield _case("digits: the inked pixels", partial(_masked, peers, images, images > 0))
+        yield _case("digits: 16 brightest pixels", partial(along, peers, images, brightest, 1))
+        yield _case("digits: the inked pixels", partial(masked, peers, images, images > 0))
     for graph, row in itertools.product(settings.graphs, ((), (16,), (64,), (256,))):
         yield _case(
             f"{graph.name}: {graph.columns.size} rows of {(graph.shape[1], *row)}",
@@ -155,7 +155,7 @@ def take(peers: Peers, x: NDArray, indices: NDArray, axis: int) -> Contest:
         )
     sx, si = peers.ours(x, indices)
     contest = Contest(expected, lambda: stook.take(sx, si, axis=axis), rivals)
-    if expected.nbytes < LARGE_OUTPUT_BYTES or peers.device != "cpu":
+    if expected.nbytes < LARGE_OUTPUT_BYTES or sx is not x:  # on a device, or on tensors
         return contest
 
     out = np.empty_like(expected)
@@ -183,7 +183,7 @@ def take(peers: Peers, x: NDArray, indices: NDArray, axis: int) -> Contest:
     return contest._replace(with_out=Contest(expected, ours, given))
 
 
-def _along(peers: Peers, x: NDArray, indices: NDArray, axis: int) -> Contest:
+def along(peers: Peers, x: NDArray, indices: NDArray, axis: int) -> Contest:
     rivals: dict[str, Run] = {"np.take_along_axis": lambda: np.take_along_axis(x, indices, axis)}
     if peers.torch:
         tx, ti = peers.tensors(x, indices)
@@ -209,7 +209,7 @@ def _pairs(peers: Peers, shape: tuple[int, ...], m: int) -> Contest:
     return Contest(x[i, j], lambda: stook.at(sx)[si, sj].get(), rivals)
 
 
-def _masked(peers: Peers, x: NDArray, mask: NDArray) -> Contest:
+def masked(peers: Peers, x: NDArray, mask: NDArray) -> Contest:
     flat_x, flat_mask, kept = x.reshape(-1, *x.shape[mask.ndim :]), mask.ravel(), int(mask.sum())
     rivals: dict[str, Run] = {
         "NumPy x[idx]": lambda: x[mask],

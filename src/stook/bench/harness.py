@@ -1,28 +1,41 @@
-"""Checks every contender's result, then times them in turns."""
+"""Checks every contender's result, times them in turns, and says when the times are in doubt."""
 
 from __future__ import annotations
 
 import gc
+import hashlib
+import itertools
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import stook
-from stook.bench.suite import Contest, Run
-from stook.core.intake import is_tensor
+from stook.bench.peers import Form
+from stook.bench.suite import Contest, Run, Stream
 
 OURS, LIMIT, PEAK = "stook", "streaming copy", "FMA peak"
+WARM_UP_ROUNDS = 2  # of a stream
 
 _BATCH_SECONDS = 2e-4  # long enough for the clock
 _TURN_SECONDS = 8e-3  # outlasts the spinning threads of the contender before
-_CASE_SECONDS = 1.0
+_CASE_SECONDS = 1.5
 _ROUNDS = (3, 7)
-# A peer that is this slow, and this many times slower than another, is timed only once.
-_SLOW_SECONDS, _FAR_BEHIND = 0.1, 4
+# A peer that is this many times slower than another gets two turns, or one if a call is this slow.
+_FAR_BEHIND, _SLOW_SECONDS = 4, 0.1
+# Threads have stalled if they make a call this many times slower, beyond the time to wake them.
+_STALLED, _WAKING_SECONDS = 3, 1e-4
+_UNSTEADY = 2  # the median turn over the quickest
+_PROBE_SECONDS, _IDLE_SHARE = 0.04, 0.75
 _CHECK_CHUNK = 1 << 22
+
+Forms = Callable[[str], Sequence[Form]]  # a contender's forms: on all threads, then on one
+Turns = dict[str, dict[Form, list[float]]]  # seconds a call, in each turn
 
 
 class WrongResultError(RuntimeError):
@@ -37,6 +50,7 @@ class Result(NamedTuple):
     limit: float | None = None
     with_out: Result | None = None
     share_of_peak: float | None = None
+    doubts: Sequence[str] = ()
 
     @property
     def fastest_peer(self) -> str | None:
@@ -48,53 +62,137 @@ class Result(NamedTuple):
         return min(self.peers.values()) / self.ours if self.peers else None
 
 
-def measure(name: str, contest: Contest, quick: bool = False) -> Result:
-    try:
-        return _measure(name, contest, quick)
-    finally:
-        if contest.after:
-            contest.after()
+def _one_form(name: str) -> Sequence[Form]:
+    return [nullcontext]
 
 
-def _measure(name: str, contest: Contest, quick: bool) -> Result:
-    runs = {OURS: contest.ours, **contest.peers}
+def measure(name: str, contest: Contest, quick: bool = False, forms: Forms = _one_form) -> Result:
+    """The same call, again and again."""
+    entrants, runs = _entrants(contest, forms), _runs(contest)
     for contender, run in runs.items():
-        if not _agrees(run(), contest.expected, contest.tolerance):
-            raise WrongResultError(f"{contender} gave a wrong result for {name}")
-    limits = {LIMIT: contest.limit, PEAK: contest.peak and contest.peak.burst}
-    times = race(runs | {name: run for name, run in limits.items() if run}, quick, contest.rests)
+        with entrants[contender][0]():
+            _check(name, contender, run(), contest)
+    for limit, burst in ((LIMIT, contest.limit), (PEAK, contest.peak and contest.peak.burst)):
+        if burst:
+            runs[limit], entrants[limit] = burst, [nullcontext]
+    turns = _take_turns(entrants, _repeated(runs, quick))
     stook.empty_cache()
-    with_out = measure(f"{name} with out=", contest.with_out, quick) if contest.with_out else None
-    ours, limit = times.pop(OURS), times.pop(LIMIT, None)
+    out = contest.with_out and measure(f"{name} with out=", contest.with_out, quick, forms)
+    times = _medians(turns)
+    ours, copy = times.pop(OURS), times.pop(LIMIT, None)
     share = times.pop(PEAK) * contest.peak.bursts / ours if contest.peak else None
-    return Result(ours, times, limit, with_out, share)
+    return Result(ours, times, copy, out, share, [*_doubts(turns, times)])
+
+
+def measure_stream(name: str, stream: Stream, forms: Forms = _one_form) -> Result:
+    """Each call once. Every result of the warm-up is checked, and then the last of each turn."""
+    for contest in itertools.chain.from_iterable(itertools.islice(stream, WARM_UP_ROUNDS)):
+        entrants = _entrants(contest, forms)
+        for contender, run in _runs(contest).items():
+            # A peer's last form is on one thread, which leaves none spinning to be waited for.
+            with entrants[contender][-1]():
+                _check(name, contender, run(), contest)
+
+    def turn(contests: Sequence[Contest], contender: str) -> float:
+        """The first quarter wakes the threads, and is not counted."""
+        (*runs, last), lead = (_runs(each)[contender] for each in contests), len(contests) // 4
+        for run in runs[:lead]:
+            run()
+        start = time.perf_counter()
+        for run in runs[lead:]:
+            run()
+        result, end = last(), time.perf_counter()
+        _check(name, contender, result, contests[-1])
+        return (end - start) / (len(contests) - lead)
+
+    before = stook.stats().compilations
+    turns = _take_turns(entrants, (partial(turn, contests) for contests in stream))
+    times = _medians(turns)
+    ours = times.pop(OURS)
+    doubts = [*_doubts(turns, times)]
+    if compiled := stook.stats().compilations - before:
+        doubts.append(f"a median may hide stook's compilations after the warm-up ({compiled})")
+    return Result(ours, times, doubts=doubts)
 
 
 def race(
-    runs: Mapping[str, Run], quick: bool = False, rests: Mapping[str, float] = {}
+    runs: Mapping[str, Run], quick: bool = False, forms: Forms = _one_form
 ) -> dict[str, float]:
-    """Median seconds a call. Contenders alternate, so that noise falls on all alike."""
-    names = list(runs)
-    first = {name: _seconds(runs[name], 1) for name in names}
-    best = min(
-        (seconds for name, seconds in first.items() if name not in (OURS, LIMIT, PEAK)), default=0
-    )
-    cutoff = max(_FAR_BEHIND * best, _SLOW_SECONDS)
-    far_behind = {name: first[name] for name in names if name != OURS and first[name] > cutoff}
-    names = [name for name in names if name not in far_behind]
-    rounds = int(_CASE_SECONDS / sum(max(first[name], _TURN_SECONDS) for name in names))
-    rounds = _ROUNDS[0] if quick else min(max(rounds, _ROUNDS[0]), _ROUNDS[1])
-    turns: dict[str, list[float]] = {name: [] for name in names}
-    gc.disable()
-    try:
-        for number in range(rounds):
-            for name in names if number % 2 else reversed(names):
-                turns[name].append(_turn(runs[name]))
-                if name in rests:
-                    time.sleep(rests[name])
-    finally:
-        gc.enable()
-    return {name: statistics.median(turns[name]) for name in names} | far_behind
+    """Median seconds a call, with nothing checked."""
+    return _medians(_take_turns({name: forms(name) for name in runs}, _repeated(runs, quick)))
+
+
+def busy_machine(threads: int) -> list[str]:
+    """Keeps that many threads at work for a moment. A doubt, if others took much of their time."""
+    block, used, start = bytes(1 << 18), time.process_time(), time.perf_counter()
+
+    def work(_: int) -> None:
+        while time.perf_counter() < start + _PROBE_SECONDS:
+            hashlib.sha256(block)  # which releases the interpreter's lock
+
+    with ThreadPoolExecutor(threads) as pool:
+        pool.map(work, range(threads))
+    cores = (time.process_time() - used) / (time.perf_counter() - start)
+    doubt = f"the machine is busy: {threads} threads got {cores:.1f} cores"
+    return [doubt] if cores < _IDLE_SHARE * threads else []
+
+
+def _runs(contest: Contest) -> dict[str, Run]:
+    return {OURS: contest.ours, **contest.peers}
+
+
+def _entrants(contest: Contest, forms: Forms) -> dict[str, Sequence[Form]]:
+    return {OURS: [contest.around], **{name: forms(name) for name in contest.peers}}
+
+
+def _take_turns(
+    entrants: Mapping[str, Sequence[Form]], rounds: Iterable[Callable[[str], float]]
+) -> Turns:
+    """A round times a named contender's turn. They alternate, so that noise falls on all alike."""
+    turns: Turns = {name: {form: [] for form in forms} for name, forms in entrants.items()}
+    order = [(name, form) for name, forms in entrants.items() for form in forms]
+    for number, turn in enumerate(rounds):
+        order.reverse()
+        for name, form in order:
+            with form():
+                gc.disable()
+                try:
+                    turns[name][form].append(turn(name))
+                finally:
+                    gc.enable()
+        peers = {
+            (n, form): min(turns[n][form]) for n, form in order if n not in (OURS, LIMIT, PEAK)
+        }
+        cutoff = max(_FAR_BEHIND * min(peers.values(), default=0), 0 if number else _SLOW_SECONDS)
+        order = [entrant for entrant in order if peers.get(entrant, 0) <= cutoff]
+    return turns
+
+
+def _medians(turns: Turns) -> dict[str, float]:
+    return {name: min(map(statistics.median, forms.values())) for name, forms in turns.items()}
+
+
+def _doubts(turns: Turns, peers: Mapping[str, float]) -> Iterator[str]:
+    for name, best in peers.items():
+        medians = [statistics.median(seconds) for seconds in turns[name].values()]
+        threaded, alone, matters = (
+            medians[0],
+            medians[-1],
+            best <= _FAR_BEHIND * min(peers.values()),
+        )
+        if matters and threaded > _STALLED * alone + _WAKING_SECONDS:
+            yield f"the threads of {name} stalled: {threaded / alone:.0f} times its time on one"
+    for name in (OURS, *sorted(peers, key=peers.__getitem__)[:1]):
+        seconds = min(turns[name].values(), key=statistics.median)
+        if (spread := statistics.median(seconds) / min(seconds)) > _UNSTEADY:
+            yield f"{name} was unsteady: its median turn took {spread:.1f} times its quickest"
+
+
+def _repeated(runs: Mapping[str, Run], quick: bool) -> Iterator[Callable[[str], float]]:
+    end = time.perf_counter() + _CASE_SECONDS
+    for number in range(_ROUNDS[not quick]):
+        if number < _ROUNDS[0] or time.perf_counter() < end:
+            yield lambda name: _turn(runs[name])
 
 
 def _turn(run: Run) -> float:
@@ -115,7 +213,12 @@ def _seconds(run: Run, calls: int) -> float:
 
 
 def on_host(array: Any) -> Any:
-    return np.asarray(array.detach().cpu() if is_tensor(array) else array)
+    return np.asarray(array.detach().cpu() if hasattr(array, "detach") else array)
+
+
+def _check(name: str, contender: str, result: Any, contest: Contest) -> None:
+    if not _agrees(result, contest.expected, contest.tolerance):
+        raise WrongResultError(f"{contender} gave a wrong result for {name}")
 
 
 def _agrees(result: Any, expected: Any, tolerance: float) -> bool:

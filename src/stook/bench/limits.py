@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from stook.bench.harness import race
-from stook.bench.suite import Figure, Peak, Run
+from stook.bench.peers import Peers
+from stook.bench.suite import Contest, Figure, Peak, Run
 from stook.core.ndarrays import aligned_empty
 from stook.core.operation import CACHE_LINE, DType
 from stook.ir import Address, Buffer, Builder, Size, Step, Type
@@ -48,13 +49,17 @@ def fma_peak(products: int, dtype: DType) -> Peak:
     return Peak(lambda: native().launch(script, numbers), products / (numbers.size * _TURNS))
 
 
+def with_peak(peers: Peers, contest: Contest, depth: int) -> Contest:
+    """Counts `depth` products for each element of the result, so Winograd can pass 100%."""
+    size, dtype = contest.expected.size, contest.expected.dtype
+    return contest._replace(peak=fma_peak(size * depth, dtype) if peers.device == "cpu" else None)
+
+
 def peak_figures() -> list[Figure]:
     peaks = {name: fma_peak(10**9, np.dtype(name)) for name in ("float32", "float64")}
     times = race({name: peak.burst for name, peak in peaks.items()})
     rates = {name: 2 / (times[name] * peak.bursts) for name, peak in peaks.items()}
-    return [
-        Figure(f"The FMA peak, {name}", f"{rate:.0f} GFLOP/s", "") for name, rate in rates.items()
-    ]
+    return [Figure(f"The FMA peak, {name}", f"{rate:.0f} GFLOP/s") for name, rate in rates.items()]
 
 
 def _multiply(k: Builder, type: Type, numbers: Address, turns: Size) -> None:

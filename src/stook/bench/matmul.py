@@ -14,9 +14,9 @@ import numpy as np
 import stook
 from stook.bench.datasets import values
 from stook.bench.device import Unread, first_opencl
-from stook.bench.limits import fma_peak, peak_figures
-from stook.bench.peers import Peers
-from stook.bench.suite import Case, Contest, Group, Run, Settings, Suite
+from stook.bench.limits import peak_figures, with_peak
+from stook.bench.peers import OPENBLAS, Peers
+from stook.bench.suite import Case, Contest, Group, Run, Settings, Suite, trained
 from stook.core.operation import NDArray, Shape
 from stook.runtime.gpu import registry
 
@@ -41,45 +41,34 @@ BATCHED = [
 ]
 LAYERS = [(64, 128, 128, "relu"), (256, 128, 128, "elu"), (128, 768, 3072, "gelu")]
 TOLERANCE = 1e-4
-OPENBLAS = "NumPy (OpenBLAS)"
-# OpenBLAS's threads spin for this long after a call, and would slow whoever is timed next.
-OPENBLAS_SPIN_SECONDS = 0.12
 _ROW_MAJOR, _NOT_TRANSPOSED = 101, 111  # CLBlast's
 
 
 def suite(settings: Settings) -> Suite:
     peers, some = settings.peers, settings.some
-    if limiter := peers.load("threadpoolctl"):
-        limiter.threadpool_limits(peers.threads, "blas")
 
     def case(a: Shape, b: Shape, transposed: str = "", dtype: str = "float32") -> Case:
         name = f"{a} @ {b}, {transposed or dtype}"
-        return Case(name, partial(_product, settings, a, b, transposed, dtype))
+        return Case(name, partial(_product, peers, a, b, transposed, dtype))
 
     dtypes = some(["float32", "float64"])
     square = [case((n, n), (n, n), "", dtype) for dtype in dtypes for n in some(SQUARE)]
     others = [case((n, n), (n, n)) for n in some(SMALL)]
     others += [case(*each) for each in (*some(SKINNY), *some(BATCHED))]
-    others += [
-        Case(
-            f"{rows} rows, {inputs} to {outputs}, bias and {how}", partial(_layer, settings, *each)
-        )
-        for each in some(LAYERS)
-        for rows, inputs, outputs, how in [each]
+    layers = {"{} rows, {} to {}, bias and {}".format(*each): each for each in some(LAYERS)}
+    others += [Case(name, partial(_layer, peers, *each)) for name, each in layers.items()]
+    learning = [
+        Case(f"{name}, with gradients", partial(_layer, peers, *each, True))
+        for name, each in layers.items()
+        if peers.has_tensors
     ]
     groups = [
-        Group("Square matmul", "0.95x", square),
-        Group("Small, skinny and batched matmul, and layers", "mean 1.3x", others),
-        Group("Matmul on OpenCL", "1x CLBlast", [*_on_opencl(settings)]),
+        Group("Square matmul", square),
+        Group("Small, skinny and batched matmul, and layers", others),
+        Group("Layers on tensors, forward and backward", learning),
+        Group("Matmul on OpenCL", [*_on_opencl(settings)]),
     ]
-    return Suite(groups, [peak_figures] if peers.device == "cpu" else [])
-
-
-def _contest(settings: Settings, expected: NDArray, ours: Run, rivals: Any, depth: int) -> Contest:
-    is_cpu = settings.peers.device == "cpu"
-    peak = fma_peak(expected.size * depth, expected.dtype) if is_cpu else None
-    rests = {} if settings.quick else {OPENBLAS: OPENBLAS_SPIN_SECONDS}
-    return Contest(expected, ours, rivals, TOLERANCE, peak=peak, rests=rests)
+    return Suite(groups, {"FMA peak": peak_figures} if peers.device == "cpu" else {})
 
 
 def _operand(shape: Shape, is_transposed: bool, dtype: str, scale: float = 1) -> NDArray:
@@ -87,23 +76,30 @@ def _operand(shape: Shape, is_transposed: bool, dtype: str, scale: float = 1) ->
     return np.ascontiguousarray(array.mT).mT if is_transposed else array
 
 
-def _product(settings: Settings, left: Shape, right: Shape, transposed: str, dtype: str) -> Contest:
-    peers = settings.peers
-    a, b = (
-        _operand(left, transposed == "a.T", dtype),
-        _operand(right, transposed == "b.T", dtype, 2),
-    )
+def _product(peers: Peers, left: Shape, right: Shape, transposed: str, dtype: str) -> Contest:
+    a = _operand(left, transposed == "a.T", dtype)
+    b = _operand(right, transposed == "b.T", dtype, 2)
+    return with_peak(peers, product(peers, a, b), left[-1])
+
+
+def product(peers: Peers, a: NDArray, b: NDArray) -> Contest:
     rivals: dict[str, Run] = {OPENBLAS: partial(np.matmul, a, b)}
     if peers.torch:
         name = {(2, 2): "mm", (3, 3): "bmm", (2, 1): "mv"}.get((a.ndim, b.ndim), "matmul")
         rivals["PyTorch"] = partial(getattr(peers.torch, name), *peers.tensors(a, b))
-    return _contest(settings, a @ b, partial(stook.matmul, *peers.ours(a, b)), rivals, left[-1])
+    return Contest(a @ b, partial(stook.matmul, *peers.ours(a, b)), rivals, TOLERANCE)
 
 
-def _layer(settings: Settings, rows: int, inputs: int, outputs: int, activation: str) -> Contest:
-    peers = settings.peers
+def _layer(
+    peers: Peers, rows: int, inputs: int, outputs: int, activation: str, learns: bool = False
+) -> Contest:
     x, w, bias = values(rows, inputs), values(inputs, outputs) / math.sqrt(inputs), values(outputs)
+    if learns:
+        return trained(_linear, peers, x, w, bias, activation)
+    return with_peak(peers, _linear(peers, x, w, bias, activation), inputs)
 
+
+def _linear(peers: Peers, x: NDArray, w: NDArray, bias: NDArray, activation: str) -> Contest:
     def with_numpy() -> NDArray:
         y: NDArray = x @ w
         y += bias
@@ -123,7 +119,7 @@ def _layer(settings: Settings, rows: int, inputs: int, outputs: int, activation:
         expected = np.where(exact > 0, exact, np.expm1(exact) * (activation == "elu"))
     ox, ow, ob = peers.ours(x, w, bias)
     ours = partial(stook.matmul, ox, ow, bias=ob, activation=activation)
-    return _contest(settings, expected.astype(np.float32), ours, rivals, inputs)
+    return Contest(expected.astype(np.float32), ours, rivals, TOLERANCE)
 
 
 def _on_opencl(settings: Settings) -> Iterator[Case]:

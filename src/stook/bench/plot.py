@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from stook.bench.datasets import printable
+from stook.bench.report import read_suites
 
 _GOLDEN = 0.618  # its multiples spread a row's dots evenly
 
@@ -40,7 +42,7 @@ def write_plot(path: Path, suites: Mapping[str, Any]) -> None:
         spread = [row + (number * _GOLDEN % 1 - 0.5) * 0.6 for number in range(len(ratios))]
         axes.scatter(ratios, spread, s=9, color=colour, alpha=0.6, linewidths=0)
         axes.vlines(group["geometric_mean"], row - 0.42, row + 0.42, color="black", linewidth=2)
-    labels = [f"{name}: {group['title']}" for name, _, group in rows]
+    labels = [printable(f"{name}: {group['title']}") for name, _, group in rows]
     axes.set_yticks(range(len(rows)), labels, fontsize="small", parse_math=False)
     means = [f"{group['geometric_mean']:.2f}x" for *_, group in rows]
     axes.secondary_yaxis("right").set_yticks(range(len(rows)), means, fontsize="small")
@@ -55,5 +57,5 @@ def write_plot(path: Path, suites: Mapping[str, Any]) -> None:
 
 
 if __name__ == "__main__":  # PICTURE RESULTS.json ...: one picture of several runs
-    runs = [json.loads(Path(name).read_text())["suites"] for name in sys.argv[2:]]
+    runs = [read_suites(Path(name)) for name in sys.argv[2:]]
     write_plot(Path(sys.argv[1]), {name: suite for run in runs for name, suite in run.items()})

@@ -17,23 +17,34 @@ from rich.text import Text
 from stook.bench.harness import OURS, Result
 from stook.bench.running import GroupReport, SuiteReport
 
-JSON_FORMAT = 1
+JSON_FORMAT = 2  # 1 also had a target for each group and figure, and had no doubts
 _NOTICEABLE_SECONDS = 20e-6
 
 
 def print_report(console: Console, report: SuiteReport) -> None:
     for group in report.groups:
         console.print(_cases(group))
+        for name, result in group.results:
+            if result.doubts:
+                console.print(Text(f"? {name}: {'; '.join(result.doubts)}", "yellow"))
     summary = [row for group in report.groups for row in _summary(group)] + _limit_summary(report)
     if report.counts_wins and report.groups:
         console.print(_wins(report))
     rows = [*summary, *report.figures]
-    console.print(_table(f"Summary of {report.name}", ("work", "measured", "target"), rows))
+    console.print(_table(f"Summary of {report.name}", ("work", "measured"), rows))
 
 
 def write_json(path: Path, machine: Mapping[str, Any], reports: Sequence[SuiteReport]) -> None:
     content = {"format": JSON_FORMAT, "machine": machine, "suites": as_suites(reports)}
     path.write_text(json.dumps(content, indent=1) + "\n")
+
+
+def read_suites(path: Path) -> Any:
+    """The suites of a JSON file of any format so far."""
+    content = json.loads(path.read_bytes())
+    if not isinstance(content, dict) or content.get("format") not in range(1, JSON_FORMAT + 1):
+        raise ValueError(f"{path} is not from stook bench --json, in format 1 to {JSON_FORMAT}")
+    return content["suites"]
 
 
 def as_suites(reports: Sequence[SuiteReport]) -> dict[str, Any]:
@@ -42,7 +53,6 @@ def as_suites(reports: Sequence[SuiteReport]) -> dict[str, Any]:
             "groups": [
                 {
                     "title": group.title,
-                    "target": group.target,
                     "geometric_mean": mean_ratio(result for _, result in group.results),
                     "cases": [{"name": name, **_as_dict(result)} for name, result in group.results],
                 }
@@ -66,6 +76,7 @@ def _as_dict(result: Result) -> dict[str, Any]:
         "ratio": result.ratio,
         "streaming_copy_seconds": result.limit,
         "share_of_peak": result.share_of_peak,
+        "doubts": result.doubts,
         "with_out": _as_dict(result.with_out) if result.with_out else None,
     }
 
@@ -79,7 +90,10 @@ def _cases(group: GroupReport) -> Table:
     for name, result in group.results:
         peer = result.fastest_peer
         row = [name, _time(result.ours), peer or "none installed"]
-        row += [_time(result.peers[peer]) if peer else "", _times(result.ratio)]
+        row += [
+            _time(result.peers[peer]) if peer else "",
+            "? " * bool(result.doubts) + _times(result.ratio),
+        ]
         row += [f"{result.share_of_peak or 0:.0%}"] * has_peak
         if has_large:
             row.append(_times(result.with_out.ratio) if result.with_out else "")
@@ -88,7 +102,7 @@ def _cases(group: GroupReport) -> Table:
     return _table(group.title, headers + ["with out=", "of a copy"] * has_large, rows)
 
 
-def _summary(group: GroupReport) -> list[tuple[str, str, str]]:
+def _summary(group: GroupReport) -> list[tuple[str, str]]:
     results = [result for _, result in group.results if result.ratio]
     if not results:
         return []
@@ -98,19 +112,21 @@ def _summary(group: GroupReport) -> list[tuple[str, str, str]]:
     slow = [r.ratio or 0 for r in results if min(r.peers.values()) > _NOTICEABLE_SECONDS]
     if 0 < len(slow) < len(results):
         measured += f" ({_times(min(slow))} from 20 us)"
-    return [(f"{group.title} ({len(results)})", measured, group.target)]
+    if doubted := sum(bool(result.doubts) for result in results):
+        measured += f"; {doubted} in doubt"
+    return [(f"{group.title} ({len(results)})", measured)]
 
 
-def _limit_summary(report: SuiteReport) -> list[tuple[str, str, str]]:
+def _limit_summary(report: SuiteReport) -> list[tuple[str, str]]:
     rows = []
     for group in report.groups:
         shares = [result.limit / result.ours for _, result in group.results if result.limit]
         if shares:
-            title = f"{group.title}: 40 MB and more ({len(shares)})"
+            title = f"{group.title}: 40 MB and more, share of a streaming copy ({len(shares)})"
             measured = f"mean {statistics.geometric_mean(shares):.0%}, lowest {min(shares):.0%}"
             if given := mean_ratio(r.with_out for _, r in group.results if r.with_out):
                 measured += f"; {_times(given)} with out="
-            rows.append((title, measured, "85% of a streaming copy"))
+            rows.append((title, measured))
     return rows
 
 

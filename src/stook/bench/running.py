@@ -9,10 +9,21 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 import stook
-from stook.bench import conv, device, gather, matmul, sampling, scatter, shapley, sparse, training
-from stook.bench.harness import Result, measure
-from stook.bench.peers import Peers
-from stook.bench.suite import Contest, Figure, Settings, Suite
+from stook.bench import (
+    conv,
+    device,
+    gather,
+    matmul,
+    programs,
+    sampling,
+    scatter,
+    shapley,
+    sparse,
+    training,
+)
+from stook.bench.harness import Result, busy_machine, measure, measure_stream
+from stook.bench.peers import HOST_ONLY, Peers, keep_memory
+from stook.bench.suite import Case, Contest, Figure, Settings, Suite
 
 SUITES: dict[str, Callable[[Settings], Suite]] = {
     "gather": gather.suite,
@@ -24,13 +35,12 @@ SUITES: dict[str, Callable[[Settings], Suite]] = {
     "conv": conv.suite,
     "torch": training.suite,
     "shapley": shapley.suite,
+    "programs": programs.suite,
 }
-_HOST_ONLY = ("np.", "NumPy", "SciPy")  # how the names of peers that cannot use a GPU begin
 
 
 class GroupReport(NamedTuple):
     title: str
-    target: str
     results: Sequence[tuple[str, Result]]
 
 
@@ -41,14 +51,18 @@ class SuiteReport(NamedTuple):
     counts_wins: bool
 
 
-def run_suite(name: str, settings: Settings, only: str = "") -> SuiteReport:
-    """With `only`, just the cases whose name or group contains it."""
+def run_suite(name: str, settings: Settings, only: Sequence[str] = ()) -> SuiteReport:
+    """With `only`, just the cases and probes whose name or group contains one of those texts."""
+
+    def is_chosen(*names: str) -> bool:
+        return any(text in name for text in only or [""] for name in names)
+
     suite = SUITES[name](settings)
     chosen = [
-        (group, [case for case in group.cases if only in case.name or only in group.title])
+        (group, [case for case in group.cases if is_chosen(case.name, group.title)])
         for group in suite.groups
     ]
-    probes = [] if only else suite.probes
+    probes = {title: probe for title, probe in suite.probes.items() if is_chosen(title)}
     label = TextColumn("{task.description}", markup=False)
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), label)
     groups: list[GroupReport] = []
@@ -62,23 +76,27 @@ def run_suite(name: str, settings: Settings, only: str = "") -> SuiteReport:
             results = []
             for case in cases:
                 bar.update(task, description=case.name, refresh=True)
-                results.append(
-                    (
-                        case.name,
-                        measure(
-                            case.name, _for_device(case.build(), settings.peers), settings.quick
-                        ),
-                    )
-                )
-                stook.empty_cache()
+                results.append((case.name, _run_case(case, settings)))
                 bar.advance(task)
             if results:
-                groups.append(GroupReport(group.title, group.target, results))
-        for probe in probes:
-            bar.update(task, description="conditions", refresh=True)
+                groups.append(GroupReport(group.title, results))
+        for title, probe in probes.items():
+            bar.update(task, description=title, refresh=True)
             figures += probe()
+            figures += [Figure(title, doubt) for doubt in busy_machine(settings.peers.threads)]
             bar.advance(task)
     return SuiteReport(name, groups, figures, suite.counts_wins)
+
+
+def _run_case(case: Case, settings: Settings) -> Result:
+    stook.empty_cache()
+    keep_memory()
+    job, peers = case.build(), settings.peers
+    if isinstance(job, Contest):
+        result = measure(case.name, _for_device(job, peers), settings.quick, peers.forms)
+    else:
+        result = measure_stream(case.name, job, peers.forms)
+    return result._replace(doubts=[*busy_machine(peers.threads), *result.doubts])
 
 
 def _for_device(contest: Contest, peers: Peers) -> Contest:
@@ -87,6 +105,6 @@ def _for_device(contest: Contest, peers: Peers) -> Contest:
     rivals = dict(contest.peers)
     if peers.on_cuda:
         rivals = {
-            n: peers.finished(run) for n, run in rivals.items() if not n.startswith(_HOST_ONLY)
+            n: peers.finished(run) for n, run in rivals.items() if not n.startswith(HOST_ONLY)
         }
     return Contest(contest.expected, peers.finished(contest.ours), rivals, contest.tolerance)

@@ -38,18 +38,19 @@ def suite(settings: Settings) -> Suite:
                 yield Case(f"{title}, {rows} x {k} of {n}", build)
 
     shapley = cases("plain", _shapley, False) + cases("paired", _shapley, True)
-    shuffles = cases("permutations", _permutations) + cases("permuted", _permuted)
+    shuffles = cases("permutations", permutations) + cases("permuted", _permuted)
     groups = [
-        Group("Shapley masks", "mean 20x, none below 6x", shapley),
-        Group("Uniform masks", "8x", cases("uniform", _uniform)),
-        Group("Permutations and permuted", "5x", shuffles),
-        Group("Samples without replacement", "3x", [*samples("sample", False)]),
-        Group("Weighted samples without replacement", "3x", [*samples("weighted", True)]),
+        Group("Shapley masks", shapley),
+        Group("Uniform masks", cases("uniform", _uniform)),
+        Group("Permutations and permuted", shuffles),
+        Group("Samples without replacement", [*samples("sample", False)]),
+        Group("Weighted samples without replacement", [*samples("weighted", True)]),
     ]
-    return Suite(groups, [partial(_python_loops, settings, ROWS[not settings.quick], ITEMS[0])])
+    loops = partial(_python_loops, settings, ROWS[not settings.quick], ITEMS[0])
+    return Suite(groups, {"Python loops": loops})
 
 
-class _Contenders:
+class Contenders:
     """Everyone's generator, for one case."""
 
     def __init__(self, settings: Settings, rows: int, n: int) -> None:
@@ -79,7 +80,7 @@ class _Contenders:
 def _build(
     build: Callable[..., Contest], settings: Settings, rows: int, n: int, *rest: Any
 ) -> Contest:
-    return build(_Contenders(settings, rows, n), *rest)
+    return build(Contenders(settings, rows, n), *rest)
 
 
 def _shapley_sizes(n: int) -> NDArray:
@@ -90,7 +91,7 @@ def _shapley_sizes(n: int) -> NDArray:
     return probabilities
 
 
-def _shapley(c: _Contenders, paired: bool) -> Contest:
+def _shapley(c: Contenders, paired: bool) -> Contest:
     """Peers draw half the rows for pairs. They compare an order with the size, where the usual
     code gathers a triangular row by it, which is the same and slower.
     """
@@ -136,7 +137,7 @@ def _shapley(c: _Contenders, paired: bool) -> Contest:
     return Contest(is_right, partial(c.ours.shapley_masks, rows, n, paired=paired), peers)
 
 
-def _uniform(c: _Contenders) -> Contest:
+def _uniform(c: Contenders) -> Contest:
     rows, n = c.shape
 
     def with_numpy() -> NDArray:
@@ -180,7 +181,7 @@ def _are_samples(drawn: NDArray, shape: tuple[int, int], weights: NDArray) -> bo
     )
 
 
-def _permutations(c: _Contenders) -> Contest:
+def permutations(c: Contenders) -> Contest:
     rows, n = c.shape
     ordered = np.broadcast_to(np.arange(n), c.shape)
 
@@ -201,7 +202,7 @@ def _permutations(c: _Contenders) -> Contest:
     return Contest(is_right, partial(c.ours.permutations, rows, n), peers)
 
 
-def _permuted(c: _Contenders) -> Contest:
+def _permuted(c: Contenders) -> Contest:
     rows, n = c.shape
     x = np.tile(np.arange(n, dtype=np.float32), (rows, 1))
 
@@ -222,7 +223,7 @@ def _permuted(c: _Contenders) -> Contest:
     return Contest(is_right, partial(c.ours.permuted, *c.peers.ours(x)), peers)
 
 
-def _sample(c: _Contenders, k: int, is_weighted: bool) -> Contest:
+def _sample(c: Contenders, k: int, is_weighted: bool) -> Contest:
     """With weights, each row has its own, which rise along it on average."""
     (rows, n), torch = c.shape, c.torch
     trend = np.linspace(1, 3, n, dtype=np.float32) if is_weighted else np.ones(n, np.float32)
@@ -252,7 +253,7 @@ def _sample(c: _Contenders, k: int, is_weighted: bool) -> Contest:
 
 def _python_loops(settings: Settings, rows: int, n: int) -> list[Figure]:
     """What people write for want of a row-wise function."""
-    c, k = _Contenders(settings, rows, n), n // 8
+    c, k = Contenders(settings, rows, n), n // 8
     rng, p = c.rng, np.linspace(1, 3, n) / (2 * n)
     (weights,), probabilities = c.peers.ours(p.astype(np.float32)), _shapley_sizes(n)
 
@@ -276,5 +277,5 @@ def _python_loops(settings: Settings, rows: int, n: int) -> list[Figure]:
         (finished := c.peers.finished(ours))()
         times = race({OURS: finished, "loop": loop}, quick=True)
         measured = f"{times['loop'] * 1e3:.2f} ms, {times['loop'] / times[OURS]:.0f}x"
-        figures.append(Figure(f"A Python loop: {title}, {rows} x {n}", measured, "for reference"))
+        figures.append(Figure(f"A Python loop: {title}, {rows} x {n}", measured))
     return figures

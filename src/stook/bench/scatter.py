@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 import stook
-from stook.bench import datasets
+from stook.bench import datasets, gather, sparse_data
 from stook.bench.datasets import uniform_ids, values
 from stook.bench.harness import on_host
 from stook.bench.peers import TRUSTED, Peers
-from stook.bench.suite import Case, Contest, Group, Run, Settings, Suite
+from stook.bench.suite import Case, Contest, Group, Run, Settings, Suite, trained
 from stook.core.operation import NDArray
 
 ROWS, WIDTHS = (10_000, 200_000, 2_000_000), (1, 16, 64, 256)
@@ -37,15 +37,12 @@ GRADIENTS = [(1000, 64, 200_000), (100, 16, 10**6), (1000, 1, 10**6), (5000, 256
 def suite(settings: Settings) -> Suite:
     return Suite(
         [
-            Group(
-                "Sum, mean and max by ids",
-                "mean 2.5x; none below 1x",
-                [*_reductions(settings, False)],
-            ),
-            Group("The same with Segments", "mean 3x", [*_reductions(settings, True)]),
-            Group("Along an axis, set, pad", "mean 1.5x", [*_updates(settings)]),
-            Group("x[idx], forward and backward", "mean 3x", [*_gradients(settings)]),
-            Group("segment_softmax", "mean 4x", [*_softmaxes(settings)]),
+            Group("Sum, mean and max by ids", [*_reductions(settings, False)]),
+            Group("The same with Segments", [*_reductions(settings, True)]),
+            Group("Along an axis, set, pad", [*_updates(settings)]),
+            Group("x[idx], forward and backward", [*_gradients(settings)]),
+            Group("segment_softmax", [*_softmaxes(settings)]),
+            Group("Segment sum and softmax, forward and backward", [*_trained(settings)]),
         ]
     )
 
@@ -77,20 +74,20 @@ def _reductions(settings: Settings, grouped: bool) -> Iterator[Case]:
                 )
     if settings.peers.load("sklearn"):
         images, labels = datasets.digits()
-        build = partial(_reduce, settings.peers, images, labels, 10, "mean", grouped)
+        build = partial(reduction, settings.peers, images, labels, 10, "mean", grouped)
         yield Case("digits: the mean image of each class" + ", Segments" * grouped, build)
 
 
 def _reduce_made(peers: Peers, width: int, make_ids: Callable[[], NDArray], *job: Any) -> Contest:
     ids = make_ids()
-    return _reduce(peers, _rows(len(ids), width), ids, *job)
+    return reduction(peers, _rows(len(ids), width), ids, *job)
 
 
 def _rows(count: int, width: int) -> NDArray:
     return values(count) if width == 1 else values(count, width)
 
 
-def _reduce(
+def reduction(
     peers: Peers, x: NDArray, ids: NDArray, segments: int, reduce: str, grouped: bool
 ) -> Contest:
     """With `grouped`, peers too get what can be known of the ids beforehand: counts and order."""
@@ -117,8 +114,17 @@ def _reduce(
         rivals["np.ufunc.at"] = with_ufunc
     if x.ndim == 1 and reduce != "max":
         rivals["np.bincount"] = lambda: finish(np.bincount(ids, x, segments))
+    if reduce != "max" and (sparse := peers.load("scipy") and sparse_data.scipy()):
+
+        def matrix() -> Any:
+            arrays = np.ones(len(ids), x.dtype), ids, np.arange(len(ids) + 1)
+            return sparse.csc_array(arrays, (segments, len(ids)))
+
+        built = matrix().tocsr() if grouped else None
+        rivals["SciPy product"] = lambda: finish((matrix() if built is None else built) @ x)
     if peers.torch:
-        rivals |= _torch_reductions(peers, x, ids, segments, reduce, known if grouped else None)
+        counts = known if grouped else None
+        rivals |= _torch_reductions(peers, x, ids, segments, reduce, counts, is_sorted)
     if peers.jax:
 
         def with_jax(jnp: Any, x: Any, ids: Any, known: Any) -> Any:
@@ -145,7 +151,13 @@ def _reduce(
 
 
 def _torch_reductions(
-    peers: Peers, x: NDArray, ids: NDArray, segments: int, reduce: str, counts: NDArray | None
+    peers: Peers,
+    x: NDArray,
+    ids: NDArray,
+    segments: int,
+    reduce: str,
+    counts: NDArray | None,
+    is_sorted: bool,
 ) -> dict[str, Run]:
     torch, (tx, ti), column = peers.torch, peers.tensors(x, ids), (-1, *[1] * (x.ndim - 1))
     spread, zeros = (
@@ -161,11 +173,23 @@ def _torch_reductions(
             return total.div_(known)
         return total.div_(torch.bincount(ti, minlength=segments).clamp_(min=1).reshape(column))
 
+    def bags() -> tuple[Any, Any]:
+        ends = torch.bincount(ti, minlength=segments).cumsum(0)
+        order = torch.arange(len(ti), device=ti.device) if is_sorted else ti.argsort(stable=True)
+        return order, torch.nn.functional.pad(ends, (1, 0))
+
+    def with_bags() -> Any:
+        order, offsets = known_bags or bags()
+        return bag(order, table, offsets).view(segments, *x.shape[1:])
+
+    bag = partial(torch.nn.functional.embedding_bag, mode=reduce, include_last_offset=True)
+    table, known_bags = tx if x.ndim == 2 else tx[:, None], None if counts is None else bags()
     op = "amax" if reduce == "max" else reduce
     rivals: dict[str, Run] = {
         "scatter_reduce_": lambda: zeros().scatter_reduce_(
             0, spread, tx, op, include_self=op == "sum"
-        )
+        ),
+        "F.embedding_bag": with_bags,
     }
     if reduce != "max":
         rivals["index_add_"] = lambda: finish(zeros().index_add_(0, ti, tx))
@@ -274,57 +298,60 @@ def _assignments(
 
 def _gradients(settings: Settings) -> Iterator[Case]:
     peers = settings.peers
-    has_tensors = peers.torch and (peers.device == "cpu" or peers.on_cuda)
-    for rows, width, m in settings.some(GRADIENTS) if has_tensors else ():
+    for rows, width, m in settings.some(GRADIENTS) if peers.has_tensors else ():
         name = f"{m} Zipf rows of {rows} x {width}, with the gradient"
         yield Case(name, partial(_forward_and_backward, settings.peers, rows, width, m))
 
 
 def _forward_and_backward(peers: Peers, rows: int, width: int, m: int) -> Contest:
-    arrays = _rows(rows, width), datasets.zipf_ids(rows, m), _rows(m, width)
-    torch, (x, indices, incoming) = peers.torch, peers.tensors(*arrays)
-    x.requires_grad_()
+    x, indices = _rows(rows, width), datasets.zipf_ids(rows, m)
+    contest = trained(gather.take, peers, x, indices, 0)
 
-    def both_ways(select: Run) -> tuple[Any, Any]:
-        result = select()
-        return result.detach(), torch.autograd.grad(result, x, incoming)[0]
+    def with_jax(_: Any, x: Any, indices: Any) -> tuple[Any, Any]:
+        result, backward = peers.jax.vjp(lambda x: x.at[indices].get(mode=TRUSTED), x)
+        return result, backward(result)[0]
 
-    spread = indices.reshape(-1, *[1] * (x.ndim - 1)).expand_as(incoming)
-    rivals: dict[str, Run] = {
-        "PyTorch x[idx]": partial(both_ways, lambda: x[indices]),
-        "torch.index_select": partial(both_ways, lambda: torch.index_select(x, 0, indices)),
-        "torch.gather": partial(both_ways, lambda: torch.gather(x, 0, spread)),
-    }
-    if peers.jax:
-
-        def with_jax(_: Any, x: Any, indices: Any, incoming: Any) -> tuple[Any, Any]:
-            result, backward = peers.jax.vjp(lambda x: x.at[indices].get(mode=TRUSTED), x)
-            return result, backward(incoming)[0]
-
-        rivals["JAX"] = peers.jitted(with_jax, *arrays)
-    ours = partial(both_ways, lambda: stook.at(x)[indices].get())
-    return Contest(rivals["torch.index_select"](), ours, rivals, TOLERANCE)
+    more = {"JAX": peers.jitted(with_jax, x, indices)} if peers.jax else {}
+    return contest._replace(peers={**contest.peers, **more})
 
 
 def _softmaxes(settings: Settings) -> Iterator[Case]:
-    if not (settings.peers.torch and settings.peers.load("torch_geometric")):
-        return
-    for name, rows, segments, make_ids in _id_sources(settings):
-        for heads in (8,) if settings.quick else (1, 8):
-            build = partial(_softmax, settings.peers, heads, make_ids, segments)
-            yield Case(f"softmax of {rows} x {heads} in {segments}, {name}", build)
+    peers = settings.peers
+
+    def build(heads: int, make_ids: Callable[[], NDArray], segments: int) -> Contest:
+        ids, given = make_ids(), peers.without_jax({}) if peers.device == "cpu" else peers
+        return softmax(given, _rows(len(ids), heads), ids, segments)
+
+    if peers.torch and peers.load("torch_geometric"):
+        for name, rows, segments, make_ids in _id_sources(settings):
+            for heads in (8,) if settings.quick else (1, 8):
+                title = f"softmax of {rows} x {heads} in {segments}, {name}"
+                yield Case(title, partial(build, heads, make_ids, segments))
 
 
-def _softmax(peers: Peers, heads: int, make_ids: Callable[[], NDArray], segments: int) -> Contest:
-    from torch_geometric.utils import softmax
+def softmax(peers: Peers, scores: NDArray, ids: NDArray, segments: int) -> Contest:
+    from torch_geometric import utils
 
-    ids = make_ids()
-    scores = _rows(len(ids), heads)
     x, ti = peers.tensors(scores, ids)
-    rivals: dict[str, Run] = {"PyG softmax": lambda: softmax(x, ti, num_nodes=segments)}
+    rivals: dict[str, Run] = {"PyG softmax": lambda: utils.softmax(x, ti, num_nodes=segments)}
     if (ids[1:] >= ids[:-1]).all():
         (offsets,) = peers.tensors(np.searchsorted(ids, np.arange(segments + 1)))
-        rivals["PyG softmax, ptr"] = lambda: softmax(x, ptr=offsets)
-    sx, si = (x, ti) if peers.device == "cpu" else peers.ours(scores, ids)
+        rivals["PyG softmax, ptr"] = lambda: utils.softmax(x, ptr=offsets)
+    sx, si = peers.ours(scores, ids)
     ours = partial(stook.segment_softmax, sx, si, segments)
     return Contest(rivals["PyG softmax"](), ours, rivals, TOLERANCE)
+
+
+def _trained(settings: Settings) -> Iterator[Case]:
+    peers = settings.peers
+
+    def build(job: str, width: int, make_ids: Callable[[], NDArray], segments: int) -> Contest:
+        ids = make_ids()
+        how = (reduction, "sum", False) if job == "sum" else (softmax,)
+        return trained(how[0], peers, values(len(ids), width), ids, segments, *how[1:])
+
+    if peers.has_tensors and peers.load("torch_geometric"):
+        for name, rows, segments, make_ids in _id_sources(settings):
+            for job, width in (("sum", 64), ("softmax", 8)):
+                title = f"{job} of {rows} x {width} in {segments}, {name}, with the gradient"
+                yield Case(title, partial(build, job, width, make_ids, segments))

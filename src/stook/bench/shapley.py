@@ -41,11 +41,15 @@ def suite(settings: Settings) -> Suite:
         for rows, players in settings.some([(4, 12), (1, 12), (32, 12), (16, 30)])
     ]
     title = f"explain, a cheap model, {BACKGROUND} background rows, budget {BUDGET}"
-    probes = [bench.accuracy]
+    probes = {"accuracy": bench.accuracy}
     if not settings.quick:
-        probes += [bench.accuracy_with_more_players, bench.training, bench.converged]
-        probes += [bench.sampler_shares]
-    return Suite([Group(title, "10x", cases)], probes)
+        probes |= {
+            "accuracy with more players": bench.accuracy_with_more_players,
+            "FastSHAP's epochs": bench.training,
+            "FastSHAP converged": bench.converged,
+            "the sampler's share": bench.sampler_shares,
+        }
+    return Suite([Group(title, cases)], probes)
 
 
 def relative_error(found: NDArray, truth: NDArray) -> float:
@@ -109,7 +113,7 @@ class Bench:
         x, means = self._data.test[: 4 if self._quick else 100], self._data.train.mean(0)[None]
         title = f"{self._title}: error at {SMALL_BUDGET} coalitions"
         seeds = 1 if self._quick else SEEDS
-        return self._errors(title, self._model, x, means, SMALL_BUDGET, seeds, "0.35 of shap's")
+        return self._errors(title, self._model, x, means, SMALL_BUDGET, seeds)
 
     def accuracy_with_more_players(self) -> list[Figure]:
         if self._model is None:
@@ -131,7 +135,6 @@ class Bench:
         baseline: NDArray,
         budget: int,
         seeds: int = SEEDS,
-        target: str = "",
     ) -> list[Figure]:
         def model(rows: NDArray) -> Any:
             return classifier(rows)[:, 1]
@@ -150,7 +153,7 @@ class Bench:
             covered = np.mean([abs(r.values - truth) <= 1.96 * r.std_errors + 1e-12 for r in runs])
             share = f", {error / rival:.2f} of shap's" if rival else ""
             measured = f"{error:.2g}{share}; {covered:.0%} in 1.96 SE"
-            figures.append(Figure(f"{title}, {method}", measured, target * (method == "auto")))
+            figures.append(Figure(f"{title}, {method}", measured))
         return figures
 
     def _surrogate(self, **options: Any) -> shapley.Surrogate:
@@ -207,12 +210,12 @@ class Bench:
         noting = {name: functools.partial(note_loss, name) for name in runs}
         for run in noting.values():
             run()  # we compile, and PyTorch's first optimiser imports much
-        seconds = race(noting, quick=True)
+        seconds = race(noting, True, self._peers.forms)
         sides = [f"{seconds[n] / epochs * 1e3:.0f} ms, loss {losses[n]:.3g}" for n in runs]
         measured = " against PyTorch's ".join(sides)
         ratio = f"{seconds['PyTorch'] / seconds[OURS]:.1f}x: " if theirs else ""
         title = f"{self._title}: an epoch of the {network}"
-        return Figure(title, ratio + measured, "5x, at an equal loss")
+        return Figure(title, ratio + measured)
 
     def converged(self) -> list[Figure]:
         if self._model is None:
@@ -226,7 +229,7 @@ class Bench:
             f"{error:.4f} (it reports {explainer.error:.4f}) after {len(surrogate.history)} and "
             f"{len(explainer.history)} epochs, {seconds:.0f} s"
         )
-        return [Figure(f"{self._title}: FastSHAP's error, converged", measured, "0.02")]
+        return [Figure(f"{self._title}: FastSHAP's error, converged", measured)]
 
     def sampler_shares(self) -> list[Figure]:
         figures, device = [], self._peers.device
@@ -252,5 +255,5 @@ class Bench:
             step = seconds[OURS] / _STEPS
             measured = f"{seconds['masks'] / step:.1%} of {step * 1e6:.0f} us"
             title = f"the sampler's share of a step: {players} features, batch {batch}"
-            figures.append(Figure(title, measured, ""))
+            figures.append(Figure(title, measured))
         return figures

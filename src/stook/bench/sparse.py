@@ -46,17 +46,20 @@ def suite(settings: Settings) -> Suite:
         Case(f"{shape} at {density:.0%}", partial(_from_dense, peers, shape, density))
         for density in settings.some(DENSITIES)
     ]
-    batches = [
-        Case(f"{size} of {source.name}", partial(_mini_batches, peers, source, size))
-        for source, size in itertools.product(sources, settings.some(BATCH_SIZES))
-        if source.is_stack
-    ]
+
+    def batches(learns: bool) -> list[Case]:
+        return [
+            Case(f"{size} of {source.name}", partial(_mini_batches, peers, source, size, learns))
+            for source, size in itertools.product(sources, settings.some(BATCH_SIZES))
+            if source.is_stack
+        ]
+
     products = [*cases(_product, "width", *WIDTHS)]
     groups = [
-        Group("Sparse x dense", "geometric mean 1.8x, none below 0.95x", products),
-        Group("Dense to CSR", "8x", conversions),
-        Group("Select a mini-batch of graphs, then multiply", "5x", batches),
-        Group("Sampled product", "1.5x", [*cases(_sampled, "depth", *DEPTHS)]),
+        Group("Sparse x dense", products),
+        Group("Dense to CSR", conversions),
+        Group("Select a mini-batch of graphs, then multiply", batches(False)),
+        Group("Sampled product", [*cases(_sampled, "depth", *DEPTHS)]),
     ]
     if peers.device != "cpu":
         return Suite(groups)
@@ -66,10 +69,14 @@ def suite(settings: Settings) -> Suite:
         ("From COO", _coo),
     ]:
         chosen = [s for s in sources if build is not _square or s.can_be_squared]
-        groups.append(Group(title, "1.3x", [Case(s.name, partial(build, s)) for s in chosen]))
+        groups.append(Group(title, [Case(s.name, partial(build, s)) for s in chosen]))
     if peers.torch:
         trained = [*cases(_trained, "width", TRAINED_WIDTH)]
-        groups.append(Group("Sparse x tensor, forward and backward", "", trained))
+        groups.append(Group("Sparse x tensor, forward and backward", trained))
+    if peers.torch and peers.load("torch_geometric"):
+        groups.append(
+            Group("A mini-batch of graphs on tensors, forward and backward", batches(True))
+        )
     return Suite(groups)
 
 
@@ -192,21 +199,28 @@ def _coo(source: Source) -> Contest:
     return _sparse_contest(ours, {"SciPy": listed.tocsr})
 
 
-def _mini_batches(peers: Peers, source: Source, size: int) -> Contest:
+def _mini_batches(peers: Peers, source: Source, size: int, learns: bool) -> Contest:
     """Every call draws another batch, as in training, and gathers its features too."""
     (matrix, sizes), a = source.load(), _ours(peers, source)
     assert sizes is not None
     x, tops = values(matrix.shape[0], BATCH_WIDTH), np.cumsum([0, *sizes])
     spans = list(itertools.starmap(slice, itertools.pairwise(tops)))
     members, features = [matrix[span, span] for span in spans], [x[span] for span in spans]
-    (placed,) = peers.ours(x)
+    (placed,) = peers.tensors(x) if learns else peers.ours(x)
+    a = a.with_values(*peers.tensors(a.values)) if learns else a
+
+    def multiply(product: Callable[[Any], Any], x: Any) -> Any:
+        """If it learns, the gradient of x."""
+        y = product(x.requires_grad_() if learns else x)
+        return peers.torch.autograd.grad(y, x, y.detach())[0] if learns else y
 
     def with_stook(ids: NDArray) -> Any:
-        return a[ids] @ stook.take(placed, a.packed_rows(ids), axis=0)
+        return multiply(a[ids].__matmul__, stook.take(placed, a.packed_rows(ids), axis=0))
 
     def with_scipy(ids: NDArray) -> Any:
         batch = sparse_data.scipy().block_diag([members[n] for n in ids], "csr")
-        return batch @ np.concatenate([features[n] for n in ids])
+        y = batch @ np.concatenate([features[n] for n in ids])
+        return batch.T @ y if learns else y
 
     def drawing(run: Callable[[NDArray], Any]) -> Run:
         rng = np.random.default_rng(size)
@@ -214,11 +228,14 @@ def _mini_batches(peers: Peers, source: Source, size: int) -> Contest:
 
     rivals = {"SciPy block_diag": drawing(with_scipy)}
     if peers.torch and peers.load("torch_geometric"):
-        rivals["PyG Batch"] = drawing(_with_geometric(peers, members, features))
+        for name, run in _with_geometric(peers, members, features, multiply).items():
+            rivals[name] = drawing(run)
     return Contest(drawing(with_scipy)(), drawing(with_stook), rivals, TOLERANCE)
 
 
-def _with_geometric(peers: Peers, members: list[Any], features: list[NDArray]) -> Any:
+def _with_geometric(
+    peers: Peers, members: list[Any], features: list[NDArray], multiply: Any
+) -> Any:
     from torch_geometric.data import Batch, Data
 
     def as_data(member: Any, x: NDArray) -> Any:
@@ -228,10 +245,18 @@ def _with_geometric(peers: Peers, members: list[Any], features: list[NDArray]) -
 
     torch, graphs = peers.torch, list(map(as_data, members, features))
 
-    def run(ids: NDArray) -> Any:
+    def run(is_csr: bool, ids: NDArray) -> Any:
         batch = Batch.from_data_list([graphs[n] for n in ids.tolist()])
-        (rows, columns), nodes = batch.edge_index, len(batch.x)
-        offsets = torch._convert_indices_from_coo_to_csr(rows, nodes)
-        return torch.sparse_csr_tensor(offsets, columns, batch.edge_attr, (nodes, nodes)) @ batch.x
+        (rows, columns), weights, nodes = batch.edge_index, batch.edge_attr, len(batch.x)
 
-    return run
+        def by_messages(x: Any) -> Any:
+            messages = x.index_select(0, columns) * weights[:, None]
+            return torch.zeros_like(x).scatter_add_(0, rows[:, None].expand_as(messages), messages)
+
+        def by_csr(x: Any) -> Any:
+            offsets = torch._convert_indices_from_coo_to_csr(rows, nodes)
+            return torch.sparse_csr_tensor(offsets, columns, weights, (nodes, nodes)) @ x
+
+        return multiply(by_csr if is_csr else by_messages, batch.x)
+
+    return {"PyG Batch": partial(run, True), "PyG Batch, messages": partial(run, False)}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stook.bench.datasets import Graph, uniform_ids, zipf_ids
+from stook.bench.datasets import Graph, small_graphs, uniform_ids, zipf_ids
 from stook.bench.suite import Settings
 from stook.core.operation import NDArray
 
@@ -77,13 +77,8 @@ def _grid(side: int) -> Loaded:
 
 
 def _small_graphs(count: int) -> Loaded:
-    """Like molecules: about 40 nodes, but a few of hundreds, and 4 neighbours for each."""
-    rng = np.random.default_rng(count)
-    sizes = 4 + rng.lognormal(3.2, 0.85, count).astype(np.int64)
-    members = np.repeat(np.arange(count), 2 * sizes)
-    ends = (np.cumsum(sizes) - sizes)[members] + rng.integers(0, sizes[members], (2, len(members)))
-    total = int(sizes.sum())
-    return Loaded(_as_matrix((total, total), ends.ravel(), ends[::-1].ravel()), sizes)
+    sizes, rows, columns = small_graphs(count)
+    return Loaded(_as_matrix((int(sizes.sum()),) * 2, rows, columns), sizes)
 
 
 def _from_file(graph: Graph) -> Source:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from stook.bench.datasets import Graph
-from stook.bench.peers import Peers
+import numpy as np
+
+from stook.bench.datasets import Graph, GraphSet
+from stook.bench.peers import HOST_ONLY, Form, Peers
 
 T = TypeVar("T")
 Run = Callable[[], Any]
+GRADIENT_TOLERANCE = 1e-3  # float32 sums in another order
 
 
 class Settings(NamedTuple):
@@ -17,6 +22,7 @@ class Settings(NamedTuple):
     quick: bool = False
     large: bool = False  # include the cases with an array of gigabytes
     graphs: Sequence[Graph] = ()
+    dataset: GraphSet | None = None
 
     def some(self, cases: Sequence[T]) -> Sequence[T]:
         return cases[:1] if self.quick else cases
@@ -39,28 +45,49 @@ class Contest(NamedTuple):
     with_out: Contest | None = None  # the same with the result's memory given to both sides
     limit: Run | None = None  # a plain copy of as many bytes
     peak: Peak | None = None
-    rests: Mapping[str, float] = {}  # the seconds to wait after a contender's turn
-    after: Run | None = None  # undoes whatever the contenders switch on
+    around: Form = nullcontext  # holds during stook's turns
+
+
+# Rounds of contests, each of which is run only once. All rounds are about as much work.
+Stream = Iterator[Sequence[Contest]]
 
 
 class Case(NamedTuple):
     name: str
-    build: Callable[[], Contest]  # called just before timing, so one case's data lives at a time
+    build: Callable[[], Contest | Stream]  # called late, so one case's data lives at a time
 
 
 class Group(NamedTuple):
     title: str
-    target: str
     cases: Sequence[Case]
 
 
 class Figure(NamedTuple):
     title: str
     measured: str
-    target: str
 
 
 class Suite(NamedTuple):
     groups: Sequence[Group]
-    probes: Sequence[Callable[[], Sequence[Figure]]] = ()  # what is not a race between peers
+    probes: Mapping[str, Callable[[], Sequence[Figure]]] = {}  # what is not a race, by name
     counts_wins: bool = False
+
+
+def trained(build: Callable[..., Contest], peers: Peers, *arguments: Any) -> Contest:
+    """`build(peers, *arguments)` on tensors, forward and backward to every array of floats."""
+    floats = [a for a in arguments if isinstance(a, np.ndarray) and a.dtype.kind == "f"]
+    leaves = {id(a): peers.tensors(a)[0].requires_grad_() for a in floats}
+    contest, inputs = build(peers.without_jax(leaves), *arguments), [*leaves.values()]
+
+    def both_ways(run: Run) -> tuple[Any, ...]:
+        result = run()
+        detached = result.detach()
+        return detached, *peers.torch.autograd.grad(result, inputs, detached)
+
+    rivals = {
+        name: partial(both_ways, run)
+        for name, run in contest.peers.items()
+        if not name.startswith(HOST_ONLY)
+    }
+    expected = (contest.expected, *next(iter(rivals.values()))()[1:])
+    return Contest(expected, partial(both_ways, contest.ours), rivals, GRADIENT_TOLERANCE)

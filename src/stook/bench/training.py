@@ -39,14 +39,12 @@ def suite(settings: Settings) -> Suite:
     tiny = Case("GCN on 30 nodes: a step", partial(_steps, peers, "GCN", _random_graph(*TINY)))
     return Suite(
         [
-            Group("Unchanged models", "mean 1.3x; none below 1x", [*cases(_steps, "a step")]),
-            Group("Their indexing operators", "2.5x", [*cases(_operators, "its indexing")]),
+            Group("Unchanged models", [*cases(_steps, "a step")]),
+            Group("Their indexing operators", [*cases(_operators, "its indexing")]),
             Group(
-                "GCN on stook.sparse",
-                "3x the unchanged model; 1x a PyTorch CSR matrix",
-                [*cases(_sparse_steps, "a step", (UNCHANGED, CSR, WHOLLY))],
+                "GCN on stook.sparse", [*cases(_sparse_steps, "a step", (UNCHANGED, CSR, WHOLLY))]
             ),
-            Group("A tiny graph", "0.87x (15% slower)", [tiny]),
+            Group("A tiny graph", [tiny]),
         ]
     )
 
@@ -69,7 +67,8 @@ def _trainer(
 
     torch = peers.torch
     torch.manual_seed(0)
-    kind = {"GCN": nn.GCNConv, "GraphSAGE": nn.SAGEConv, "GAT": nn.GATConv}[model]
+    cached = partial(nn.GCNConv, cached=True)  # normalises the graph once
+    kind = {"GCN": cached, "GraphSAGE": nn.SAGEConv, "GAT": nn.GATConv}[model]
     first = kind(FEATURES, HIDDEN // HEADS, HEADS) if model == "GAT" else kind(FEATURES, HIDDEN)
     second, nodes = kind(HIDDEN, CLASSES), graph.shape[0]
     edges = np.stack([graph.rows, graph.columns])
@@ -97,17 +96,7 @@ def _trainer(
 
 
 def _switched(ours: Run, theirs: Run, expected: Any) -> Contest:
-    """Switching costs nothing unless the contender has changed."""
-
-    def enabled() -> Any:
-        stook.torch.enable()
-        return ours()
-
-    def plain() -> Any:
-        stook.torch.disable()
-        return theirs()
-
-    return Contest(expected, enabled, {"PyTorch": plain}, TOLERANCE, after=stook.torch.disable)
+    return Contest(expected, ours, {"PyTorch": theirs}, TOLERANCE, around=stook.torch.enable)
 
 
 def _steps(peers: Peers, model: str, graph: Graph) -> Contest:
@@ -120,7 +109,6 @@ def _steps(peers: Peers, model: str, graph: Graph) -> Contest:
 
 
 def _sparse_steps(peers: Peers, rival: str, graph: Graph) -> Contest:
-    """Both sparse forms normalise the graph once, where the unchanged model does on every step."""
     from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
     edges, weights = gcn_norm(
@@ -154,8 +142,10 @@ def _operators(peers: Peers, model: str, graph: Graph) -> Contest:
                 calls.append((op, (first, *args[1:]), kwargs or {}))
             return op(*args, **(kwargs or {}))
 
+    step = _trainer(peers, model, graph)
+    step()  # the first also normalises the graph
     with Recorder():  # type: ignore[no-untyped-call]
-        _trainer(peers, model, graph)()
+        step()
 
     def replay(calls: list[tuple[Any, ...]]) -> tuple[Any, ...]:
         with peers.torch.no_grad():  # only a corner of each result is kept, as a step would free it

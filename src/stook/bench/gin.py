@@ -1,0 +1,126 @@
+"""Training a graph isomorphism network (GIN) on shuffled mini-batches of small graphs."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import stook
+from stook.bench.datasets import GraphSet, small_graphs, uniform_ids, values
+from stook.bench.harness import WARM_UP_ROUNDS
+from stook.bench.peers import Peers
+from stook.bench.suite import GRADIENT_TOLERANCE, Case, Contest, Group, Settings, Stream
+
+GRAPHS, QUICK_GRAPHS, BATCH_SIZES = 1113, 96, (32, 128)
+FEATURES, HIDDEN, LAYERS, CLASSES, EPOCHS = 32, 64, 3, 2, 5
+_CHECKED_STEPS = 3  # enough to go through the gradients; rounding makes later losses drift apart
+
+Forward = Callable[[Any, np.ndarray], tuple[Any, Any]]  # the model and graphs' ids: logits, labels
+
+
+def groups(settings: Settings) -> list[Group]:
+    if not (settings.peers.torch and settings.peers.load("torch_geometric")):
+        return []
+
+    def cases(how: str, is_rewritten: bool) -> list[Case]:
+        return [
+            Case(f"GIN {how}, batch {size}", partial(_epochs, settings, size, is_rewritten))
+            for size in settings.some(BATCH_SIZES)
+        ]
+
+    return [
+        Group("An epoch written on stook", cases("on stook", True)),
+        Group("An epoch of the unchanged model", cases("under enable()", False)),
+    ]
+
+
+def _epochs(settings: Settings, size: int, is_rewritten: bool) -> Stream:
+    """Each epoch has a new order, starts from the same weights, and assembles its own batches."""
+    peers, torch, rng = settings.peers, settings.peers.torch, np.random.default_rng(size)
+    graphs = settings.dataset or small_graphs(QUICK_GRAPHS if settings.quick else GRAPHS)
+    count, model = len(graphs.sizes), _model(torch)
+    x, labels = peers.tensors(
+        values(int(graphs.sizes.sum()), FEATURES), uniform_ids(CLASSES, count)
+    )
+    theirs, start = _on_geometric(peers, graphs, x, labels), copy.deepcopy(model.state_dict())
+    ours = _on_stook(graphs, x, labels) if is_rewritten else theirs
+
+    def epoch(forward: Forward, batches: list[np.ndarray]) -> Any:
+        model.load_state_dict(start)
+        optimiser, losses = torch.optim.Adam(model.parameters(), fused=True), []
+        for ids in batches:
+            optimiser.zero_grad()
+            loss = torch.nn.functional.cross_entropy(*forward(model, ids))
+            loss.backward()
+            optimiser.step()
+            losses.append(loss.item())
+        return np.array(losses[:_CHECKED_STEPS])
+
+    for _ in range(WARM_UP_ROUNDS + (1 if settings.quick else EPOCHS)):
+        batches = np.array_split(rng.permutation(count), -(-count // size))
+        expected, rivals = (
+            epoch(theirs, batches[:_CHECKED_STEPS]),
+            {"PyG": partial(epoch, theirs, batches)},
+        )
+        contest = Contest(expected, partial(epoch, ours, batches), rivals, GRADIENT_TOLERANCE)
+        yield [contest._replace(around=nullcontext if is_rewritten else stook.torch.enable)]
+
+
+def _model(torch: Any) -> Any:
+    from torch_geometric.nn import GINConv
+
+    def layer(inputs: int) -> Any:
+        first, second = (nn.Linear(width, HIDDEN) for width in (inputs, HIDDEN))
+        return GINConv(
+            nn.Sequential(first, nn.ReLU(True), second, nn.ReLU(True), nn.BatchNorm1d(HIDDEN))
+        )
+
+    torch.manual_seed(0)
+    nn = torch.nn
+    return nn.ModuleList(
+        [*map(layer, [FEATURES] + [HIDDEN] * (LAYERS - 1)), nn.Linear(HIDDEN, CLASSES)]
+    )
+
+
+def _on_geometric(peers: Peers, graphs: GraphSet, x: Any, labels: Any) -> Forward:
+    from torch_geometric.data import Batch, Data
+    from torch_geometric.nn import global_add_pool
+
+    tops, (edges,) = np.cumsum([0, *graphs.sizes]), peers.tensors(np.stack(graphs[1:]))
+    firsts = np.searchsorted(graphs.sources, tops)
+    members = [
+        Data(x[tops[n] : tops[n + 1]], edges[:, firsts[n] : firsts[n + 1]] - tops[n], y=label)
+        for n, label in enumerate(labels[:, None])
+    ]
+
+    def forward(model: Any, ids: np.ndarray) -> tuple[Any, Any]:
+        batch, (*layers, head) = Batch.from_data_list([members[n] for n in ids.tolist()]), model
+        h = batch.x
+        for layer in layers:
+            h = layer(h, batch.edge_index)
+        return head(global_add_pool(h, batch.batch, len(ids))), batch.y
+
+    return forward
+
+
+def _on_stook(graphs: GraphSet, x: Any, labels: Any) -> Forward:
+    """A GIN adds each node to its neighbours' sum, which is a product with A + I."""
+    edges, ones = np.stack([graphs.targets, graphs.sources]), x.new_ones(len(graphs.sources))
+    whole = stook.sparse.from_coo(edges, ones, (len(x), len(x))).add_diagonal(1)
+    stack = stook.sparse.from_block_diagonal(whole, graphs.sizes)
+
+    def forward(model: Any, ids: np.ndarray) -> tuple[Any, Any]:
+        adjacency, (*layers, head) = stack[ids], model
+        h = stook.take(x, stack.packed_rows(ids), axis=0)
+        for layer in layers:
+            first, _, second, _, normalise = layer.nn
+            h = stook.matmul(adjacency @ h, first.weight.T, bias=first.bias, activation="relu")
+            h = normalise(stook.matmul(h, second.weight.T, bias=second.bias, activation="relu"))
+        return head(stook.segment_reduce(h, adjacency.row_segments)), labels[ids]
+
+    return forward

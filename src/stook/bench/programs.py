@@ -1,0 +1,188 @@
+"""The suite `programs`: streams of calls whose sizes never repeat, and whole training epochs.
+
+To add a call, give `_calls` a line. A longer program is a case that builds a `Stream`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+import stook
+from stook.bench import conv, device, gather, gin, matmul, sampling, scatter, sparse_data
+from stook.bench.conditions import with_empty_cache
+from stook.bench.datasets import uniform_ids, values
+from stook.bench.harness import WARM_UP_ROUNDS
+from stook.bench.peers import Peers
+from stook.bench.suite import Case, Contest, Figure, Group, Run, Settings, Stream, Suite, trained
+
+BAND, BANDS, WIDTHS = 500, range(500, 6000, 500), (16, 32, 64, 100, 128)
+ROUNDS, QUICK_CALLS = 7, 4
+DEGREE = 4  # rows for each segment, and edges for each node
+SHAPES, QUICK_SHAPES = 5000, 6
+TOLERANCE = 1e-4
+_COMPILING = """
+import numpy as np, stook
+random, source = np.random.default_rng(0), np.ones(1 << 21, np.float32)
+def ones(*shape):
+    return source[: np.prod(shape)].reshape(shape)
+matrices = [ones(64, 64), ones(128, 256), ones(100, 10)]
+filters = [ones(3, 3, 3, 16), ones(3, 3, 32, 32), ones(1, 1, 64, 128)]
+for call in range({} // 2):
+    w, f = matrices[call % 3], filters[call % 3]
+    stook.matmul(ones(int(6000 ** random.random()), len(w)), w)
+    stook.conv2d(ones(*random.integers((1, 4, 4), (5, 65, 65)), f.shape[2]), f, padding="same")
+print(stook.stats().compilations)
+"""
+
+Call = Callable[[np.ndarray], Contest]  # from a mini-batch of rows
+
+
+def suite(settings: Settings) -> Suite:
+    """On the CPU alone, and without JAX, which would compile for every size."""
+    if settings.peers.device != "cpu":
+        return Suite([])
+    warnings.filterwarnings("ignore", "Sparse invariant checks")
+    peers, numbers = settings.peers.without_jax(), itertools.count()
+    settings = settings._replace(peers=peers)
+
+    def streams(calls: dict[str, Call]) -> list[Case]:
+        return [Case(n, partial(_stream, settings, next(numbers), c)) for n, c in calls.items()]
+
+    joins: dict[str, Call] = {
+        "concatenate 64 arrays": partial(_concatenate, peers, 64, 64),
+        "concatenate 512 arrays": partial(_concatenate, peers, 512, 512),
+        "concatenate 64 to 512 arrays": partial(_concatenate, peers, 64, 512),
+    }
+    groups = [
+        Group("Streams of calls", streams(_calls(settings))),
+        Group("Many arrays of new lengths", streams(joins)),
+        *gin.groups(settings),
+    ]
+    count = QUICK_SHAPES if settings.quick else SHAPES
+    title = f"compilations over {count:,} random matmul and conv shapes, with six weights"
+    probe = partial(with_empty_cache, _COMPILING.format(count))
+    return Suite(groups, {"compilations": lambda: [Figure(title, str(probe()))]})
+
+
+def _calls(settings: Settings) -> dict[str, Call]:
+    peers, fixed = settings.peers, cache(values)
+    generator = stook.random.Generator(0)
+    gated = stook.fuse(lambda a, b, bias: stook.maximum(a * b + bias, 0))
+
+    def ids(x: np.ndarray) -> tuple[np.ndarray, int]:
+        return uniform_ids(len(x) // DEGREE, len(x)), len(x) // DEGREE
+
+    def take(x: np.ndarray) -> tuple[Any, ...]:
+        return gather.take, x, uniform_ids(len(x), len(x)), 0
+
+    def segment_sum(x: np.ndarray) -> tuple[Any, ...]:
+        return scatter.reduction, x, *ids(x), "sum", False
+
+    def segment_softmax(x: np.ndarray) -> tuple[Any, ...]:
+        return scatter.softmax, x, *ids(x)
+
+    def convolution(x: np.ndarray) -> Contest:
+        width, (across, down) = x.shape[1], divmod(len(x), 64)
+        image = np.resize(x, (1, 32 + down, across, width))  # about as many pixels as rows
+        return conv.convolution(peers, image, fixed(3, 3, width, width), fixed(width), 1)
+
+    def permutations(x: np.ndarray) -> Contest:
+        contenders = sampling.Contenders(settings, *x.shape)
+        contenders.ours = generator
+        return sampling.permutations(contenders)
+
+    def call(job: Any, kind: str, x: np.ndarray) -> Contest:
+        build, *arguments = job(x)
+        if kind == "with backward":
+            return trained(build, peers, *arguments)
+        contest: Contest = build(peers.without_jax({} if kind == "tensors" else None), *arguments)
+        return contest
+
+    kinds = ["arrays", *["tensors", "with backward"] * peers.has_tensors]
+    jobs = {"take": (take, kinds), "segment sum": (segment_sum, kinds)}
+    if peers.torch and peers.load("torch_geometric"):
+        jobs["segment softmax"] = segment_softmax, kinds[1:]
+    return {
+        f"{name}, {k}": partial(call, job, k) for name, (job, ks) in jobs.items() for k in ks
+    } | {
+        "a mask": lambda x: gather.masked(peers, x, uniform_ids(2, len(x)) > 0),
+        "along an axis": lambda x: gather.along(peers, x, uniform_ids(x.shape[1], len(x), 8), 1),
+        "matmul": lambda x: matmul.product(peers, x, fixed(x.shape[1], x.shape[1])),
+        "conv": convolution,
+        "a fused formula": lambda x: _formula(peers, gated, x, fixed(x.shape[1])),
+        "row sums": lambda x: device.line(peers, "sum", x, 1),
+        "softmax of rows": lambda x: device.line(peers, "softmax", x, 1),
+        "COO to a product": partial(_coo_product, peers),
+        "concatenate 3 arrays": partial(_concatenate, peers, 3, 3),
+        "permutations": permutations,
+    }
+
+
+def shapes(stream: int) -> Iterator[list[tuple[int, int]]]:
+    """Rounds with each width in each band of row counts, so that they are about equal work.
+
+    No row count recurs within a stream, and no shape in any two of the first 55 streams.
+    """
+    rng, rounds = np.random.default_rng(0), WARM_UP_ROUNDS + ROUNDS
+    bands = [first + rng.permutation(BAND) for first in BANDS]
+    cells = rng.permutation(list(np.ndindex(len(BANDS), len(WIDTHS))))
+    for turn in range(stream * rounds, (stream + 1) * rounds):
+        yield [(int(bands[b][(turn + w * rounds) % BAND]), WIDTHS[w]) for b, w in cells]
+
+
+def _stream(settings: Settings, number: int, call: Call) -> Stream:
+    """All batches lie in the same memory, which is in the cache as a layer's last result is."""
+    source = values((BANDS[-1] + BAND) * max(WIDTHS))
+    for each in itertools.islice(shapes(number), WARM_UP_ROUNDS + 1 if settings.quick else None):
+        with settings.peers.blas_on_one_thread():  # or its threads would spin into the timing
+            chosen = each[:QUICK_CALLS] if settings.quick else each
+            contests = [call(source[: rows * width].reshape(rows, width)) for rows, width in chosen]
+        yield contests
+
+
+def _formula(peers: Peers, fused: Any, a: np.ndarray, bias: np.ndarray) -> Contest:
+    b = a[:, :1].copy()
+
+    def with_numpy() -> Any:
+        y = a * b
+        return np.maximum(np.add(y, bias, y), 0, out=y)
+
+    rivals: dict[str, Run] = {"NumPy": with_numpy}
+    if peers.torch:
+        tensors = peers.tensors(bias, a, b)
+        rivals["PyTorch"] = lambda: peers.torch.addcmul(*tensors).relu_()
+    return Contest(with_numpy(), partial(fused, a, b, bias), rivals, TOLERANCE)
+
+
+def _coo_product(peers: Peers, x: np.ndarray) -> Contest:
+    """Everyone starts from the edges, in no order."""
+    coords, shape = uniform_ids(len(x), 2, DEGREE * len(x)), (len(x), len(x))
+    weights, rivals = values(coords.shape[1]), dict[str, Run]()
+    if peers.load("scipy"):
+        listed = partial(sparse_data.scipy().coo_array, (weights, tuple(coords)), shape)
+        rivals = {"SciPy COO": lambda: listed() @ x, "SciPy CSR": lambda: listed().tocsr() @ x}
+    if peers.torch:
+        tc, tw, tx = peers.tensors(coords, weights, x)
+        rivals["PyTorch COO"] = lambda: peers.torch.sparse_coo_tensor(tc, tw, shape) @ tx
+    if rivals:
+        expected = next(iter(rivals.values()))()
+    else:
+        np.add.at(expected := np.zeros_like(x), coords[0], weights[:, None] * x[coords[1]])
+    return Contest(
+        expected, lambda: stook.sparse.from_coo(coords, weights, shape) @ x, rivals, TOLERANCE
+    )
+
+
+def _concatenate(peers: Peers, fewest: int, most: int, x: np.ndarray) -> Contest:
+    rng = np.random.default_rng(x.shape)
+    parts = np.split(x, np.sort(rng.integers(0, len(x), rng.integers(fewest - 1, most))))
+    rivals: dict[str, Run] = {"np.concatenate": partial(np.concatenate, parts)}
+    if peers.torch:
+        rivals["torch.cat"] = partial(peers.torch.cat, peers.tensors(*parts))
+    return Contest(x, partial(stook.concatenate, parts), rivals)

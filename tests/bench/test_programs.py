@@ -1,0 +1,39 @@
+import itertools
+
+import pytest
+
+import stook
+from stook.bench import datasets, harness, peers, programs
+from stook.bench.suite import Settings
+
+
+@pytest.fixture
+def cases(monkeypatch):
+    monkeypatch.setenv("NPROC", "")  # restores what `Peers` sets
+    monkeypatch.setattr(peers, "keep_memory", lambda: True)  # which would outlast the test
+    given = peers.Peers(stook.get_num_threads())
+    suite = programs.suite(Settings(given, quick=True, dataset=datasets.small_graphs(40)))
+    return {case.name: case for group in suite.groups for case in group.cases}
+
+
+def test_no_size_comes_twice(cases):
+    streams = [[*itertools.chain(*programs.shapes(number))] for number in range(len(cases))]
+    assert all(len(dict(shapes)) == len(shapes) == 495 for shapes in streams)
+    rows, widths = zip(*set().union(*streams), strict=True)
+    assert len(rows) == 495 * len(cases)
+    assert 500 <= min(rows) < max(rows) <= 6000
+    assert (min(widths), max(widths)) == (16, 128)
+
+
+def test_stook_is_called_once_for_each_size(cases, monkeypatch):
+    seen, take = [], stook.take
+    monkeypatch.setattr(stook, "take", lambda x, i, axis: seen.append(len(x)) or take(x, i, axis))
+    for name in ("take, arrays", "take, with backward"):
+        harness.measure_stream(name, cases[name].build())
+    assert len(seen) == len(set(seen)) == 24
+
+
+def test_a_gin_that_is_not_the_peers_is_refused(cases, monkeypatch):
+    monkeypatch.setattr(stook.sparse.SparseArray, "add_diagonal", lambda self, _: self)
+    with pytest.raises(harness.WrongResultError, match="stook gave"):
+        harness.measure_stream("", cases["GIN on stook, batch 32"].build())
