@@ -33,7 +33,9 @@ def test_stook_is_called_once_for_each_size(cases, monkeypatch):
     assert len(seen) == len(set(seen)) == 24
 
 
-def test_a_gin_that_is_not_the_peers_is_refused(cases, monkeypatch):
-    monkeypatch.setattr(stook.sparse.SparseArray, "add_diagonal", lambda self, _: self)
+@pytest.mark.parametrize("spoil", [lambda y: y * 1.02, lambda y: y.detach() + 0 * y])
+def test_a_gin_with_wrong_values_or_gradients_is_refused(cases, monkeypatch, spoil):
+    pool = stook.segment_reduce
+    monkeypatch.setattr(stook, "segment_reduce", lambda *given: spoil(pool(*given)))
     with pytest.raises(harness.WrongResultError, match="stook gave"):
         harness.measure_stream("", cases["GIN on stook, batch 32"].build())

@@ -18,6 +18,7 @@ from stook.bench.suite import GRADIENT_TOLERANCE, Case, Contest, Group, Settings
 
 GRAPHS, QUICK_GRAPHS, BATCH_SIZES = 1113, 96, (32, 128)
 FEATURES, HIDDEN, LAYERS, CLASSES, EPOCHS = 32, 64, 3, 2, 5
+RATE = 1e-4  # at 1e-3, rounding alone moves the second loss by as much as the check allows
 _CHECKED_STEPS = 3  # enough to go through the gradients; rounding makes later losses drift apart
 
 Forward = Callable[[Any, np.ndarray], tuple[Any, Any]]  # the model and graphs' ids: logits, labels
@@ -52,7 +53,7 @@ def _epochs(settings: Settings, size: int, is_rewritten: bool) -> Stream:
 
     def epoch(forward: Forward, batches: list[np.ndarray]) -> Any:
         model.load_state_dict(start)
-        optimiser, losses = torch.optim.Adam(model.parameters(), fused=True), []
+        optimiser, losses = torch.optim.Adam(model.parameters(), RATE, fused=True), []
         for ids in batches:
             optimiser.zero_grad()
             loss = torch.nn.functional.cross_entropy(*forward(model, ids))
