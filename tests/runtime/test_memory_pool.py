@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,7 @@ import torch
 import stook
 from stook.runtime import memory_pool
 from stook.runtime.gpu import registry
+from tests.processes import run_python
 
 MIB = 1 << 20
 
@@ -53,7 +56,50 @@ def test_the_pool_is_bounded_and_forgetting_a_block_harms_no_result(monkeypatch)
     assert [(a.min(), a.max()) for a in results] == [(value, value) for value in range(9)]
 
 
-def test_changing_sizes_keep_the_pool_near_the_largest(rng):
-    for size in [*range(MIB, 8 * MIB, MIB // 8), *rng.integers(MIB, 8 * MIB, 100)]:
-        pooled(1, int(size))
-        assert stook.stats().pool_bytes < 6 * 8 * MIB
+@pytest.mark.parametrize("as_kind", [np.asarray, torch.from_numpy])
+def test_trimming_keeps_the_pool_near_the_peak_and_harms_no_result(rng, as_kind):
+    live, peak = {}, 0
+    for value in range(1, 200):
+        size = int(MIB * 12 ** rng.random())
+        live[value] = stook.take(as_kind(np.uint8([value])), np.broadcast_to(0, size))
+        peak = max(peak, sum(map(len, live.values())))
+        assert stook.stats().pool_bytes <= 1.4 * peak
+        if as_kind is torch.from_numpy:  # what `torch.save` would write after the result
+            whole = torch.empty(0, dtype=torch.uint8).set_(live[value].untyped_storage())
+            assert len(whole) <= 2 * size
+            assert not whole.numpy()[size:].any()
+            del whole
+        for old in [old for old in live if rng.random() < 0.4]:
+            assert (np.asarray(live.pop(old)) == old).all()
+
+
+def test_kept_results_do_not_pin_the_pages_of_larger_ones():
+    kept = []
+    for _ in range(8):
+        pooled(1, 16 * MIB)
+        assert stook.stats().pool_bytes <= 1.4 * (16 * MIB + sum(map(len, kept)))
+        kept.append(pooled(2, 4 * MIB))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's accounts")
+@pytest.mark.parametrize("kept", [0, 3])
+def test_changing_sizes_reuse_pages_and_keep_the_process_near_its_peak(kept):
+    printed = run_python(f"""
+        import ctypes, mmap, re, resource, numpy as np, stook
+        ctypes.CDLL(None).prctl(41, 1, 0, 0, 0)  # no huge pages, so that faults count bytes
+        def usage(field):
+            kibibytes = re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1]
+            return np.array([int(kibibytes) << 10, resource.getrusage(0).ru_minflt * mmap.PAGESIZE])
+        x, ids = np.ones((4, 4096), "u1"), np.zeros(10_000, int)
+        stook.take(x, ids[:256], 0)
+        rows, live = np.random.default_rng(0).integers(256, 10_000, 100), []
+        before = usage("VmRSS")
+        for count in rows:
+            live = live[::-1][:{kept}][::-1]
+            live.append(stook.take(x, ids[:count], 0))
+        grown, faulted = (usage("VmHWM") - before) / 4096
+        print(grown / np.convolve(rows, np.ones({kept} + 1)).max(), faulted / rows.sum())
+    """)
+    growth, share_faulted = map(float, printed.split())
+    assert growth < 1.5
+    assert share_faulted < 0.25

@@ -20,6 +20,7 @@ class _Block(memory_pool.Block):
         super().__init__(capacity)
         self.owner = np.empty(capacity + CACHE_LINE, np.uint8)
         self.start = -self.owner.ctypes.data % CACHE_LINE
+        self.address = self.owner.ctypes.data + self.start
         self._references = sys.getrefcount(self.owner)
 
     def is_idle(self) -> bool:

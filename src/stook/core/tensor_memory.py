@@ -23,6 +23,8 @@ _use_count = getattr(torch._C, "_storage_Use_Count", None)
 
 
 class _Block(memory_pool.Block):
+    slack = 2  # saving or sharing a tensor copies its whole storage
+
     def __init__(self, capacity: int) -> None:
         super().__init__(capacity)
         try:
@@ -61,8 +63,8 @@ def allocator(result: View) -> Callable[[], Tensor]:
 
     def wrap(block: _Block) -> Tensor:
         # `torch.save` writes the whole storage, and must not find an earlier result in it.
-        if block.written > size:
-            ctypes.memset(block.address + size, 0, block.written - size)
+        if (stale := min(block.written, block.resident) - size) > 0:
+            ctypes.memset(block.address + size, 0, stale)
         block.written = size
         return torch.empty(0, dtype=dtype, device="cpu").set_(block.storage, 0, shape, strides)
 

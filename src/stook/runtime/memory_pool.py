@@ -3,11 +3,17 @@
 The pool remembers the blocks that it has handed out, and takes one back when it finds that nobody
 else refers to it. So there are no finalisers, and forgetting a block is always safe: it then
 lives exactly as long as its users. The limit covers all remembered blocks, in use or not.
+
+The pool also stays near the peak, the most bytes that results have needed at once. It does so by
+giving the pages at a block's end back to the system, so a later result faults in only those.
 """
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import mmap
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TypeVar
@@ -16,15 +22,21 @@ from stook.runtime import environment, locks
 
 POOLED_BYTES = 1 << 20  # malloc reuses smaller blocks well, and faster than we could
 _MAX_BLOCKS = 64  # bounds the search
-_SLACK = 1.25  # how much larger than the request a reused block may be
-_HEADROOM = 1.125  # added when sizes creep upward, so that the next one still fits
+_SPARE = 0.4  # of the peak, kept beyond it. Rounding to huge pages may bring that to a half
+_HEADROOM = 1.5  # of address space, when sizes creep upward, so that the next ones still fit
+
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 class Block(ABC):
-    capacity: int
+    address: int
+    slack = 4  # how many times larger than a result its block may be
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
+        self.resident = capacity  # the bytes past this are zero, and take no memory
+        self.leased = 0  # the size of its last result
 
     @abstractmethod
     def is_idle(self) -> bool:
@@ -34,11 +46,26 @@ class Block(ABC):
         """Whether an idle block is still as it was made."""
         return True
 
+    def trim(self, size: int) -> None:
+        """Give back the pages past `size` bytes. The block must be idle and intact."""
+        start, end = self.address + size, self.address + self.resident
+        if start >= end:
+            return
+        first, last = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+        # Only Linux promises that such pages come back as zeros.
+        may_drop = first < last and sys.platform == "linux"
+        if may_drop and _madvise(first, last - first, mmap.MADV_DONTNEED) == 0:
+            ctypes.memset(last, 0, end - last)
+            end = first
+        ctypes.memset(start, 0, end - start)
+        self.resident = size
+
 
 B = TypeVar("B", bound=Block)
 R = TypeVar("R")
 
 _blocks: list[Block] = []  # least recently used first
+_peak = 0
 _lock = locks.new()
 
 
@@ -51,41 +78,82 @@ def limit() -> int:
 def lease(kind: type[B], size: int, wrap: Callable[[B], R]) -> R:
     """`wrap(block)` for a block of at least `size` bytes. The result must refer to its memory."""
     with _lock:
-        outgrown = []
-        for block in _blocks[::-1]:
-            near = size / _SLACK <= block.capacity <= size * _SLACK
-            if not (near and type(block) is kind and block.is_idle()):
-                continue
-            if block.capacity >= size and block.is_intact():
+        for block in reversed(_blocks):  # an exact fit changes no totals, so a repeat is quick
+            fits = block.resident == size and type(block) is kind
+            if fits and block.is_idle() and block.is_intact() and _suits(block, size):
                 _blocks.remove(block)
-                _blocks.append(block)
-                return wrap(block)
-            outgrown.append(block)
-        creeping = any(block.capacity < size for block in outgrown)
-        for block in outgrown:
+                break
+        else:
+            block = _fitted(kind, size)
+        block.leased = size
+        if block.resident <= limit():
+            _blocks.append(block)
+        return wrap(block)  # type: ignore[arg-type]
+
+
+def _suits(block: Block, size: int) -> bool:
+    return size <= block.capacity <= size * block.slack
+
+
+def _fitted(kind: type[Block], size: int) -> Block:
+    """An unlisted block for `size` bytes, for which the others have made room."""
+    global _peak
+    idle, live, waste = [], size, 0
+    for block in _blocks[:]:
+        if not block.is_idle():
+            live, waste = live + block.leased, waste + block.resident - block.leased
+        elif block.is_intact():
+            idle.append(block)
+        else:
             _blocks.remove(block)
-        return wrap(_add(kind, int(size * _HEADROOM) if creeping else size))
-
-
-def _add(kind: type[B], capacity: int) -> B:
-    keep = capacity <= limit()
-    while keep and _blocks and (len(_blocks) >= _MAX_BLOCKS or pool_bytes() + capacity > limit()):
-        del _blocks[0]
-    try:
-        block = kind(capacity)
-    except MemoryError:
-        clear()
-        block = kind(capacity)
-    if keep:
-        _blocks.append(block)
+    if suitable := [b for b in idle if type(b) is kind and _suits(b, size)]:
+        block = min(suitable, key=lambda b: (max(0, size - b.resident), b.resident))
+        _blocks.remove(block)
+        idle.remove(block)
+    else:
+        block = _new(kind, size, idle)
+    _peak = max(_peak, live)
+    spare = int(_SPARE * _peak)
+    block.trim(size + max(0, spare - waste))  # now, since it cannot be while the result lives
+    if suitable and block.resident >= size:  # the pool does not grow
+        return block
+    block.resident = size
+    if size <= limit():
+        _shrink(idle, min(_peak + spare, limit()) - size)
+        while len(_blocks) >= _MAX_BLOCKS or pool_bytes() + size > limit():
+            del _blocks[0]
     return block
+
+
+def _new(kind: type[Block], size: int, idle: list[Block]) -> Block:
+    is_creeping = any(size / _HEADROOM < b.capacity < size and type(b) is kind for b in idle)
+    try:
+        block = kind(int(size * _HEADROOM) if is_creeping else size)
+    except MemoryError:
+        _shrink(idle, 0)
+        block = kind(size)
+    block.trim(size)
+    return block
+
+
+def _shrink(idle: list[Block], room: int) -> None:
+    """Trim the idle blocks, oldest first, until the pool fits in `room` bytes."""
+    while idle and (excess := pool_bytes() - room) > 0:
+        kept = idle[0].resident - excess
+        if kept >= POOLED_BYTES:
+            idle[0].trim(kept)
+        else:
+            idle[0].trim(0)  # or malloc might keep its pages
+            _blocks.remove(idle.pop(0))
 
 
 def pool_bytes() -> int:
     with _lock:
-        return sum(block.capacity for block in _blocks)
+        return sum(block.resident for block in _blocks)
 
 
 def clear() -> None:
+    global _peak
     with _lock:
         _blocks.clear()
+        _peak = 0
