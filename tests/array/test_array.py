@@ -26,6 +26,51 @@ def test_memory_is_shared_both_ways():
     assert (halves.dtype, halves.item()) == (torch.bfloat16, 1.5)
 
 
+@pytest.mark.parametrize(
+    "convert",
+    [torch.as_tensor, torch.tensor, torch.from_dlpack, lambda a: torch.from_dlpack(a.__dlpack__())],
+)
+def test_pytorch_gets_a_copy_of_a_reversed_view(convert):
+    assert convert(stook.arange(4)[::-1]).tolist() == [3, 2, 1, 0]
+    assert convert(stook.arange(4).reshape(2, 2)[:, ::-1].T).tolist() == [[1, 3], [0, 2]]
+    with pytest.raises(BufferError, match="cannot share a reversed view"):
+        torch.from_dlpack(stook.arange(4)[::-1], copy=False)
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [lambda h: h[:2], lambda h: np.asarray(h).T, memoryview, torch.from_numpy],
+)
+def test_what_is_kept_from_a_host_block_stays_a_view(device, keep):
+    a = stook.zeros(3, "i4", device=device)
+    with a.host() as view:
+        kept = keep(view)
+    assert (a + 1).tolist() == [1, 1, 1]
+    kept[0] = 5
+    assert (a + 1).tolist() == [6, 1, 1]
+    a += 1
+    assert kept[0] == 6
+    kept[1] = 0
+    assert (a.tolist(), (a * 2).tolist()) == ([6, 0, 1], [12, 0, 2])
+    kept[0] = 9
+    del kept, view
+    assert (a * 2).tolist() == [18, 0, 2]
+    assert a.state == ("host" if device == "cpu" else "synced")
+
+
+def test_cuda_memory_is_not_both_shared_and_kept_from_a_host_block():
+    a = stook.zeros(3, "i4", device=devices.require("cuda"))
+    with a.host() as view:
+        kept = view[1:]
+    with pytest.raises(RuntimeError, match="outlives its block"):
+        a.__dlpack__()
+    del kept
+    a.__dlpack__()
+    with pytest.raises(RuntimeError, match="outlives its block"), a.host() as view:
+        (_kept := view[1:]).fill(4)
+    assert (a + 1).tolist() == [1, 5, 5]
+
+
 def test_the_most_capable_kind_of_array_comes_back():
     a, x = stook.asarray([1.0, 2.0]), np.ones(2)
     assert (

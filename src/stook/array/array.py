@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from stook.array import views
+from stook.array.loans import Loan
 from stook.core import dlpack, intake, resident
 from stook.core.arguments import as_dtype, as_ints, as_values, check_axis, check_choice
 from stook.core.operation import NDArray, Shaped, View
@@ -227,19 +229,27 @@ class Array(Resident, Operators):
 
     @contextmanager
     def host(self) -> Iterator[NDArray]:
-        """A writable NumPy view, until the block ends. Until then, operations on it raise."""
+        """A writable NumPy view, until the block ends. Until then, operations on it raise.
+
+        A slice of the view that is kept longer stays a view of the array. On a device that costs
+        transfers at every operation, until the slice is deleted.
+        """
         storage = self._storage
         with lock:
-            view = resident.on_host(self).view()
+            loan = Loan(self)
             storage.holders += 1
             storage.written_on_host()
         try:
-            yield view
+            yield loan.view
         finally:
-            view.flags.writeable = False  # a later write would be lost
+            is_kept = loan.end() and storage.device is not None
             with lock:
                 storage.holders -= 1
                 storage.written_on_host()
+                if is_kept and not storage.is_shared:
+                    storage.loans += (loan.is_open,)
+        if is_kept and storage.is_shared:
+            raise _kept_and_shared("host")
 
     def _read(self) -> NDArray:
         return resident.on_host(self)
@@ -310,6 +320,12 @@ class Array(Resident, Operators):
         own = self.__dlpack_device__()
         wanted = own if dl_device is None else (int(dl_device[0]), dl_device[1])
         if wanted == own and own[0] != dlpack.OPENCL:
+            if min(self._strides, default=0) < 0 and _may_be_for_torch(stream, max_version):
+                if copy is False:
+                    raise BufferError(f"{_NAME}: PyTorch cannot share a reversed view; copy it")
+                copy = True  # it would abort the process
+            if not copy and self._storage.is_lent():
+                raise _kept_and_shared("__dlpack__")
             return dlpack.export(self.copy() if copy else self, stream, max_version)
         if wanted != (dlpack.CPU, 0) or copy is False:
             raise BufferError(
@@ -353,6 +369,20 @@ def placed(name: str, values: NDArray, device: Device | None, is_private: bool) 
         elif not (is_private and storage.mirror.flags.writeable):
             storage.mirror = storage.mirror.copy()
     return array
+
+
+def _may_be_for_torch(stream: int | None, max_version: tuple[int, int] | None) -> bool:
+    """DLPack does not say who asks, so look at the caller of `__dlpack__`."""
+    caller = sys._getframe(1).f_back
+    is_by_hand = stream is None and max_version is None and dlpack.HAS_VERSIONS  # not old NumPy
+    return is_by_hand or bool(caller and caller.f_globals.get("__name__") == "torch.utils.dlpack")
+
+
+def _kept_and_shared(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"{name}: a view from `with a.host()` outlives its block, so the device's memory cannot "
+        "also be shared with another library; delete the view, or keep a copy of it"
+    )
 
 
 def _unpacked(arguments: tuple[Any, ...]) -> Any:

@@ -25,7 +25,7 @@ _CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
 _BFLOAT = 4
 _VERSIONED_HEADER = 32  # bytes before the tensor in a DLManagedTensorVersioned
 _LEGACY_STREAM, _UNORDERED = 1, -1
-_HAS_VERSIONS = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
+HAS_VERSIONS = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
 
 
 class _Tensor(ctypes.Structure):
@@ -71,7 +71,7 @@ def export(array: Resident, stream: int | None, max_version: tuple[int, int] | N
                 storage.device.wait(everything=True)
         layout = resident.view_of(0, array)
         stand_in = ndarrays.at_address(storage, storage.memory + array._offset, layout, False)
-    options: Any = {"max_version": max_version} if _HAS_VERSIONS else {}
+    options: Any = {"max_version": max_version} if HAS_VERSIONS else {}
     capsule = (stand_in.view(np.uint16) if is_bfloat else stand_in).__dlpack__(**options)
     record = _record(capsule)
     record.device_type, record.device_id = device_code(array)

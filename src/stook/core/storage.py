@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from typing import Any, Literal
 
 from stook.core import ndarrays
@@ -26,6 +27,7 @@ class Storage:
         "device",
         "holders",
         "is_shared",
+        "loans",
         "memory",
         "mirror",
         "nbytes",
@@ -38,6 +40,9 @@ class Storage:
         self.mirror: NDArray | None = None
         self.state: State = "device"
         self.holders = 0  # open `host()` blocks
+        # Each tells whether a writable view of the mirror, kept from such a block, still lives.
+        # Meanwhile the mirror may change unseen, so it stays the newest copy.
+        self.loans: tuple[Callable[[], bool], ...] = ()
         self.is_shared = False  # another library can reach the memory, unseen
         self._address = 0
 
@@ -67,12 +72,17 @@ class Storage:
                 f"{name}: an array is open on the host; leave its `with a.host()` block first"
             )
 
+    def is_lent(self) -> bool:
+        self.loans = tuple(is_open for is_open in self.loans if is_open())
+        return bool(self.loans)
+
     def to_device(self) -> None:
         if self.state == "host":
             assert self.device is not None
             assert self.mirror is not None
+            is_lent = self.is_lent()
             self.device.upload(self.memory, self.mirror)
-            self.state = "synced"
+            self.state = "host" if is_lent else "synced"
 
     def to_host(self, keeps_content: bool = True) -> NDArray:
         """The mirror, up to date unless the caller is about to replace all of it."""
@@ -90,7 +100,13 @@ class Storage:
         return mirror
 
     def written_on_device(self) -> None:
-        self.state, self.mirror = "device", None
+        if self.loans and self.is_lent():
+            assert self.device is not None
+            assert self.mirror is not None
+            self.device.wait(everything=True)  # the writer may be on another stream
+            self.device.download(self.mirror, self.memory)
+        else:
+            self.state, self.mirror = "device", None
 
     def written_on_host(self) -> None:
         self.state = "host"
