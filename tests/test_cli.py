@@ -24,6 +24,21 @@ def test_info(capsys, isa):
     assert isa in capsys.readouterr().out
 
 
+def test_info_says_why_the_disk_cache_is_off(capsys, tmp_path, monkeypatch):
+    def line():
+        assert main(["info"]) == 0
+        return next(each for each in capsys.readouterr().out.splitlines() if "disk cache" in each)
+
+    monkeypatch.setenv("STOOK_CACHE_DIR", str(tmp_path))
+    assert line().startswith(f"disk cache   {tmp_path}")
+    (folder,) = tmp_path.iterdir()
+    folder.chmod(0o770)
+    assert f"off: cannot use {folder}: it is writable by its group" in line()
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("STOOK_CACHE_DIR", str(tmp_path / "file"))
+    assert line().endswith("Not a directory")
+
+
 GROUPS = {
     "scatter": 6,
     "sampling": 5,

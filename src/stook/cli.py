@@ -90,7 +90,7 @@ def _machine() -> dict[str, str]:
 def _info(console: Console, options: argparse.Namespace) -> None:
     facts = _machine() | {
         "memory pool": f"up to {memory_pool.limit() / 2**20:,.0f} MiB",
-        "disk cache": str(disk_cache.directory()),
+        "disk cache": disk_cache.describe(),
     }
     facts |= {
         device.name: device.driver.properties.description for device in registry.all_devices()

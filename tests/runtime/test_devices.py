@@ -1,5 +1,7 @@
 """What a device refuses, what it caches, and what it costs those who have none."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -101,6 +103,15 @@ def test_a_long_run_holds_little(gpu, monkeypatch):
     del a
     stook.empty_cache()
     assert stook.stats().pool_bytes < held[-1]
+
+
+def test_freeing_an_array_runs_no_python_that_could_swallow_ctrl_c(gpu):
+    a, pool, frames = stook.zeros(100, device=gpu), registry.open_device("test", gpu).pool, []
+    idle = pool.idle_bytes
+    sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code.co_name))
+    del a
+    sys.setprofile(None)
+    assert (frames, pool.idle_bytes > idle) == ([], True)
 
 
 def test_without_libraries_or_drivers(tmp_path):

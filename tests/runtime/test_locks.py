@@ -77,8 +77,8 @@ def test_a_child_inherits_no_held_lock(lock):
         in_thread(hold)
         inside.wait()
         def take():
-            in_thread(lambda: lock.acquire() and __import__("colorsys")).join()
-            assert not lock.acquire(blocking=False)
+            assert "colorsys" in sys.modules and not lock._is_owned()
+            assert lock.acquire(blocking=False)
         print(status_of_child(take), lock.acquire(timeout=60))
     """)
     assert printed == "0 True"
@@ -102,7 +102,8 @@ def test_a_fork_waits_for_opencls_threads(tmp_path):
     code = """
         import pyopencl as cl
         from stook.runtime.gpu import registry
-        a = stook.full(2, 3.0, device="opencl")
+        a = stook.full((500, 500), 3.0, device="opencl")
+        product = a @ a
         marker = cl.enqueue_marker(registry.in_use()[0].driver._queue)
         if (child := os.fork()) == 0:
             os._exit(marker.command_execution_status)
@@ -112,18 +113,24 @@ def test_a_fork_waits_for_opencls_threads(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGALRM"])
-@pytest.mark.parametrize("place", ["_LLVMLock.__exit__", "OutputString.close"])
+@pytest.mark.parametrize(
+    "place",
+    [
+        "here == '_LLVMLock.__exit__'",
+        "(event, here[-8:], caller) == ('return', '__call__', 'OutputString.close')",
+    ],
+    ids=["before the unlock", "after the free"],
+)
 def test_a_signal_inside_llvmlite_arrives_afterwards(tmp_path, name, place):
     code = f"""
         signal.signal(signal.{name}, signal.default_int_handler)
         def watch(frame, event, argument):
-            if frame.f_code.co_qualname == {place!r}:
-                if event == "return" or "Lock" in {place!r}:
-                    sys.settrace(None)
-                    signal.raise_signal(signal.{name})
-                return watch
+            here, caller = frame.f_code.co_qualname, frame.f_back.f_code.co_qualname
+            if {place}:
+                sys.setprofile(None)
+                signal.raise_signal(signal.{name})
         for dtype in ("f4", "f8"):  # while the processor is identified, then in a compilation
-            sys.settrace(watch)
+            sys.setprofile(watch)
             try:
                 multiply(dtype)
             except KeyboardInterrupt:

@@ -7,9 +7,11 @@ shortcut: whatever is damaged, foreign or unwritable counts as absent.
 from __future__ import annotations
 
 import contextlib
+import errno
 import hashlib
 import os
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 
 import platformdirs
@@ -33,7 +35,7 @@ def load(name: str) -> bytes | None:
         # Without O_NONBLOCK, a pipe left under this name would hang the open.
         with os.fdopen(os.open(directory() / name, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             status = os.fstat(file.fileno())
-            if not (stat.S_ISREG(status.st_mode) and _is_private(status)):
+            if not stat.S_ISREG(status.st_mode) or _exposure(status):
                 return None
             content = file.read()
     except (OSError, RuntimeError):  # RuntimeError: no home directory
@@ -43,26 +45,48 @@ def load(name: str) -> bytes | None:
 
 
 def store(name: str, payload: bytes) -> None:
-    with contextlib.suppress(OSError, RuntimeError):
-        folder = directory()
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not _is_private(folder.stat()):
-            return
-        draft = folder / f"{name}.{os.urandom(8).hex()}.part"
-        try:
-            with os.fdopen(
-                os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb"
-            ) as file:
-                file.write(_digest(name, payload) + payload)
-            draft.replace(folder / name)
-        finally:
-            draft.unlink(missing_ok=True)
+    with (
+        contextlib.suppress(OSError, RuntimeError),
+        _draft(_digest(name, payload) + payload) as new,
+    ):
+        new.replace(new.with_name(name))
+
+
+def describe() -> str:
+    """The folder, or why nothing can be stored in it."""
+    try:
+        with _draft(b"probe") as draft:
+            return str(draft.parent)
+    except OSError as error:
+        return f"off: cannot use {directory()}: {error.strerror}"
+    except RuntimeError:
+        return "off: there is no home folder; set STOOK_CACHE_DIR"
+
+
+@contextlib.contextmanager
+def _draft(content: bytes) -> Iterator[Path]:
+    """A private file in the folder, until the block ends."""
+    folder = directory()
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if exposure := _exposure(folder.stat()):
+        raise PermissionError(errno.EPERM, exposure)
+    draft = folder / f"{os.urandom(8).hex()}.part"
+    try:
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(content)
+        yield draft
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _digest(name: str, payload: bytes) -> bytes:
     return hashlib.sha256(name.encode() + payload).digest()
 
 
-def _is_private(status: os.stat_result) -> bool:
+def _exposure(status: os.stat_result) -> str | None:
     """Entries are executed, so nobody else may have been able to write them."""
-    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    if status.st_uid != os.geteuid():
+        return "it belongs to another user; set STOOK_CACHE_DIR to a folder of your own"
+    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        return "it is writable by its group or by others; run chmod go-w on it"
+    return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -18,15 +19,16 @@ def size_class(size: int) -> int:
 
 
 class Block:
-    """Returns its memory to the pool when it is dropped."""
+    """Returns its memory to the pool when it is dropped.
 
-    __slots__ = ("_idle", "memory")
+    The finaliser runs no Python code, in which a Ctrl-C would be swallowed. It is atomic, so it
+    needs no lock, whichever thread it is on.
+    """
+
+    __slots__ = ("__del__", "memory")
 
     def __init__(self, memory: Any, idle: list[Any]) -> None:
-        self.memory, self._idle = memory, idle
-
-    def __del__(self) -> None:
-        self._idle.append(self.memory)  # atomic, so it needs no lock, whichever thread it is on
+        self.memory, self.__del__ = memory, functools.partial(idle.append, memory)
 
 
 class Pool:
