@@ -84,6 +84,17 @@ def test_a_child_inherits_no_held_lock(lock):
     assert printed == "0 True"
 
 
+def test_a_child_can_use_a_cached_property_that_another_thread_was_computing():
+    printed = run("""
+        class Thing:
+            value = stook.runtime.locks.cached_property(linger)
+        in_thread(lambda: Thing().value)
+        inside.wait()
+        print(status_of_child(lambda: Thing().value))
+    """)
+    assert printed == "0"
+
+
 def test_a_fork_gives_up_on_an_import_that_waits_for_it(tmp_path):
     (tmp_path / "program.py").write_text(
         "from __main__ import in_thread, multiply, status_of_child\n"

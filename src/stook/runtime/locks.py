@@ -10,6 +10,7 @@ from __future__ import annotations
 import _imp
 import atexit
 import contextlib
+import functools
 import importlib
 import logging
 import os
@@ -17,11 +18,13 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 # It and `logging` take a lock at a fork, and would hold it against an import that we wait for.
 # Hooks run in the reverse of their order, so theirs must be there before ours.
 importlib.import_module("concurrent.futures.thread")
+
+T = TypeVar("T")
 
 _POLL_SECONDS = 0.001
 # A whole program may run inside an import, and wait for the fork. We stop waiting for imports once
@@ -47,6 +50,14 @@ def guard(lock: threading.RLock) -> threading.RLock:
     """As `new`, for a lock that exists already."""
     _locks.append(lock)
     return lock
+
+
+def cached_property(method: Callable[[Any], T]) -> functools.cached_property[T]:
+    """Use this one: before Python 3.12, each of functools' has a lock that all instances share."""
+    cached = functools.cached_property(method)
+    if hasattr(cached, "lock"):
+        guard(cached.lock)
+    return cached
 
 
 def _take_all(held: contextlib.ExitStack) -> bool:

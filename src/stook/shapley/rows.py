@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import datetime
-import functools
 import math
 import numbers
 import sys
@@ -16,6 +15,7 @@ import numpy as np
 import stook
 from stook.core import intake
 from stook.core.operation import Array, NDArray, Shape
+from stook.runtime import locks
 from stook.shapley import frames
 
 _PLAIN_CELLS = (str, bytes, numbers.Number, np.generic, datetime.date, type(None))
@@ -37,7 +37,7 @@ class Rows:
     def __getitem__(self, key: slice | NDArray) -> Rows:
         return Rows(self.data.iloc[key] if self.is_frame else self.data[key], self._way_back)
 
-    @functools.cached_property
+    @locks.cached_property
     def cells(self) -> NDArray:
         """(rows, columns) on the host."""
         host = self.data.to_numpy(object) if self.is_frame else on_host(self.data)
