@@ -15,7 +15,7 @@ def entries(path, text):
 
 
 @pytest.mark.parametrize("name", ["a.mtx", "a.MTX", "a.mm", "a.mtx.gz"])
-@pytest.mark.parametrize("text", [MATRIX, MATRIX.replace("\n", "\r\n")])
+@pytest.mark.parametrize("text", [MATRIX, "\ufeff" + MATRIX.replace("\n", "\r\n")])
 def test_a_matrix_is_read(tmp_path, name, text):
     assert entries(tmp_path / name, text) == ((3, 3), [(0, 1), (1, 0), (2, 2)])
 

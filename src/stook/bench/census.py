@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stook.core.operation import NDArray
+from stook.bench.datasets import NDArray
 
 ROWS = 32_561
 _FIELDS = 15

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import stook
-from stook.bench.datasets import values
+from stook.bench.datasets import NDArray, values
 from stook.bench.limits import peak_figures, with_peak
 from stook.bench.peers import Peers
-from stook.bench.suite import Case, Contest, Group, Run, Settings, Suite
+from stook.bench.suite import Case, Contest, Group, Run, Settings, Suite, Unread
 from stook.core.ndarrays import aligned_empty
-from stook.core.operation import NDArray
 
 TOLERANCE = 1e-4
 BATCHES = (1, 16)
@@ -97,13 +96,8 @@ def _in_torch(peers: Peers, x: NDArray, w: NDArray, is_channels_last: bool) -> l
     return [tensor.permute(axes).clone(memory_format=form) for tensor, axes in pairs]
 
 
-class _AsNHWC(NamedTuple):
-    """A result that is transposed only if it is checked."""
-
-    tensor: Any
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        return self.tensor.permute(0, 2, 3, 1).cpu().numpy()
+def _as_nhwc(tensor: Any) -> Unread:
+    return Unread(lambda: tensor.permute(0, 2, 3, 1).cpu().numpy())
 
 
 def _layer(peers: Peers, layer: Layer, batch: int) -> Contest:
@@ -121,7 +115,7 @@ def convolution(peers: Peers, x: NDArray, w: NDArray, bias: NDArray, stride: int
     for name in ("channels last", "NCHW") if peers.torch else ():
         operands = (*_in_torch(peers, x, w, name != "NCHW"), *peers.tensors(bias))
         run = partial(peers.torch.conv2d, *operands, **options)
-        rivals[f"PyTorch, {name}"] = partial(lambda run: _AsNHWC(run()), run)
+        rivals[f"PyTorch, {name}"] = partial(lambda run: _as_nhwc(run()), run)
     ours = partial(stook.conv2d, *peers.ours(x, w, bias), **options)
     return Contest(_expected(x, w, stride, padding) + bias, ours, rivals, TOLERANCE)
 
@@ -133,12 +127,12 @@ def _reference(settings: Settings, algorithm: str, wanted: Sequence[str]) -> Con
     rivals: dict[str, Run] = {}
     if "PyTorch" in wanted and (torch := peers.torch):
         tensors = (*_in_torch(peers, x, w, True), *peers.tensors(bias))
-        rivals["PyTorch"] = lambda: _AsNHWC(torch.conv2d(*tensors).relu_())
+        rivals["PyTorch"] = lambda: _as_nhwc(torch.conv2d(*tensors).relu_())
         if torch.backends.mkldnn.is_available() and not peers.on_cuda:
             fused = partial(
                 torch.ops.mkldnn._convolution_pointwise, *tensors, [0, 0], [1, 1], [1, 1]
             )
-            rivals["PyTorch, fused ReLU"] = lambda: _AsNHWC(fused(1, "relu", [], ""))
+            rivals["PyTorch, fused ReLU"] = lambda: _as_nhwc(fused(1, "relu", [], ""))
     if "Halide" in wanted and not peers.on_cuda and (halide := peers.load("halide")):
         # Schedule (a) needs 25 vector registers. The other two fit in 16.
         for vectors, pixels in ((4, 5), (3, 4), (2, 6)):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stook.core.ndarrays import aligned_empty
-from stook.core.operation import NDArray
+
+NDArray = np.ndarray[Any, Any]
+Shape = tuple[int, ...]
 
 PADDED_BATCHES = [(32, 128, 768), (16, 64, 64), (64, 512, 1024), (256, 200, 16)]
 

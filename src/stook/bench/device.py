@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 
 import stook
-from stook.bench.datasets import uniform_ids, values
+from stook.bench.datasets import NDArray, uniform_ids, values
 from stook.bench.harness import WrongResultError
 from stook.bench.peers import Peers
-from stook.bench.suite import Case, Contest, Figure, Group, Run, Settings, Suite
-from stook.core.operation import NDArray
+from stook.bench.suite import Case, Contest, Figure, Group, Run, Settings, Suite, Unread
 from stook.runtime.gpu import registry
 from stook.runtime.gpu.driver import DeviceError
 
@@ -116,19 +115,9 @@ def _with_pyopencl(
     def run() -> Any:
         result = formula(array if takes else clmath, *operands)
         queue.finish()
-        return Unread(result)
+        return Unread(result.get)
 
     return run
-
-
-class Unread:
-    """A pyopencl array that is downloaded only if it is checked."""
-
-    def __init__(self, array: Any) -> None:
-        self._array = array
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        return self._array.get()
 
 
 def _adam_step(w: Any, g: Any, m: Any, v: Any, rate: float, root: float) -> tuple[Any, Any, Any]:
@@ -211,10 +200,7 @@ def line(peers: Peers, name: str, x: NDArray, axis: int) -> Contest:
         rivals["PyTorch"] = partial(
             getattr(peers.torch, "amax" if name == "max" else name), *peers.tensors(x), axis
         )
-    if peers.jax:
-        rivals["JAX"] = peers.jitted(
-            lambda jnp, x: getattr(jnp, name, peers.jax.nn.softmax)(x, axis), x
-        )
+    rivals |= peers.jitted(lambda jnp, x: getattr(jnp, name, peers.jax.nn.softmax)(x, axis), x)
     ours = partial(getattr(stook, name), *peers.ours(x), axis)
     return Contest(
         rivals["NumPy"](), ours, rivals, 0 if name in ("max", "argmax") else 10 * TOLERANCE

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import bz2
+import gzip
+import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from stook.bench.datasets import Graph, GraphSet, printable
+from stook.bench.datasets import Graph, GraphSet, NDArray, printable
 from stook.runtime import environment
 
 _WIDEST_ROW_BYTES = 1024
 _MOST_FIELDS, _MOST_HEADINGS = 8, 4  # of a line; lines of text above the numbers
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open}
 _SEPARATOR = (
     r"\s*(?:%|#(?!N/A|[A-Z/0]+[!?])).*"  # a comment, but not a spreadsheet's #N/A or #REF!
     r'|\s*(?:[;|]|,(?!\d{3}(?:,\d{3})*["\t;]))\s*|\s+'  # but not the comma of "1,500"
@@ -27,7 +31,9 @@ def read_graph(path: Path) -> Graph:
         if {".mtx", ".mm"} & {suffix.lower() for suffix in path.suffixes}:
             import scipy.io
 
-            matrix = scipy.sparse.coo_array(scipy.io.mmread(path))
+            opener = _OPENERS.get(path.suffix, open)
+            with opener(path, "rt", encoding="utf-8-sig", errors="replace") as file:
+                matrix = scipy.sparse.coo_array(scipy.io.mmread(io.StringIO(file.read())))
             shape, rows, columns = matrix.shape, matrix.row, matrix.col
         else:
             rows, columns = _read_ids(path, 2)
@@ -71,7 +77,7 @@ def _reading(path: Path) -> Iterator[None]:
         raise ValueError(f"cannot read {path}: {getattr(error, 'strerror', 0) or error}") from None
 
 
-def _read_ids(path: Path, count: int) -> np.ndarray:
+def _read_ids(path: Path, count: int) -> NDArray:
     """The first `count` columns, as rows. Other layouts that look like that one are refused."""
     import pandas as pd
 
@@ -90,16 +96,16 @@ def _read_ids(path: Path, count: int) -> np.ndarray:
     text = text[(text != "").any(axis=1)]
     if text.empty:
         return np.empty((count, 0))
-    numbers: np.ndarray = text.apply(pd.to_numeric, errors="coerce").to_numpy(float)
+    numbers: NDArray = text.apply(pd.to_numeric, errors="coerce").to_numpy(float)
     top = np.isnan(numbers[: _MOST_HEADINGS + 1, :count]).all(1).argmin()
-    if (text[0][: top + 1] == "").any():
-        raise ValueError("its first column has no name, like pandas' index; use index=False")
+    for line in text.index[: top + 1][text[0][: top + 1] == ""]:
+        raise ValueError(f"line {line + 1} starts with an empty field, as above pandas' index")
     if cause := _misfit(text[top:], numbers[top:], count):
         raise ValueError(cause)
     return numbers[top:, :count].T
 
 
-def _misfit(text: Any, numbers: np.ndarray, count: int) -> str | None:
+def _misfit(text: Any, numbers: NDArray, count: int) -> str | None:
     """Why the lines are not `count` ids each, followed by weights or the like."""
     ids, widths, lines = numbers[:, :count], (text != "").sum(axis=1).to_numpy(), text.index + 1
     if widths.max() > _MOST_FIELDS or widths.min() > max(len(ids), count):

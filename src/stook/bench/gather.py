@@ -11,11 +11,10 @@ import numpy as np
 
 import stook
 from stook.bench import conditions, datasets
-from stook.bench.datasets import uniform_ids, values
+from stook.bench.datasets import NDArray, Shape, uniform_ids, values
 from stook.bench.limits import streaming_copy
 from stook.bench.peers import TRUSTED, Peers
 from stook.bench.suite import Case, Contest, Figure, Group, Run, Settings, Suite
-from stook.core.operation import NDArray, Shape
 
 SIZES = (10, 100, 1000)
 LARGE_OUTPUT_BYTES = 40_000_000
@@ -75,33 +74,31 @@ def _grid(settings: Settings, axis: int) -> Iterator[Case]:
 
 def _other_ways(settings: Settings) -> Iterator[Case]:
     peers = settings.peers
+
+    def along_uniform(rows: int, n: int, m: int, axis: int) -> Contest:
+        return along(peers, values(rows, n), uniform_ids(n, rows, m), axis)
+
+    def masked_uniform(shape: Shape, rank: int, percent: int) -> Contest:
+        return masked(peers, values(*shape), uniform_ids(100, *shape[:rank]) < percent)
+
+    def embedding(words: int, width: int, m: int) -> Contest:
+        return take(peers, values(words, width), datasets.zipf_ids(words, m), 0)
+
     yield from _grid(settings, 1)
     yield from _grid(settings, 2)
     for rows, n, m, axis in settings.some(ALONG):
         name = f"take_along_axis {(rows, n)}, {m} on axis {axis}"
-        yield _case(name, partial(_along_uniform, peers, rows, n, m, axis))
+        yield _case(name, partial(along_uniform, rows, n, m, axis))
     for shape, m in settings.some(PAIRS):
         yield _case(f"two index arrays {shape}, {m}", partial(_pairs, peers, shape, m))
     for shape, rank, percent in settings.some(MASKS):
         name = f"mask {shape}, {percent}% of {shape[:rank]}"
-        yield _case(name, partial(_masked_uniform, peers, shape, rank, percent))
+        yield _case(name, partial(masked_uniform, shape, rank, percent))
     for words, width, m in settings.some(EMBEDDINGS):
         name = f"embedding {(words, width)}, {m} Zipf ids"
-        yield _case(name, partial(_embedding, peers, words, width, m))
+        yield _case(name, partial(embedding, words, width, m))
     for batch in settings.some(datasets.PADDED_BATCHES):
         yield _case(f"unpad {batch}", partial(_unpad, peers, batch))
-
-
-def _along_uniform(peers: Peers, rows: int, n: int, m: int, axis: int) -> Contest:
-    return along(peers, values(rows, n), uniform_ids(n, rows, m), axis)
-
-
-def _masked_uniform(peers: Peers, shape: Shape, rank: int, percent: int) -> Contest:
-    return masked(peers, values(*shape), uniform_ids(100, *shape[:rank]) < percent)
-
-
-def _embedding(peers: Peers, words: int, width: int, m: int) -> Contest:
-    return take(peers, values(words, width), datasets.zipf_ids(words, m), 0)
 
 
 def _real_data(settings: Settings) -> Iterator[Case]:
@@ -149,10 +146,7 @@ def take(peers: Peers, x: NDArray, indices: NDArray, axis: int) -> Contest:
         rivals["torch.index_select"] = lambda: torch.index_select(tx, axis, ti)
         rivals["torch.gather"] = lambda: torch.gather(tx, axis, spread)
         rivals["PyTorch x[idx]"] = lambda: tx[tensor_key]
-    if peers.jax:
-        rivals["JAX"] = peers.jitted(
-            lambda _, x, i: x.at[(*before, i)].get(mode=TRUSTED), x, indices
-        )
+    rivals |= peers.jitted(lambda _, x, i: x.at[(*before, i)].get(mode=TRUSTED), x, indices)
     sx, si = peers.ours(x, indices)
     contest = Contest(expected, lambda: stook.take(sx, si, axis=axis), rivals)
     if expected.nbytes < LARGE_OUTPUT_BYTES or sx is not x:  # on a device, or on tensors
@@ -188,10 +182,9 @@ def along(peers: Peers, x: NDArray, indices: NDArray, axis: int) -> Contest:
     if peers.torch:
         tx, ti = peers.tensors(x, indices)
         rivals["torch.gather"] = lambda: peers.torch.gather(tx, axis, ti)
-    if peers.jax:
-        rivals["JAX"] = peers.jitted(
-            lambda jnp, x, i: jnp.take_along_axis(x, i, axis, mode=TRUSTED), x, indices
-        )
+    rivals |= peers.jitted(
+        lambda jnp, x, i: jnp.take_along_axis(x, i, axis, mode=TRUSTED), x, indices
+    )
     expected = np.take_along_axis(x, indices, axis)
     sx, si = peers.ours(x, indices)
     return Contest(expected, lambda: stook.take_along_axis(sx, si, axis), rivals)
@@ -203,8 +196,7 @@ def _pairs(peers: Peers, shape: tuple[int, ...], m: int) -> Contest:
     if peers.torch:
         tx, ti, tj = peers.tensors(x, i, j)
         rivals["PyTorch x[idx]"] = lambda: tx[ti, tj]
-    if peers.jax:
-        rivals["JAX"] = peers.jitted(lambda _, x, i, j: x.at[i, j].get(mode=TRUSTED), x, i, j)
+    rivals |= peers.jitted(lambda _, x, i, j: x.at[i, j].get(mode=TRUSTED), x, i, j)
     sx, si, sj = peers.ours(x, i, j)
     return Contest(x[i, j], lambda: stook.at(sx)[si, sj].get(), rivals)
 
@@ -219,10 +211,10 @@ def masked(peers: Peers, x: NDArray, mask: NDArray) -> Contest:
         tx, tm = peers.tensors(flat_x, flat_mask)
         rivals["PyTorch x[idx]"] = lambda: tx[tm]
         rivals["torch.index_select"] = lambda: torch.index_select(tx, 0, tm.nonzero()[:, 0])
-    if peers.jax:  # it must be told the count
-        rivals["JAX"] = peers.jitted(
-            lambda jnp, x, m: x.at[jnp.nonzero(m, size=kept)].get(mode=TRUSTED), flat_x, flat_mask
-        )
+    # JAX must be told the count.
+    rivals |= peers.jitted(
+        lambda jnp, x, m: x.at[jnp.nonzero(m, size=kept)].get(mode=TRUSTED), flat_x, flat_mask
+    )
     sx, sm = peers.ours(x, mask)
     return Contest(x[mask], lambda: stook.at(sx)[sm].get(), rivals)
 
@@ -246,13 +238,12 @@ def _unpad(peers: Peers, shape: tuple[int, int, int]) -> Contest:
     if torch := peers.torch:
         tx, tm = peers.tensors(rows, mask)
         rivals["torch.index_select"] = with_torch
-    if peers.jax:
-        kept = int(mask.sum())
+    kept = int(mask.sum())
 
-        def with_jax(jnp: Any, rows: Any, mask: Any) -> tuple[Any, ...]:
-            indices, lengths = jnp.flatnonzero(mask, size=kept), mask.sum(1)
-            offsets = jnp.pad(lengths.cumsum(), (1, 0))
-            return rows.at[indices].get(mode=TRUSTED), indices, offsets, lengths.max()
+    def with_jax(jnp: Any, rows: Any, mask: Any) -> tuple[Any, ...]:
+        indices, lengths = jnp.flatnonzero(mask, size=kept), mask.sum(1)
+        offsets = jnp.pad(lengths.cumsum(), (1, 0))
+        return rows.at[indices].get(mode=TRUSTED), indices, offsets, lengths.max()
 
-        rivals["JAX"] = peers.jitted(with_jax, rows, mask)
+    rivals |= peers.jitted(with_jax, rows, mask)
     return Contest(with_numpy(), partial(stook.unpad, *peers.ours(x, mask)), rivals)

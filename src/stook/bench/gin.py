@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import stook
-from stook.bench.datasets import GraphSet, small_graphs, uniform_ids, values
+from stook.bench.datasets import GraphSet, NDArray, small_graphs, uniform_ids, values
 from stook.bench.harness import WARM_UP_ROUNDS
 from stook.bench.peers import Peers
 from stook.bench.suite import GRADIENT_TOLERANCE, Case, Contest, Group, Settings, Stream
@@ -21,7 +21,7 @@ FEATURES, HIDDEN, LAYERS, CLASSES, EPOCHS = 32, 64, 3, 2, 5
 RATE = 1e-4  # at 1e-3, rounding alone moves the second loss by as much as the check allows
 _CHECKED_STEPS = 3  # enough to go through the gradients; rounding makes later losses drift apart
 
-Forward = Callable[[Any, np.ndarray], tuple[Any, Any]]  # the model and graphs' ids: logits, labels
+Forward = Callable[[Any, NDArray], tuple[Any, Any]]  # the model and graphs' ids: logits, labels
 
 
 def groups(settings: Settings) -> list[Group]:
@@ -51,7 +51,7 @@ def _epochs(settings: Settings, size: int, is_rewritten: bool) -> Stream:
     theirs, start = _on_geometric(peers, graphs, x, labels), copy.deepcopy(model.state_dict())
     ours = _on_stook(graphs, x, labels) if is_rewritten else theirs
 
-    def epoch(forward: Forward, batches: list[np.ndarray]) -> Any:
+    def epoch(forward: Forward, batches: list[NDArray]) -> Any:
         model.load_state_dict(start)
         optimiser, losses = torch.optim.Adam(model.parameters(), RATE, fused=True), []
         for ids in batches:
@@ -99,7 +99,7 @@ def _on_geometric(peers: Peers, graphs: GraphSet, x: Any, labels: Any) -> Forwar
         for n, label in enumerate(labels[:, None])
     ]
 
-    def forward(model: Any, ids: np.ndarray) -> tuple[Any, Any]:
+    def forward(model: Any, ids: NDArray) -> tuple[Any, Any]:
         batch, (*layers, head) = Batch.from_data_list([members[n] for n in ids.tolist()]), model
         h = batch.x
         for layer in layers:
@@ -115,7 +115,7 @@ def _on_stook(graphs: GraphSet, x: Any, labels: Any) -> Forward:
     whole = stook.sparse.from_coo(edges, ones, (len(x), len(x))).add_diagonal(1)
     stack = stook.sparse.from_block_diagonal(whole, graphs.sizes)
 
-    def forward(model: Any, ids: np.ndarray) -> tuple[Any, Any]:
+    def forward(model: Any, ids: NDArray) -> tuple[Any, Any]:
         adjacency, (*layers, head) = stack[ids], model
         h = stook.take(x, stack.packed_rows(ids), axis=0)
         for layer in layers:

@@ -30,6 +30,7 @@ _ROUNDS = (3, 7)
 _FAR_BEHIND, _SLOW_SECONDS = 4, 0.1
 # Threads have stalled if they make a call this many times slower, beyond the time to wake them.
 _STALLED, _WAKING_SECONDS = 3, 1e-4
+_NEAR = 2  # a stall matters in a peer that is within this factor of the fastest
 _UNSTEADY = 2  # the median turn over the quickest
 _PROBE_SECONDS, _IDLE_SHARE = 0.04, 0.75
 _CHECK_CHUNK = 1 << 22
@@ -175,12 +176,9 @@ def _medians(turns: Turns) -> dict[str, float]:
 def _doubts(turns: Turns, peers: Mapping[str, float]) -> Iterator[str]:
     for name, best in peers.items():
         medians = [statistics.median(seconds) for seconds in turns[name].values()]
-        threaded, alone, matters = (
-            medians[0],
-            medians[-1],
-            best <= _FAR_BEHIND * min(peers.values()),
-        )
-        if matters and threaded > _STALLED * alone + _WAKING_SECONDS:
+        threaded, alone = medians[0], medians[-1]
+        could_win = best <= _NEAR * min(peers.values())
+        if could_win and threaded > _STALLED * alone + _WAKING_SECONDS:
             yield f"the threads of {name} stalled: {threaded / alone:.0f} times its time on one"
     for name in (OURS, *sorted(peers, key=peers.__getitem__)[:1]):
         seconds = min(turns[name].values(), key=statistics.median)

@@ -12,12 +12,11 @@ from typing import Any
 import numpy as np
 
 import stook
-from stook.bench.datasets import values
-from stook.bench.device import Unread, first_opencl
+from stook.bench.datasets import NDArray, Shape, values
+from stook.bench.device import first_opencl
 from stook.bench.limits import peak_figures, with_peak
 from stook.bench.peers import OPENBLAS, Peers
-from stook.bench.suite import Case, Contest, Group, Run, Settings, Suite, trained
-from stook.core.operation import NDArray, Shape
+from stook.bench.suite import Case, Contest, Group, Run, Settings, Suite, Unread, trained
 from stook.runtime.gpu import registry
 
 SQUARE, SMALL, ON_OPENCL = (512, 1024, 2048), (32, 64, 128, 256), (256, 512, 1024)
@@ -168,6 +167,6 @@ def _with_clblast(peers: Peers, device: str, path: str, a: NDArray, b: NDArray) 
         if status := library.CLBlastSgemmWithTempBuffer(*arguments, *handles):
             raise RuntimeError(f"CLBlast failed with status {status}")
         queue.finish()
-        return Unread(operands[2])
+        return Unread(operands[2].get)
 
     return run

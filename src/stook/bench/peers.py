@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 import stook
-from stook.core.operation import NDArray
+from stook.bench.datasets import NDArray
 from stook.runtime.gpu import registry
 
 TRUSTED = "promise_in_bounds"  # JAX's fastest mode: it checks nothing
@@ -136,12 +136,13 @@ class Peers:
 
         return waiting
 
-    def jitted(self, function: Callable[..., Any], *arrays: NDArray) -> Callable[[], Any]:
-        """`function(jax.numpy, *arrays)`, compiled, with its arguments in place (as int32)."""
-        jax = self.jax
+    def jitted(self, function: Callable[..., Any], *arrays: NDArray) -> dict[str, Any]:
+        """The peer `function(jax.numpy, *arrays)`, compiled, with its arguments in place."""
+        if not (jax := self.jax):
+            return {}
         arguments = [jax.device_put(array) for array in arrays]
         compiled = jax.jit(lambda *given: function(jax.numpy, *given))
-        return lambda: jax.block_until_ready(compiled(*arguments))
+        return {"JAX": lambda: jax.block_until_ready(compiled(*arguments))}
 
 
 @contextmanager

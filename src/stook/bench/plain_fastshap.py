@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stook.core.operation import NDArray
+from stook.bench.datasets import NDArray
 
 HIDDEN, SAMPLES = (128, 128), 32
 

@@ -16,7 +16,7 @@ import numpy as np
 import stook
 from stook.bench import conv, device, gather, gin, matmul, sampling, scatter, sparse_data
 from stook.bench.conditions import with_empty_cache
-from stook.bench.datasets import uniform_ids, values
+from stook.bench.datasets import NDArray, uniform_ids, values
 from stook.bench.harness import WARM_UP_ROUNDS
 from stook.bench.peers import Peers
 from stook.bench.suite import Case, Contest, Figure, Group, Run, Settings, Stream, Suite, trained
@@ -31,21 +31,23 @@ import numpy as np, stook
 random, source = np.random.default_rng(0), np.ones(1 << 21, np.float32)
 def ones(*shape):
     return source[: np.prod(shape)].reshape(shape)
-matrices = [ones(64, 64), ones(128, 256), ones(100, 10)]
-filters = [ones(3, 3, 3, 16), ones(3, 3, 32, 32), ones(1, 1, 64, 128)]
+def size(most):
+    return int((most + 1) ** random.random())
+matrices = [ones(64, 64), ones(256, 128).T, ones(100, 10)]
+filters = [(ones(7, 7, 3, 16), 2), (ones(3, 3, 64, 64), 1), (ones(1, 1, 32, 128), 1)]
 for call in range({} // 2):
-    w, f = matrices[call % 3], filters[call % 3]
-    stook.matmul(ones(int(6000 ** random.random()), len(w)), w)
-    stook.conv2d(ones(*random.integers((1, 4, 4), (5, 65, 65)), f.shape[2]), f, padding="same")
+    w, (f, stride) = matrices[call % 3], filters[call % 3]
+    stook.matmul(ones(size(6000), len(w)), w)
+    stook.conv2d(ones(size(4), size(64), size(64), f.shape[2]), f, stride=stride, padding="same")
 print(stook.stats().compilations)
 """
 
-Call = Callable[[np.ndarray], Contest]  # from a mini-batch of rows
+Call = Callable[[NDArray], Contest]  # from a mini-batch of rows
 
 
 def suite(settings: Settings) -> Suite:
     """On the CPU alone, and without JAX, which would compile for every size."""
-    if settings.peers.device != "cpu":
+    if settings.peers.device != "cpu" or not settings.peers.load("scipy"):
         return Suite([])
     warnings.filterwarnings("ignore", "Sparse invariant checks")
     peers, numbers = settings.peers.without_jax(), itertools.count()
@@ -75,42 +77,33 @@ def _calls(settings: Settings) -> dict[str, Call]:
     generator = stook.random.Generator(0)
     gated = stook.fuse(lambda a, b, bias: stook.maximum(a * b + bias, 0))
 
-    def ids(x: np.ndarray) -> tuple[np.ndarray, int]:
+    def ids(x: NDArray) -> tuple[NDArray, int]:
         return uniform_ids(len(x) // DEGREE, len(x)), len(x) // DEGREE
 
-    def take(x: np.ndarray) -> tuple[Any, ...]:
-        return gather.take, x, uniform_ids(len(x), len(x)), 0
-
-    def segment_sum(x: np.ndarray) -> tuple[Any, ...]:
-        return scatter.reduction, x, *ids(x), "sum", False
-
-    def segment_softmax(x: np.ndarray) -> tuple[Any, ...]:
-        return scatter.softmax, x, *ids(x)
-
-    def convolution(x: np.ndarray) -> Contest:
+    def convolution(x: NDArray) -> Contest:
         width, (across, down) = x.shape[1], divmod(len(x), 64)
         image = np.resize(x, (1, 32 + down, across, width))  # about as many pixels as rows
         return conv.convolution(peers, image, fixed(3, 3, width, width), fixed(width), 1)
 
-    def permutations(x: np.ndarray) -> Contest:
+    def permutations(x: NDArray) -> Contest:
         contenders = sampling.Contenders(settings, *x.shape)
         contenders.ours = generator
         return sampling.permutations(contenders)
 
-    def call(job: Any, kind: str, x: np.ndarray) -> Contest:
-        build, *arguments = job(x)
-        if kind == "with backward":
-            return trained(build, peers, *arguments)
-        contest: Contest = build(peers.without_jax({} if kind == "tensors" else None), *arguments)
-        return contest
+    def in_kinds(name: str, build: Any, rest: Any, kinds: list[str]) -> dict[str, Call]:
+        calls: dict[str, Call] = {
+            "arrays": lambda x: build(peers, x, *rest(x)),
+            "tensors": lambda x: build(peers.without_jax({}), x, *rest(x)),
+            "with backward": lambda x: trained(build, peers, x, *rest(x)),
+        }
+        return {f"{name}, {kind}": calls[kind] for kind in kinds}
 
     kinds = ["arrays", *["tensors", "with backward"] * peers.has_tensors]
-    jobs = {"take": (take, kinds), "segment sum": (segment_sum, kinds)}
-    if peers.torch and peers.load("torch_geometric"):
-        jobs["segment softmax"] = segment_softmax, kinds[1:]
+    with_geometric = kinds[1:] if peers.torch and peers.load("torch_geometric") else []
     return {
-        f"{name}, {k}": partial(call, job, k) for name, (job, ks) in jobs.items() for k in ks
-    } | {
+        **in_kinds("take", gather.take, lambda x: (uniform_ids(len(x), len(x)), 0), kinds),
+        **in_kinds("segment sum", scatter.reduction, lambda x: (*ids(x), "sum", False), kinds),
+        **in_kinds("segment softmax", scatter.softmax, ids, with_geometric),
         "a mask": lambda x: gather.masked(peers, x, uniform_ids(2, len(x)) > 0),
         "along an axis": lambda x: gather.along(peers, x, uniform_ids(x.shape[1], len(x), 8), 1),
         "matmul": lambda x: matmul.product(peers, x, fixed(x.shape[1], x.shape[1])),
@@ -146,7 +139,7 @@ def _stream(settings: Settings, number: int, call: Call) -> Stream:
         yield contests
 
 
-def _formula(peers: Peers, fused: Any, a: np.ndarray, bias: np.ndarray) -> Contest:
+def _formula(peers: Peers, fused: Any, a: NDArray, bias: NDArray) -> Contest:
     b = a[:, :1].copy()
 
     def with_numpy() -> Any:
@@ -160,26 +153,21 @@ def _formula(peers: Peers, fused: Any, a: np.ndarray, bias: np.ndarray) -> Conte
     return Contest(with_numpy(), partial(fused, a, b, bias), rivals, TOLERANCE)
 
 
-def _coo_product(peers: Peers, x: np.ndarray) -> Contest:
+def _coo_product(peers: Peers, x: NDArray) -> Contest:
     """Everyone starts from the edges, in no order."""
     coords, shape = uniform_ids(len(x), 2, DEGREE * len(x)), (len(x), len(x))
-    weights, rivals = values(coords.shape[1]), dict[str, Run]()
-    if peers.load("scipy"):
-        listed = partial(sparse_data.scipy().coo_array, (weights, tuple(coords)), shape)
-        rivals = {"SciPy COO": lambda: listed() @ x, "SciPy CSR": lambda: listed().tocsr() @ x}
+    weights = values(coords.shape[1])
+    listed = partial(sparse_data.scipy().coo_array, (weights, tuple(coords)), shape)
+    rivals = {"SciPy COO": lambda: listed() @ x, "SciPy CSR": lambda: listed().tocsr() @ x}
     if peers.torch:
         tc, tw, tx = peers.tensors(coords, weights, x)
         rivals["PyTorch COO"] = lambda: peers.torch.sparse_coo_tensor(tc, tw, shape) @ tx
-    if rivals:
-        expected = next(iter(rivals.values()))()
-    else:
-        np.add.at(expected := np.zeros_like(x), coords[0], weights[:, None] * x[coords[1]])
     return Contest(
-        expected, lambda: stook.sparse.from_coo(coords, weights, shape) @ x, rivals, TOLERANCE
+        listed() @ x, lambda: stook.sparse.from_coo(coords, weights, shape) @ x, rivals, TOLERANCE
     )
 
 
-def _concatenate(peers: Peers, fewest: int, most: int, x: np.ndarray) -> Contest:
+def _concatenate(peers: Peers, fewest: int, most: int, x: NDArray) -> Contest:
     rng = np.random.default_rng(x.shape)
     parts = np.split(x, np.sort(rng.integers(0, len(x), rng.integers(fewest - 1, most))))
     rivals: dict[str, Run] = {"np.concatenate": partial(np.concatenate, parts)}

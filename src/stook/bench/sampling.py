@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 import stook
+from stook.bench.datasets import NDArray
 from stook.bench.harness import OURS, race
 from stook.bench.suite import Case, Contest, Figure, Group, Run, Settings, Suite
-from stook.core.operation import NDArray
 
 ROWS, ITEMS = (128, 4096, 65536), (196, 12, 1024)
 # Some peers trail a like one at every size, and take many seconds past this many elements.

@@ -11,11 +11,10 @@ import numpy as np
 
 import stook
 from stook.bench import datasets, gather, sparse_data
-from stook.bench.datasets import uniform_ids, values
+from stook.bench.datasets import NDArray, uniform_ids, values
 from stook.bench.harness import on_host
 from stook.bench.peers import TRUSTED, Peers
 from stook.bench.suite import Case, Contest, Group, Run, Settings, Suite, trained
-from stook.core.operation import NDArray
 
 ROWS, WIDTHS = (10_000, 200_000, 2_000_000), (1, 16, 64, 256)
 ROWS_PER_SEGMENT = 16
@@ -125,20 +124,19 @@ def reduction(
     if peers.torch:
         counts = known if grouped else None
         rivals |= _torch_reductions(peers, x, ids, segments, reduce, counts, is_sorted)
-    if peers.jax:
 
-        def with_jax(jnp: Any, x: Any, ids: Any, known: Any) -> Any:
-            hints = {"mode": TRUSTED, "indices_are_sorted": is_sorted}
-            if reduce == "max":
-                top = jnp.full(shape, -jnp.inf).at[ids].max(x, **hints)
-                return jnp.where(top == -jnp.inf, 0, top)
-            total = jnp.zeros(shape).at[ids].add(x, **hints)
-            if reduce == "sum":
-                return total
-            counts = known if grouped else jnp.zeros(segments).at[ids].add(1, **hints)
-            return total / jnp.maximum(counts, 1).reshape(column)
+    def with_jax(jnp: Any, x: Any, ids: Any, known: Any) -> Any:
+        hints = {"mode": TRUSTED, "indices_are_sorted": is_sorted}
+        if reduce == "max":
+            top = jnp.full(shape, -jnp.inf).at[ids].max(x, **hints)
+            return jnp.where(top == -jnp.inf, 0, top)
+        total = jnp.zeros(shape).at[ids].add(x, **hints)
+        if reduce == "sum":
+            return total
+        counts = known if grouped else jnp.zeros(segments).at[ids].add(1, **hints)
+        return total / jnp.maximum(counts, 1).reshape(column)
 
-        rivals["JAX"] = peers.jitted(with_jax, x, ids, known)
+    rivals |= peers.jitted(with_jax, x, ids, known)
     sx, si = peers.ours(x, ids)
     spelled = stook.Segments(si, segments) if grouped else si
     expected = on_host(next(iter(rivals.values()))())
@@ -235,11 +233,10 @@ def _along(peers: Peers, shape: tuple[int, int], m: int, axis: int, reduce: str)
             reduce, ["scatter_reduce", "amax"]
         )
         rivals[method] = partial(getattr(tx, method), axis, ti, tu, *more)
-    if peers.jax:
-        verb = "add" if reduce == "sum" else reduce
-        rivals["JAX"] = peers.jitted(
-            lambda _, x, i, u: getattr(x.at[key(i)], verb)(u, mode=TRUSTED), x, indices, updates
-        )
+    verb = "add" if reduce == "sum" else reduce
+    rivals |= peers.jitted(
+        lambda _, x, i, u: getattr(x.at[key(i)], verb)(u, mode=TRUSTED), x, indices, updates
+    )
     sx, si, su = peers.ours(x, indices, updates)
     ours = partial(stook.scatter_along_axis, sx, si, su, axis, reduce=reduce)
     return Contest(with_numpy(), ours, rivals, TOLERANCE)
@@ -260,12 +257,12 @@ def _pad(peers: Peers, shape: tuple[int, int, int]) -> Contest:
     rivals: dict[str, Run] = {
         name: partial(lambda run: run().reshape(shape), run) for name, run in flat.items()
     }
-    if peers.jax:  # whose reshape outside the compiled function would copy
-        rivals["JAX"] = peers.jitted(
-            lambda jnp, i, u: jnp.zeros(shape).at[divmod(i, shape[1])].set(u, mode=TRUSTED),
-            indices,
-            rows,
-        )
+    # A reshape outside JAX's compiled function would copy.
+    rivals |= peers.jitted(
+        lambda jnp, i, u: jnp.zeros(shape).at[divmod(i, shape[1])].set(u, mode=TRUSTED),
+        indices,
+        rows,
+    )
     ours, places = peers.ours(rows, indices)
     return Contest(rivals["NumPy"](), lambda: stook.pad(ours, places, shape[:2]), rivals)
 
@@ -286,8 +283,8 @@ def _assignments(
         start = partial(tu.new_zeros, x) if isinstance(x, tuple) else peers.tensors(x)[0].clone
         rivals["index_put_"] = lambda: start().index_put_((ti,), tu)
         rivals["index_copy_"] = lambda: start().index_copy_(0, ti, tu)
-    if peers.jax and not isinstance(x, tuple):
-        rivals["JAX"] = peers.jitted(
+    if not isinstance(x, tuple):
+        rivals |= peers.jitted(
             lambda _, x, i, u: x.at[i].set(u, mode=TRUSTED, unique_indices=True),
             x,
             indices,
@@ -311,8 +308,7 @@ def _forward_and_backward(peers: Peers, rows: int, width: int, m: int) -> Contes
         result, backward = peers.jax.vjp(lambda x: x.at[indices].get(mode=TRUSTED), x)
         return result, backward(result)[0]
 
-    more = {"JAX": peers.jitted(with_jax, x, indices)} if peers.jax else {}
-    return contest._replace(peers={**contest.peers, **more})
+    return contest._replace(peers={**contest.peers, **peers.jitted(with_jax, x, indices)})
 
 
 def _softmaxes(settings: Settings) -> Iterator[Case]:

@@ -18,9 +18,9 @@ import numpy as np
 import stook
 from stook import shapley
 from stook.bench import census
+from stook.bench.datasets import NDArray
 from stook.bench.harness import OURS, race
 from stook.bench.suite import Case, Contest, Figure, Group, Run, Settings, Suite
-from stook.core.operation import NDArray
 from stook.shapley.attribution import Attribution
 from stook.shapley.networks import Perceptron, generator_on
 from stook.shapley.rows import Rows

@@ -16,11 +16,10 @@ import numpy as np
 
 import stook
 from stook.bench import sparse_data
-from stook.bench.datasets import values
+from stook.bench.datasets import NDArray, values
 from stook.bench.peers import Peers
 from stook.bench.sparse_data import Source
 from stook.bench.suite import Case, Contest, Group, Run, Settings, Suite
-from stook.core.operation import NDArray
 
 WIDTHS = (16, 1, 64, 256)
 DEPTHS = (64, 16)

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stook.bench.datasets import Graph, small_graphs, uniform_ids, zipf_ids
+from stook.bench.datasets import Graph, NDArray, small_graphs, uniform_ids, zipf_ids
 from stook.bench.suite import Settings
-from stook.core.operation import NDArray
 
 MAX_PRODUCTS = 2 * 10**8  # of scalars, in a matrix times its transpose
 MIN_MEMBERS = 256  # a file that falls into so many diagonal blocks is taken as a set of graphs,

@@ -52,6 +52,15 @@ class Contest(NamedTuple):
 Stream = Iterator[Sequence[Contest]]
 
 
+class Unread(NamedTuple):
+    """A result that is downloaded or transposed only if it is checked."""
+
+    read: Run
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return self.read()
+
+
 class Case(NamedTuple):
     name: str
     build: Callable[[], Contest | Stream]  # called late, so one case's data lives at a time
