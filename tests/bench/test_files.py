@@ -15,7 +15,9 @@ def entries(path, text):
 
 
 @pytest.mark.parametrize("name", ["a.mtx", "a.MTX", "a.mm", "a.mtx.gz"])
-@pytest.mark.parametrize("text", [MATRIX, "\ufeff" + MATRIX.replace("\n", "\r\n")])
+@pytest.mark.parametrize(
+    "text", [MATRIX, MATRIX[:-1] + " ", "\ufeff" + MATRIX.replace("\n", "\r\n")]
+)
 def test_a_matrix_is_read(tmp_path, name, text):
     assert entries(tmp_path / name, text) == ((3, 3), [(0, 1), (1, 0), (2, 2)])
 
@@ -46,6 +48,9 @@ def test_an_edge_list_is_read_however_it_was_saved(tmp_path, name, text):
         ("a.mtx", MATRIX[:-4], "cannot read"),
         ("a.mtx", MATRIX.replace("2 1", "9 1"), "cannot read"),
         ("a.mtx", MATRIX.replace("3 3 2", f"{10**12} {10**12} 2"), "would not fit in memory"),
+        ("a.mtx", MATRIX[:-1] + "\0\n", "NUL"),
+        ("a.mtx", MATRIX.replace("3 3 2", "3 9 2"), "symmetric matrix cannot be 3 x 9"),
+        ("a.mtx", "%%MatrixMarket matrix array real general\n0 0\n", "cannot be 0 x 0"),
         ("a.txt", "0 1e30", "would not fit in memory"),
         ("a.txt", "", "no entries"),
         ("a.txt", "# nothing\n", "no entries"),

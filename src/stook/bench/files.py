@@ -29,11 +29,7 @@ def read_graph(path: Path) -> Graph:
     """A Matrix Market file (.mtx or .mm), or any other name as one "row column" pair a line."""
     with _reading(path):
         if {".mtx", ".mm"} & {suffix.lower() for suffix in path.suffixes}:
-            import scipy.io
-
-            opener = _OPENERS.get(path.suffix, open)
-            with opener(path, "rt", encoding="utf-8-sig", errors="replace") as file:
-                matrix = scipy.sparse.coo_array(scipy.io.mmread(io.StringIO(file.read())))
+            matrix = _read_matrix(path)
             shape, rows, columns = matrix.shape, matrix.row, matrix.col
         else:
             rows, columns = _read_ids(path, 2)
@@ -75,6 +71,21 @@ def _reading(path: Path) -> Iterator[None]:
         raise ValueError(f"reading {path} needs the extra stook[bench]: {error}") from None
     except Exception as error:  # each kind of compression has errors of its own
         raise ValueError(f"cannot read {path}: {getattr(error, 'strerror', 0) or error}") from None
+
+
+def _read_matrix(path: Path) -> Any:
+    """SciPy's parser crashes on what is refused here, and on a last line without its end."""
+    import scipy.io
+
+    opener = _OPENERS.get(path.suffix, open)
+    with opener(path, "rt", encoding="utf-8-sig", errors="replace") as file:
+        text = file.read() + "\n"
+    if "\0" in text:
+        raise ValueError("it has NUL characters, so it is not UTF-8 text")
+    rows, columns, *_, symmetry = scipy.io.mminfo(io.StringIO(text))
+    if not rows * columns or (rows != columns and symmetry != "general"):
+        raise ValueError(f"a {symmetry} matrix cannot be {rows} x {columns}")
+    return scipy.sparse.coo_array(scipy.io.mmread(io.StringIO(text)))
 
 
 def _read_ids(path: Path, count: int) -> NDArray:
