@@ -73,6 +73,19 @@ def test_standard_errors_cover_the_truth_and_auto_is_the_most_accurate(rng):
     assert errors["auto"] < 0.3 * min(errors["kernel"], errors["leverage"])
 
 
+@pytest.mark.parametrize("method", SAMPLED)
+def test_standard_errors_are_honest_or_nan(rng, method):
+    x, background = rng.normal(size=(60, 13)), np.zeros(13)
+    x[:, 12] = 0
+    few, enough = (explain(bumpy, x, background, method=method, budget=b, seed=0) for b in (41, 42))
+    assert np.isnan(few.std_errors[:, :12]).all()
+    assert not few.std_errors[:, 12].any()
+    misses = abs(enough.values - explain(bumpy, x, background, method="exact").values)
+    assert (misses <= 1.96 * enough.std_errors)[:, :12].mean() > 0.82
+    with pytest.warns(UserWarning, match="left a standard error of nan"):
+        explain(bumpy, x[0], background, method=method, budget=30, tolerance=9)
+
+
 @pytest.mark.parametrize("budget", [256, 3000])
 def test_autos_standard_errors_stay_tight_at_large_budgets(rng, budget):
     def model(x):
@@ -122,7 +135,7 @@ def test_each_row_stops_at_the_tolerance_and_repeats_no_coalition(rng, method):
         seen.extend(map(bytes, rows))
         return bumpy(rows)
 
-    e = explain(model, x, np.zeros(11), method=method, tolerance=2e-3, seed=0)
+    e = explain(model, x, np.zeros(11), method=method, tolerance=2e-3, seed=0, check=False)
     assert e.std_errors.max() <= 2e-3
     assert e.evaluations[0] < e.evaluations[-1] <= 2046
     assert len(set(seen)) == len(seen) == 1 + len(x) + e.evaluations.sum()

@@ -59,7 +59,8 @@ def test_a_background_of_means_is_not_truncated():
 
 def test_a_category_that_only_the_background_has_keeps_the_codes():
     x, background = (pd.DataFrame({"c": pd.Categorical(v), "n": 1}) for v in (["y", "z"], ["a"]))
-    e = explain(lambda rows: rows["c"].cat.codes, x, background)
+    with pytest.warns(UserWarning, match="the base value is for x's categories"):
+        e = explain(lambda rows: rows["c"].cat.codes, x, background)
     assert e.values.tolist() == [[-2, 0], [-1, 0]]
 
 

@@ -1,5 +1,7 @@
 import io
 import sys
+import types
+from xml.etree import ElementTree
 
 import matplotlib
 import numpy as np
@@ -49,6 +51,26 @@ def test_names_and_cells_are_plain_text():
         figure = e.plot(row)
         figure.savefig(io.BytesIO())  # as formulas, neither would parse
         assert labels(figure) == shown
+
+
+def test_control_characters_are_escaped(monkeypatch):
+    frame = pd.DataFrame({"a\x1b[2J\0": [1.5, 2], "b\uffff": ["\x07\x9b", "x"], "c": 0, "d": 1})
+    e = explain(lambda rows: rows.iloc[:, 0], frame, frame[:1].assign(c=1, d=0), budget=8)
+    for row in (None, 0):
+        e.plot(row).savefig(svg := io.StringIO(), format="svg")
+        ElementTree.fromstring(svg.getvalue())
+    assert {r"a\x1b[2J\x00 = 1.5", r"b\uffff = \x07\x9b"} < set(labels(e.plot(0)))
+    monkeypatch.setitem(sys.modules, "shap", types.SimpleNamespace(Explanation=dict))
+    converted = e.to_shap()
+    assert (converted["feature_names"][1], converted["data"][0, 1]) == (r"b\uffff", r"\x07\x9b")
+    for mistake in [
+        lambda: explain(lambda rows: rows.c * np.nan, frame, frame),
+        lambda: explain(len, frame, frame, groups=[["c"]]),
+        lambda: explain(len, frame, frame.add_prefix("\x1b")),
+    ]:
+        with pytest.raises(ValueError, match=r"a\\x1b") as caught:
+            mistake()
+        assert str(caught.value).isprintable()
 
 
 @pytest.mark.parametrize("shape", [(3, 4, 6), (24,)])

@@ -1,8 +1,12 @@
 """Outputs that are tiny, or of unlike sizes, and rows that have lost their dtypes."""
 
+import decimal
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from stook import shapley
 
@@ -72,3 +76,47 @@ def test_a_loaded_surrogate_fits_other_columns_under_their_names(tmp_path):
     other = first.set_axis(["p", "q"], axis=1)
     again = shapley.load(tmp_path / "s").fit(model, other, epochs=1)
     assert shapley.explain(again, other).feature_names == ["p", "q"]
+
+
+def learns(model, x):
+    s = shapley.Surrogate((32,), seed=0).fit(model, x, **QUICKLY)
+    s, truth = pickle.loads(pickle.dumps(s)), np.asarray(model(x), float)
+    return np.abs(s(x, np.ones(2)) - truth).mean() < 0.15 * truth.std()
+
+
+@pytest.mark.parametrize("pair", [(1, "1"), (None, np.nan), (True, "True")])
+def test_categories_that_read_alike_are_told_apart(rng, pair):
+    cells = np.array([*pair, "other"], object)[rng.integers(0, 3, (600, 2))]
+    assert learns(lambda x: [3 * (cell is pair[0]) for cell in x[:, 0]], cells)
+    assert learns(
+        lambda x: [3 * (cell is pair[0]) for cell in x[0]], pd.DataFrame(cells, dtype="O")
+    )
+
+
+def test_every_common_category_is_learnt(rng):
+    x = pd.DataFrame({"c": rng.integers(0, 150, 3000).astype(str), "n": 0})
+    assert learns(lambda rows: rows.c.astype(int) % 2 * 3, x)
+    with pytest.raises(ValueError, match="column 0 has 1500 common values, but may have 1024"):
+        shapley.Surrogate().fit(len, np.arange(1500).repeat(8).astype(str)[:, None])
+
+
+@pytest.mark.parametrize("unit", [1e200, 1e-200, 1e307])
+def test_features_of_any_scale(rng, unit):
+    x = rng.normal(size=(600, 2))
+    assert learns(lambda x: x[:, 0] / unit, x * unit)
+    with pytest.raises(ValueError, match=r"outputs have the scale .*; rescale them"):
+        shapley.Surrogate().fit(lambda x: x[:, 0] * unit, x)
+    with pytest.raises(ValueError, match="does not fit in the network's float32"):
+        shapley.Surrogate(network=torch.nn.Bilinear(2, 2, 1)).fit(np.sign, x * unit)
+
+
+def test_one_wild_value_does_not_flatten_the_others(rng):
+    x = rng.normal(size=(600, 2))
+    x[5, 0] = 1e200
+    assert learns(lambda x: x[:, 0].clip(-3, 3), x)
+
+
+def test_decimals_and_times_in_arrays_are_numbers(rng):
+    counts = rng.integers(0, 9999, (600, 2))
+    for x in (np.frompyfunc(decimal.Decimal, 1, 1)(counts), counts.astype("M8[M]")):
+        assert learns(lambda x: x[:, 0].astype(float), x)

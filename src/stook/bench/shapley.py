@@ -188,7 +188,7 @@ class Bench:
 
         def fit_surrogate() -> float:
             fresh = shapley.Surrogate(device=self._peers.device, seed=0)
-            return min(fresh.fit(model, *x, epochs=epochs, progress=False).history)
+            return min(fresh.fit(model, *x, epochs=epochs, check=False, progress=False).history)
 
         def fit_explainer() -> float:
             return min(self._explainer(surrogate, epochs=epochs).history)

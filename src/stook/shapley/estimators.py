@@ -18,6 +18,8 @@ from stook.shapley.ridge import solve_ridge
 _TWO_PASSES_UP_TO = 128  # pairs; past that the first ranking of the players is good enough
 # With so many spare pairs for each term, the residuals say more of the error than the prior does.
 _SANDWICH_FROM = 1.5
+# With fewer pairs than so many a player, and a few more, the residuals understate the error.
+_HONEST_PAIRS_A_PLAYER, _HONEST_EXTRA_PAIRS = 1.5, 3
 _POOLING = 0.05  # how much a pair that the fit passes through borrows the others' residuals
 
 
@@ -63,6 +65,8 @@ class Regression:
         self._freedom = np.maximum(0, 1 - np.einsum("mp,pm->m", self._basis, self._solver))
         self._spare = max(1, self._pairs - self._players + 1)
         self._is_complete = not design.unseen.any()
+        enough = _HONEST_PAIRS_A_PLAYER * self._players + _HONEST_EXTRA_PAIRS
+        self._knows_errors = self._is_complete or self._pairs >= enough
 
     @property
     def nbytes(self) -> int:
@@ -85,7 +89,8 @@ class Regression:
             values, variances = values + ridge.correction, self._doubt(ridge, residuals)
         else:
             variances = self._sandwich(self._solver, residuals, 1)
-        return Estimate(values * unit, np.sqrt(np.maximum(variances, 0)) * unit)
+        std_errors = np.sqrt(np.maximum(variances, 0)) * (unit if self._knows_errors else np.nan)
+        return Estimate(values * unit, std_errors)
 
     def _sandwich(self, solver: NDArray, residuals: NDArray, kept: Any) -> NDArray:
         """The variance of `solver` @ targets. A pair's is its squared residual, allowing for how

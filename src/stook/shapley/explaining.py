@@ -6,6 +6,7 @@ import collections
 import warnings
 from collections.abc import Generator, Iterable
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,11 @@ from stook.primitives.loops import ceil_div
 from stook.random.streams import as_seed, numbers_of
 from stook.shapley.coalitions import all_pairs
 from stook.shapley.explanation import Explanation, explanation_of
-from stook.shapley.games import BackgroundGame, Game, Model
+from stook.shapley.games import BackgroundGame, Game, cast_of
+from stook.shapley.models import Model, in_eval_mode
 from stook.shapley.options import as_positive_real, progress_bar
 from stook.shapley.players import as_players
-from stook.shapley.rows import Rows, with_background
+from stook.shapley.rows import Rows, check_memory, with_background, with_common_dtypes
 from stook.shapley.solving import Solution, Solver
 from stook.shapley.surrogate import Surrogate, SurrogateGame
 
@@ -49,6 +51,7 @@ def explain(
     weights: Any = None,
     seed: int | tuple[int, ...] | None = None,
     batch_size: int | None = None,
+    check: bool = True,
     executor: Any = None,
     progress: bool | None = None,
 ) -> Explanation:
@@ -59,13 +62,14 @@ def explain(
     [[0.5, 0.5, 1.0]]
 
     model       any callable from rows to (rows,) or (rows, outputs), or a fitted `Surrogate`
-    x           rows: an array, a tensor or a pandas frame, which is also what the model gets
+    x           rows: an array, a tensor or a frame, which is also what the model gets
     background  the rows that hidden players take their values from, in proportion to `weights`
     method      "exact", "kernel", "leverage" or "auto"; all are exact if the budget allows
     budget      the most coalitions for one row, besides the empty and the full one
     tolerance   stop at a row once none of its standard errors is above this
     groups      lists of columns, a dict of them, or an array of labels: each group is one player
     batch_size  the most rows in one call of the model
+    check       whether to make sure that the base value and the predictions are the model's own
     executor    a `concurrent.futures.Executor` or a Dask client to share the rows between
     """
     check_choice(_NAME, "method", method, METHODS)
@@ -76,34 +80,35 @@ def explain(
             f"not {executor!r}"
         )
     seeds = numbers_of(as_seed(_NAME, seed))
-    rows, game = _as_game(model, x, background, groups, weights, batch_size)
-    budget = _as_budget(budget, method, tolerance, game, rows)
-
-    worths = (2 + min(budget, 2 * all_pairs(game.players.number))) * len(game.base)
-    size = max(1, min(ceil_div(len(rows), _TASKS), _TASK_WORTHS // worths))
-    solver = Solver(game, method, budget, None if method == "exact" else tolerance, seeds, size)
-    if executor is None:
-        size *= max(1, min(_LOCAL_TASKS, _TASK_WORTHS // (worths * size)))
-    tasks = (rows[start : start + size] for start in range(0, len(rows), size))
-    parts = [Solution.zeros(0, game)]
-    with progress_bar(progress, "explaining", len(rows)) as advance:
-        with closing(_run(solver, tasks, executor)) as results:
-            for part in results:
-                parts.append(part)
-                advance(len(part.values))
+    with in_eval_mode(model):
+        rows, game = _as_game(model, x, background, groups, weights, batch_size, check)
+        check_memory(_NAME, "the result", len(rows) * 2 * game.players.number * game.base.nbytes)
+        budget = _as_budget(budget, method, tolerance, game, rows)
+        worths = (2 + min(budget, 2 * all_pairs(game.players.number))) * len(game.base)
+        size = max(1, min(ceil_div(len(rows), _TASKS), _TASK_WORTHS // worths))
+        solver = Solver(game, method, budget, None if method == "exact" else tolerance, seeds, size)
+        if executor is None:
+            size *= max(1, min(_LOCAL_TASKS, _TASK_WORTHS // (worths * size)))
+        tasks = (rows[start : start + size] for start in range(0, len(rows), size))
+        parts = [Solution.zeros(0, game)]
+        with progress_bar(progress, "explaining", len(rows)) as advance:
+            with closing(_run(model, solver, tasks, executor)) as results:
+                for part in results:
+                    parts.append(part)
+                    advance(len(part.values))
     values, std_errors, evaluations = map(np.concatenate, zip(*parts, strict=True))
 
-    if tolerance is not None and (worst := std_errors.max(initial=0)) > tolerance:
+    if tolerance is not None and not (worst := std_errors.max(initial=0)) <= tolerance:
         warnings.warn(
             f"{_NAME}: a budget of {budget} left a standard error of {worst:.3g}, "
-            f"above the tolerance {tolerance:g}",
+            f"not within the tolerance {tolerance:g}",
             stacklevel=3,
         )
     return explanation_of(rows, game, values, std_errors, evaluations)
 
 
 def _as_game(
-    model: Any, x: Any, background: Any, groups: Any, weights: Any, batch_size: int | None
+    model: Any, x: Any, background: Any, groups: Any, weights: Any, batch_size: Any, check: bool
 ) -> tuple[Rows, Game]:
     if isinstance(model, Surrogate):
         for what, given in (("background", background), ("groups", groups), ("weights", weights)):
@@ -111,16 +116,32 @@ def _as_game(
                 raise ValueError(
                     f"{_NAME}: a Surrogate takes no {what}; it hides its own players itself"
                 )
-        game = SurrogateGame(_NAME, model, batch_size)
-        return game.fitted.encoder.as_rows(_NAME, "x", x), game
+        own = SurrogateGame(_NAME, model, batch_size)
+        return own.fitted.encoder.as_rows(_NAME, "x", x), own
     if background is None:
         raise ValueError(
             f"{_NAME}: a model needs a background, the rows that hidden columns take their "
             "values from; try a few dozen training rows"
         )
-    rows, others = with_background(_NAME, x, background)
-    players = as_players(_NAME, groups, rows)
-    return rows, BackgroundGame(Model(_NAME, model, rows, batch_size), others, weights, players)
+    given = with_background(_NAME, x, background)
+    players = as_players(_NAME, groups, given[0])
+
+    def play(rows: Rows, others: Rows) -> tuple[Rows, BackgroundGame]:
+        caller = Model(_NAME, model, rows, batch_size)
+        return rows, BackgroundGame(caller, others, weights, players, check)
+
+    exact = None
+    try:
+        rows, game = play(*(exact := with_common_dtypes(_NAME, *given, rounds=False)))
+    except Exception as error:  # a float32 network, or a device, may take no wider floats than x's
+        rounded = with_common_dtypes(_NAME, *given, rounds=True)
+        if exact and exact[0].dtypes == rounded[0].dtypes:
+            if exact[0].casts():
+                error.add_note(f"{_NAME}: {cast_of('x', exact[0])}")
+            raise
+        rows, game = play(*rounded)
+    game.check_base(rows)
+    return rows, game
 
 
 def _as_budget(budget: Any, method: str, tolerance: float | None, game: Game, x: Rows) -> int:
@@ -160,20 +181,20 @@ def most_budget(players: int, name: str = _NAME) -> int:
     return most
 
 
-def _run(solver: Solver, tasks: Iterable[Rows], executor: Any) -> Generator[Solution]:
+def _run(model: Any, solver: Solver, tasks: Iterable[Rows], executor: Any) -> Generator[Solution]:
     """The tasks are the same wherever they run, and so are the model's batches and the results."""
     if executor is None:
         yield from map(solver, tasks)
         return
-    shared: Any = solver
+    shared: Any = _Work(model, solver)
     options = {}
     if hasattr(executor, "scatter"):  # Dask: the model travels to each worker once
         options = {"pure": False}
-        shared = executor.submit(_identity, solver, **options)
+        shared = executor.submit(_identity, shared, **options)
     pending: collections.deque[Any] = collections.deque()
     try:
         for task in tasks:
-            pending.append(executor.submit(_solve, shared, task, **options))
+            pending.append(executor.submit(_Work.solve, shared, task, **options))
             if len(pending) >= _TASKS_IN_FLIGHT:
                 yield pending.popleft().result()
         while pending:
@@ -183,9 +204,15 @@ def _run(solver: Solver, tasks: Iterable[Rows], executor: Any) -> Generator[Solu
             future.cancel()
 
 
-def _identity(solver: Solver) -> Solver:
-    return solver
+@dataclass
+class _Work:
+    model: Any
+    solver: Solver
+
+    def solve(self, x: Rows) -> Solution:
+        with in_eval_mode(self.model):  # a worker may have its own modules, or outlast the call
+            return self.solver(x)
 
 
-def _solve(solver: Solver, x: Rows) -> Solution:
-    return solver(x)
+def _identity(work: _Work) -> _Work:
+    return work

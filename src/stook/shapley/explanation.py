@@ -21,7 +21,7 @@ class Explanation:
 
     values         (rows, players), or (rows, players, outputs)
     base_values    (rows,), or (rows, outputs): the prediction with every player hidden
-    std_errors     like `values`; 0 where they are exact
+    std_errors     like `values`; 0 where they are exact, and NaN where the budget cannot tell
     feature_names  one for each player
     evaluations    (rows,): the coalitions evaluated, besides the empty and the full one
     """
@@ -45,8 +45,8 @@ class Explanation:
         return shap.Explanation(
             values=on_host(self.values),
             base_values=on_host(self.base_values),
-            data=cells if cells is None or not cells.dtype.hasobject else _sortable(cells),
-            feature_names=list(self.feature_names),
+            data=cells if cells is None or cells.dtype.kind not in "OU" else _sortable(cells),
+            feature_names=list(map(plots.printable, self.feature_names)),
             error_std=on_host(self.std_errors),
         )
 
@@ -111,11 +111,12 @@ def explanation_of(
 
 def _sortable(cells: NDArray) -> NDArray:
     """shap's plots sort each column, so it must be all numbers or all text."""
-    found = np.empty_like(cells)
+    found = np.empty(cells.shape, object)
     for player, column in enumerate(cells.T):
         is_missing = frames.missing(column)
         if all(isinstance(cell, numbers.Real | np.bool_) for cell in column[~is_missing]):
             found[:, player] = np.where(is_missing, np.nan, column)
         else:
-            found[:, player] = np.where(is_missing, "missing", np.frompyfunc(str, 1, 1)(column))
+            text = np.frompyfunc(plots.printable, 1, 1)(column)
+            found[:, player] = np.where(is_missing, "missing", text)
     return found

@@ -22,7 +22,7 @@ from stook.shapley.fitted import Fitted
 from stook.shapley.modules import Module, check_module, device_for
 from stook.shapley.networks import Network, Perceptron
 from stook.shapley.options import as_positive
-from stook.shapley.rows import Rows, on_host
+from stook.shapley.rows import Rows, check_memory, on_host
 from stook.shapley.surrogate import Surrogate, SurrogateGame, fitted_of
 from stook.shapley.tracking import constants, is_tracked
 from stook.shapley.training import Regimen, blocks
@@ -172,6 +172,7 @@ class FastSHAP:
     def _on_host(self, name: str, x: Any) -> Explanation:
         network, fitted, units, std_errors, _ = self._ready(name)
         game, rows = SurrogateGame(name, self.surrogate, None), fitted.encoder.as_rows(name, "x", x)
+        check_memory(name, "the result", 2 * len(rows) * std_errors.nbytes)
         values = np.empty((len(rows), *std_errors.shape))
         for block in blocks(len(rows), fitted.input_floats):
             features = fitted.encode(name, rows[block])

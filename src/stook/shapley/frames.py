@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -28,70 +29,106 @@ def is_pandas(value: Any) -> bool:
 
 def as_frame(value: Any) -> Frame:
     """A Series is one row."""
-    return value if is_frame(value) else value.to_frame().T.infer_objects()
+    return value if is_frame(value) else _inferred(value.to_frame().T)
 
 
-def named(cells: NDArray, labels: Any) -> Frame:
-    return _pandas().DataFrame(cells, columns=labels).infer_objects()
+def named(cells: NDArray, like: Frame) -> Frame:
+    kept = object if cells.dtype.hasobject else None
+    return _inferred(_pandas().DataFrame(cells, columns=like.columns, dtype=kept))
 
 
-def with_common_dtypes(x: Frame, background: Frame, leads: bool) -> tuple[Frame, Frame]:
-    """Each column in the dtype of x (if it `leads`) or of the background, where both fit that."""
-    if list(x.dtypes) == list(background.dtypes) and not any(
-        hasattr(dtype, "categories") for dtype in x.dtypes
-    ):
-        return x, background
-    columns = []
-    for position in range(x.shape[1]):
-        pair = [each.iloc[:, position].reset_index(drop=True) for each in (x, background)]
-        columns.append(_joined(pair, _leading_dtype(pair[0].dtype, pair[1].dtype, leads)))
-    joined = _from_columns(columns, x.columns)
-    return joined.iloc[: len(x)], joined.iloc[len(x) :]
+def _inferred(frame: Frame) -> Frame:
+    """Text stays as objects, where None is not NaN."""
+    columns = [(column.infer_objects(), column) for _, column in frame.items()]
+    return _from_columns([b if _is_text(a.dtype) else a for a, b in columns], frame.columns)
 
 
-def _leading_dtype(own: Any, others: Any, leads: bool) -> Any:
+def for_model(frame: Frame) -> Frame:
+    return frame.copy()
+
+
+def take(frame: Frame, rows: slice | NDArray) -> Frame:
+    return frame.iloc[rows]
+
+
+def dtypes(frame: Frame) -> list[Any]:
+    return list(frame.dtypes)
+
+
+def cells(frame: Frame) -> NDArray:
+    return np.ascontiguousarray(frame.to_numpy(object))
+
+
+def in_order(name: str, what: str, value: Any, labels: Any) -> Any:
+    """A Series or a frame that has `labels` in another order, in theirs. Others go by position."""
+    if not is_pandas(value) or len(value) != len(labels) or value.index.equals(labels):
+        return value
+    index = value.index
+    is_default = isinstance(index, _pandas().RangeIndex) and (index.start, index.step) == (0, 1)
+    if is_default or collections.Counter(index) != collections.Counter(labels):
+        return value
+    if not index.is_unique:
+        raise ValueError(f"{name}: {what} is in another order, but its index has repeated labels")
+    return value.reindex(labels)
+
+
+def with_common_dtypes(x: Frame, background: Frame, rounds: bool) -> tuple[Frame, Frame]:
+    """Each column in the dtype of x, or else in another that holds every value of both."""
+    pair = x.copy(deep=False), background.set_axis(x.columns, axis=1)
+    for position, (own, other) in enumerate(zip(x.dtypes, background.dtypes, strict=True)):
+        if not is_same_dtype(own, other):
+            columns = [each.iloc[:, position] for each in pair]
+            joined = _joined(columns, other if _is_lost(own, other) else own, rounds)
+            for each, part in zip(pair, np.s_[: len(x), len(x) :], strict=True):
+                each.isetitem(position, joined.iloc[part].set_axis(each.index))
+    return pair
+
+
+def _is_lost(own: Any, other: Any) -> bool:
     """A row or two, on their own, often lose their dtype or know only their own categories."""
-    if hasattr(own, "categories") and hasattr(others, "categories"):
-        leads = leads and not own.categories.isin(others.categories).all()
-    return own if leads and own != np.dtype(object) else others
+    if not (is_categorical(own) and is_categorical(other)):
+        return bool(own == np.dtype(object))
+    is_inferred = not own.ordered and own.categories.is_monotonic_increasing
+    return is_inferred and set(own.categories) < set(other.categories)
 
 
-def _joined(pair: Sequence[Any], dtype: Any) -> Any:
+def _joined(pair: Sequence[Any], dtype: Any, rounds: bool) -> Any:
     pandas = _pandas()
-    if hasattr(dtype, "categories"):
+    if is_categorical(dtype):
         # New categories go last, so that the codes a model has learnt stay as they are.
         found = pandas.concat([each.astype(object) for each in pair], ignore_index=True)
         new = found[found.notna() & ~found.isin(dtype.categories)].unique()
         known = dtype.categories.append(pandas.Index(list(new))) if len(new) else dtype.categories
         return found.astype(pandas.CategoricalDtype(known, dtype.ordered))
-    return pandas.concat([_cast_if_it_fits(each, dtype) for each in pair], ignore_index=True)
+    return pandas.concat([_cast_if_it_fits(c, dtype, rounds) for c in pair], ignore_index=True)
 
 
-def _cast_if_it_fits(column: Any, dtype: Any) -> Any:
+def _cast_if_it_fits(column: Any, dtype: Any, rounds: bool) -> Any:
     try:
-        cast = column.astype(dtype)
+        with np.errstate(over="ignore"):
+            cast = column.astype(dtype)
     except (TypeError, ValueError, OverflowError):
         return column
-    if dtype.kind == "f" and column.dtype.kind in "biuf":  # rounding is allowed
-        return cast
-    known = column.notna()
-    fits = cast.notna().equals(known) and cast[known].tolist() == column[known].tolist()
+    known = column.notna().to_numpy()
+    if rounds and dtype.kind == "f" and column.dtype.kind in "biuf":
+        return cast if np.isinf(cast).sum() == np.isinf(column).sum() else column
+    if _is_text(dtype) and [*map(type, cast[~known])] != [*map(type, column[~known])]:
+        return column.astype(object)  # an encoder takes None and NaN for two categories
+    fits = np.array_equal(cast.notna(), known) and cast[known].tolist() == column[known].tolist()
     return cast if fits else column
 
 
-def mixed(x: Frame, rows: NDArray, masks: NDArray, background: Frame) -> Frame:
-    """Row (c, b) has x[rows[c]] where masks[c] is set, and background[b] elsewhere."""
-    pandas = _pandas()
-    joined = pandas.concat([x, background.set_axis(x.columns, axis=1)], ignore_index=True)
-    others = np.arange(len(x), len(joined))
-    sources = stook.where(np.ascontiguousarray(masks.T)[:, :, None], rows[:, None], others)
-    columns = []
-    for (_, column), source in zip(joined.items(), sources.reshape(x.shape[1], -1), strict=True):
-        if isinstance(column.dtype, np.dtype) and not column.dtype.hasobject:
-            values = stook.take(column.to_numpy(), source)
+def mixed(x: Frame, background: Frame, sources: Sequence[NDArray]) -> Frame:
+    """Column c has the rows sources[c] of x followed by the background."""
+    pandas, columns = _pandas(), []
+    joined = pandas.concat([x, background], ignore_index=True)
+    for (_, column), source in zip(joined.items(), sources, strict=True):
+        if column.dtype == np.dtype(object):  # whose dtype a frame would infer anew
+            columns.append(pandas.Series(column.array.take(source), dtype=object, copy=False))
+        elif isinstance(column.dtype, np.dtype):
+            columns.append(stook.take(column.to_numpy(), source))
         else:
-            values = column.array.take(source)
-        columns.append(pandas.Series(values, dtype=column.dtype, copy=False))
+            columns.append(column.array.take(source))
     return _from_columns(columns, x.columns)
 
 
@@ -102,7 +139,7 @@ def _from_columns(columns: Sequence[Any], labels: Any) -> Frame:
 
 
 def column_of(frame: Frame, position: int) -> NDArray:
-    """Numbers and times as float64 with NaN for what is missing; others as objects with None."""
+    """Numbers and times as float64 with NaN for what is missing; others as objects."""
     column = frame.iloc[:, position]
     if column.dtype.kind in "mM":
         origin = _pandas().Timedelta(0)
@@ -112,12 +149,22 @@ def column_of(frame: Frame, position: int) -> NDArray:
     if column.dtype.kind in "biuf":
         return np.asarray(column.astype(np.float64))
     values = np.array(column, object)
-    values[np.asarray(column.isna())] = None
+    gaps = np.flatnonzero(column.isna())
+    values[gaps] = [cell if isinstance(cell, float) else None for cell in values[gaps]]
     return values
 
 
-def is_categorical(frame: Frame, position: int) -> bool:
-    return hasattr(frame.dtypes.iloc[position], "categories")
+def is_categorical(dtype: Any) -> bool:
+    return hasattr(dtype, "categories")
+
+
+def is_same_dtype(a: Any, b: Any) -> bool:
+    """pandas calls two equal whose categories have other codes."""
+    return a == b and (not is_categorical(a) or list(a.categories) == list(b.categories))
+
+
+def _is_text(dtype: Any) -> bool:
+    return dtype.type is str
 
 
 def missing(cells: NDArray) -> NDArray:

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
+import warnings
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
 
-from stook.core import intake
 from stook.core.operation import NDArray, Shape
+from stook.primitives.loops import ceil_div
 from stook.shapley import frames
 from stook.shapley.mixing import mixed
-from stook.shapley.options import as_positive
+from stook.shapley.models import READS_BATCH, READS_INDEX, Model
 from stook.shapley.players import Players
 from stook.shapley.rows import Rows, on_host
 
-# A larger batch spreads a model's fixed cost further; a smaller one stays in the cache.
-BATCH_BYTES = 8 << 20
-MIN_BATCH_ROWS = 32
+_CHECKED_ROWS = 16  # of a task, each for the price of a coalition
+_REPEATS = 8  # rows of the model that must agree, which coarse noise could do by chance with fewer
 
 
 class Game(Protocol):
@@ -33,6 +31,9 @@ class Game(Protocol):
     def predict(self, x: Rows) -> NDArray:
         """The worth of all the players, for each row."""
 
+    def checked(self, x: Rows, predictions: NDArray) -> NDArray:
+        """The model's own for the untouched `x`, once they are known to agree with `worth`."""
+
     def matter(self, x: Rows) -> NDArray:
         """(rows, players): False where hiding the player is known to change nothing."""
 
@@ -40,87 +41,63 @@ class Game(Protocol):
         """`worth(rows, masks)`: that of masks[c] for x[rows[c]]."""
 
 
-class Model:
-    """Calls the user's model in bounded batches, and checks what it returns."""
-
-    def __init__(self, name: str, function: Any, like: Rows, batch_size: int | None) -> None:
-        if not callable(function):
-            hint = "; pass its predict or predict_proba" * hasattr(function, "predict")
-            raise TypeError(f"{name}: model must be callable, not {type(function).__name__}{hint}")
-        self._name, self._function = name, function
-        self.batch_size = (
-            max(MIN_BATCH_ROWS, BATCH_BYTES // like.row_bytes)
-            if batch_size is None
-            else as_positive(name, "batch_size", batch_size)
-        )
-        self.output_shape: Shape | None = None
-        self._row_bytes = like.row_bytes if batch_size is None else None
-
-    def predict(self, x: Rows) -> NDArray:
-        size = self.batch_size
-        outputs = np.concatenate(
-            [self(x[s : s + size].for_model()).copy() for s in range(0, len(x), size)]
-        )
-        if self._row_bytes is not None:  # a row's outputs may be far larger than it is
-            row_bytes = max(self._row_bytes, outputs[0].nbytes)
-            self.batch_size = max(MIN_BATCH_ROWS, BATCH_BYTES // row_bytes)
-        return outputs
-
-    def __call__(self, batch: Any) -> NDArray:
-        """The result may be the model's own memory, which it may reuse."""
-        torch = sys.modules.get("torch")
-        with torch.no_grad() if torch and intake.is_tensor(batch) else contextlib.nullcontext():
-            returned = self._function(batch)
-        outputs = self._as_numbers(returned)
-        self._check_shape(outputs, len(batch))
-        outputs = outputs.reshape(len(batch), -1)
-        if not np.isfinite(outputs).all():
-            row, output = np.argwhere(~np.isfinite(outputs))[0]
-            given = batch.iloc[row].to_dict() if frames.is_frame(batch) else batch[int(row)]
-            bad = "NaN" if np.isnan(outputs[row, output]) else "an infinity"
-            raise ValueError(f"{self._name}: the model returned {bad} for the row {given}")
-        return outputs
-
-    def _as_numbers(self, returned: Any) -> NDArray:
-        try:
-            outputs = on_host(returned)
-            if returned is None or outputs.dtype.kind in "cSU":
-                raise TypeError
-            return outputs.astype(np.float64, copy=False)
-        except (TypeError, ValueError):
-            kind = getattr(returned, "dtype", type(returned).__name__)
-            raise TypeError(
-                f"{self._name}: the model must return real numbers, such as probabilities, "
-                f"not {kind}"
-            ) from None
-
-    def _check_shape(self, outputs: NDArray, rows: int) -> None:
-        shape, known = outputs.shape, self.output_shape
-        if rows == 1 and len(shape) < 2 and (not shape or shape == known):
-            shape = (1, *shape)  # a model that ends with squeeze()
-        if shape[:1] != (rows,) or len(shape) > 2 or 0 in shape or known not in (None, shape[1:]):
-            wanted = f"({rows},) or ({rows}, outputs)" if known is None else (rows, *known)
-            raise ValueError(
-                f"{self._name}: the model returned shape {outputs.shape} for {rows} rows, "
-                f"but must return {wanted}"
-            )
-        self.output_shape = shape[1:]
-
-
 class BackgroundGame:
-    def __init__(self, model: Model, background: Rows, weights: Any, players: Players) -> None:
-        shares = _as_shares(weights, len(background))
+    def __init__(
+        self, model: Model, background: Rows, weights: Any, players: Players, check: bool
+    ) -> None:
+        shares = _as_shares(weights, background)
         if not shares.all():
             background, shares = background[np.flatnonzero(shares)], shares[shares > 0]
         self._model, self._background, self._shares = model, background, shares
         self._is_constant = background.equal_to(background[:1]).all(axis=0)
-        self.players = players
-        self.base = shares @ model.predict(background)
+        self.players, self._check, self._outputs = players, check, model.predict(background)
+        self.base = shares @ self._outputs
         self.output_shape = model.output_shape or ()
         self.batch = max(1, model.batch_size // len(background))
 
     def predict(self, x: Rows) -> NDArray:
         return self._model.predict(x)
+
+    def check_base(self, x: Rows) -> None:
+        model, background, outputs = self._model, self._background, self._outputs
+        own = model.untouched(background, outputs) if self._check else outputs
+        if own is outputs or np.allclose(own, outputs, rtol=1e-6, atol=0):
+            return
+        cause, some = cast_of("background", background), x[:_CHECKED_ROWS]
+        seen = [(each, model.predict(each)) for each in (background, some) if len(each)]
+        is_recoded = background.is_frame and any(
+            all(map(background.library.is_categorical, pair)) for _, *pair in background.casts()
+        )
+        if not (fault := model.fault(own, outputs, cause, *seen)):
+            self.base = self._shares @ own
+        elif is_recoded and cause in fault:
+            warnings.warn(f"{fault}; the base value is for x's categories", stacklevel=5)
+        else:
+            raise ValueError(fault)
+
+    def checked(self, x: Rows, predictions: NDArray) -> NDArray:
+        if not self._check:
+            return predictions
+        model, seen = self._model, [(x, predictions), (self._background, self._outputs)]
+        # Full and empty coalitions (-1) take turns, so that no sorting leaves the batch as it is.
+        turns = [0, -1] * ceil_div(_REPEATS, len(self._background))
+        rows = np.array([*turns, *range(min(len(x), _CHECKED_ROWS)), -1])
+        is_full, rows = rows >= 0, rows.clip(0)
+        masks, worth = is_full[:, None].repeat(self.players.number, axis=1), self.on(x)
+        parts = [slice(start, start + self.batch) for start in range(0, len(rows), self.batch)]
+        try:
+            found = np.concatenate([worth(rows[part], masks[part]) for part in parts])
+        except Exception as error:
+            if model.reads_index(x, predictions):
+                raise ValueError(f"explain: the model failed because {READS_INDEX}") from error
+            raise
+        expected = np.where(is_full[:, None], predictions[rows], self.base)
+        if fault := model.fault(expected, found, READS_BATCH, *seen):
+            raise ValueError(fault)
+        own = model.untouched(x, predictions)
+        if x.given is not None and (fault := model.fault(own, predictions, cast_of("x", x), *seen)):
+            raise ValueError(fault)
+        return own
 
     def matter(self, x: Rows) -> NDArray:
         if not self._is_constant.any():
@@ -145,9 +122,20 @@ class BackgroundGame:
         return worth
 
 
-def _as_shares(weights: Any, rows: int) -> NDArray:
+def cast_of(what: str, rows: Rows) -> str:
+    casts = [
+        f"{what}{rows.labels[c : c + 1] if rows.labels else ''} from {old!r} to {new!r}"
+        for c, old, new in rows.casts()
+    ]
+    return f"x and background need the same dtypes, which took {', '.join(casts)}"
+
+
+def _as_shares(weights: Any, background: Rows) -> NDArray:
+    rows = len(background)
     if weights is None:
         return np.full(rows, 1 / rows)
+    if background.library is frames:
+        weights = frames.in_order("explain", "weights", weights, background.data.index)
     try:
         shares = on_host(weights).astype(np.float64)
     except (TypeError, ValueError):

@@ -13,7 +13,6 @@ from stook.core.operation import NDArray, Operation, Shaped, Site, Spelling
 from stook.ir import I64, U8, Address, Builder, Pointer, Size, Type, Value
 from stook.primitives.workers import Crew
 from stook.runtime.program import Program
-from stook.shapley import frames
 from stook.shapley.rows import Rows
 
 _ITEMSIZES = (1, 2, 4, 8, 16)
@@ -29,7 +28,9 @@ def mixed(x: Rows, rows: NDArray, masks: NDArray, owners: NDArray, background: R
         return x.for_model(invoke(_MIX, (None,), operands).reshape(-1, *x.shape))
     shown = stook.take(masks, owners, axis=1)
     if x.is_frame:
-        return frames.mixed(x.data, rows, shown, background.data)
+        by_column = np.ascontiguousarray(shown.T)[:, :, None]
+        sources = stook.where(by_column, rows[:, None], len(x) + np.arange(len(background)))
+        return x.library.mixed(x.data, background.data, sources.reshape(x.columns, -1))
     library: Any = stook if dtype is None else np  # only NumPy holds text and objects
     own = library.take(x.data.reshape(len(x), 1, x.columns), rows, axis=0)
     others = background.data.reshape(1, len(background), x.columns)

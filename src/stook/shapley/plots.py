@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from stook.shapley.players import channel_axis
 
 _RAISES, _LOWERS, _NEUTRAL = "#c0392b", "#2166ac", "#555555"
 _PLAIN = {"parse_math": False, "usetex": False}  # a name such as "$ spent_$" is not a formula
+_CONTROLS = re.compile(r"[\0-\t\v-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")  # but a newline
 _LONGEST_LABEL = 48
 _LEGEND_OUTPUTS = 10  # as many as Matplotlib has colours
 
@@ -93,7 +95,7 @@ def _waterfall(ax: Any, subject: Subject, row: int, output: int, top: int) -> No
     ax.use_sticky_edges = False
     ax.barh(places, steps, left=ends - steps, color=colours, height=0.7)
     doubt = np.zeros(len(steps))
-    doubt[: len(order)] = subject.std_errors[row, order, output]
+    doubt[: len(order)] = np.nan_to_num(subject.std_errors[row, order, output])
     if doubt.any():
         ax.errorbar(ends, places, xerr=doubt, fmt="none", ecolor="black", elinewidth=1)
     for place, step, edge in zip(
@@ -123,7 +125,13 @@ def _shown(cell: Any) -> str:
     return f"{cell:.5g}" if is_fraction else str(cell)
 
 
+def printable(value: Any) -> str:
+    """With escapes for the characters that would break an SVG or command a terminal."""
+    return _CONTROLS.sub(lambda found: repr(found[0])[1:-1], str(value))
+
+
 def _label(ax: Any, labels: Sequence[str], measure: str) -> None:
+    labels = list(map(printable, labels))
     short = [t if len(t) <= _LONGEST_LABEL else t[: _LONGEST_LABEL - 3] + "..." for t in labels]
     ax.set_yticks(range(len(labels)), short, **_PLAIN)
     ax.invert_yaxis()

@@ -53,7 +53,8 @@ class Solver:
         """
         solution, matter = Solution.zeros(len(x), self.game), self.game.matter(x)
         tasks = (x[start : start + self.task_rows] for start in range(0, len(x), self.task_rows))
-        totals = np.concatenate(list(map(self.game.predict, tasks))) - self.game.base
+        predictions = np.concatenate(list(map(self.game.predict, tasks)))
+        totals = self.game.checked(x, predictions) - self.game.base
         counts = matter.sum(axis=1)
         for players in sorted(set(counts.tolist()) - {0}):
             rows = np.flatnonzero(counts == players)

@@ -12,19 +12,22 @@ from stook.core.arguments import check_choice
 from stook.core.operation import Array, NDArray, Shape
 from stook.core.public import never_compiled
 from stook.random.streams import as_seed, numbers_of
-from stook.shapley import saving, training
-from stook.shapley.encoding import Encoder
+from stook.shapley import frames, saving, training
+from stook.shapley.encoding import Encoder, moments
 from stook.shapley.fitted import Description, Fitted
-from stook.shapley.games import Model
 from stook.shapley.imitation import Examples, Imitation
 from stook.shapley.losses import choose_link
+from stook.shapley.models import READS_BATCH, Model, in_eval_mode
 from stook.shapley.modules import check_module, device_for
 from stook.shapley.networks import place
 from stook.shapley.options import as_positive
 from stook.shapley.players import Players, as_players
-from stook.shapley.rows import Rows, as_rows, on_host
+from stook.shapley.rows import Rows, as_rows, check_memory, on_host
 from stook.shapley.tracking import is_tracked
 from stook.shapley.training import Regimen
+
+_CHECKED_ROWS = 32  # which the model is asked about twice
+_SCALE_LIMIT = 1e140  # of the outputs, and of their inverse: losses are in their squares
 
 
 class Surrogate:
@@ -69,6 +72,7 @@ class Surrogate:
         loss: str = "auto",
         learning_rate: float = 1e-3,
         patience: int = 10,
+        check: bool = True,
         progress: bool | None = None,
     ) -> Surrogate:
         """Learns `model`'s outputs from rows under random masks, and returns this surrogate.
@@ -76,6 +80,7 @@ class Surrogate:
         `loss` is "kl" for probabilities, "mse" for anything else, or "auto". Without `x_val`, a
         tenth of the rows is held out. Training stops after `patience` epochs with no better
         validation loss, or at Ctrl-C, and keeps the best epoch. `history` has those losses.
+        With `check`, a model that is random or mixes its rows is refused.
         """
         name = "Surrogate.fit"
         check_choice(name, "loss", loss, ("auto", "kl", "mse"))
@@ -87,14 +92,20 @@ class Surrogate:
         encoder = Encoder.fit(name, rows, keeps_arrays=self.network is not None)
         parts = training.split(name, rows, x_val, encoder, self._seed)
         teacher = Model(name, model, rows, None)
-        outputs = [teacher.predict(part) for part in parts]
+        with in_eval_mode(model):
+            outputs = [teacher.predict(part) for part in parts]
+            if check:
+                some = np.arange(min(len(parts[0]), _CHECKED_ROWS))[::-1].copy()
+                again, own = teacher.predict(parts[0][some]), outputs[0][some]
+                if fault := teacher.fault(own, again, READS_BATCH, (parts[0][some], again)):
+                    raise ValueError(fault)
 
         link = choose_link(name, loss, np.concatenate(outputs))
         shift, scale = np.zeros(outputs[0].shape[1]), np.ones(outputs[0].shape[1])
         if link == "identity":
-            shift = outputs[0].mean(axis=0)
-            scale = outputs[0].std(axis=0)
-            scale[scale <= 1e-12 * np.abs(shift)] = 1  # constant, but for rounding
+            shift, scale = moments(outputs[0])
+        if scale.min() < 1 / _SCALE_LIMIT or scale.max() > _SCALE_LIMIT:
+            raise ValueError(f"{name}: the model's outputs have the scale {scale}; rescale them")
         outputs = [(each - shift) / scale for each in outputs]
         about = Description(encoder, players, link, teacher.output_shape or (), shift, scale)
         fitted = Fitted(about, self.hidden, self.network, self.device, self._seed)
@@ -114,6 +125,9 @@ class Surrogate:
         """
         name = "Surrogate"
         fitted = fitted_of(name, self)
+        if frames.is_pandas(masks):
+            by_player = masks.T.rename(index=str)
+            masks = frames.in_order(name, "masks", by_player, fitted.players.names).T.to_numpy()
         if not is_tracked(x, masks, has_categories=bool(fitted.encoder.categories)):
             return self._on_host(name, fitted, x, masks)
         from stook.shapley import differentiable
@@ -131,6 +145,7 @@ class Surrogate:
             raise ValueError(f"{name}: masks is {shown.dtype}, but must be numbers")
         players = fitted.players.number
         count = _count(name, len(rows), shown.shape, players)
+        check_memory(name, "masks", 4 * count * players)
         found = np.zeros((0, fitted.outputs))
         if count:
             shown = np.broadcast_to(shown != 0, (count, players))
@@ -229,6 +244,9 @@ class SurrogateGame:
         features = fitted.encode(self._name, x)
         parts = (slice(start, start + self.batch) for start in range(0, len(x), self.batch))
         return np.concatenate([fitted.worth(self._name, features[p], everyone[p]) for p in parts])
+
+    def checked(self, x: Rows, predictions: NDArray) -> NDArray:
+        return predictions
 
     def matter(self, x: Rows) -> NDArray:
         return np.ones((len(x), self.players.number), bool)
