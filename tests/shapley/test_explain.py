@@ -77,7 +77,7 @@ def test_standard_errors_cover_the_truth_and_auto_is_the_most_accurate(rng):
 def test_standard_errors_are_honest_or_nan(rng, method):
     x, background = rng.normal(size=(60, 13)), np.zeros(13)
     x[:, 12] = 0
-    few, enough = (explain(bumpy, x, background, method=method, budget=b, seed=0) for b in (41, 42))
+    few, enough = (explain(bumpy, x, background, method=method, budget=b, seed=0) for b in (37, 38))
     assert np.isnan(few.std_errors[:, :12]).all()
     assert not few.std_errors[:, 12].any()
     misses = abs(enough.values - explain(bumpy, x, background, method="exact").values)

@@ -95,6 +95,11 @@ def test_a_model_that_is_no_function_of_one_row_is_refused(rng, model, cause):
         Surrogate((2,)).fit(model, table)
 
 
+def test_rounding_of_outputs_that_are_all_alike_is_no_fault():
+    e = explain(lambda rows: rows[:, 0] * (1 + 5e-6 * (len(rows) > 1)), np.ones(2), np.ones(2))
+    assert e.values.tolist() == [[0, 0]]
+
+
 def test_rounding_that_varies_with_the_batch_is_no_fault():
     def model(rows):
         return (rows.sum(1) * (1 + 1e-3 * (len(rows) % 3))).float()

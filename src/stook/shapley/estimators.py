@@ -18,8 +18,7 @@ from stook.shapley.ridge import solve_ridge
 _TWO_PASSES_UP_TO = 128  # pairs; past that the first ranking of the players is good enough
 # With so many spare pairs for each term, the residuals say more of the error than the prior does.
 _SANDWICH_FROM = 1.5
-# With fewer pairs than so many a player, and a few more, the residuals understate the error.
-_HONEST_PAIRS_A_PLAYER, _HONEST_EXTRA_PAIRS = 1.5, 3
+_HONEST_PAIRS_A_PLAYER = 1.5  # and one more; with fewer, the residuals understate the error
 _POOLING = 0.05  # how much a pair that the fit passes through borrows the others' residuals
 
 
@@ -65,8 +64,7 @@ class Regression:
         self._freedom = np.maximum(0, 1 - np.einsum("mp,pm->m", self._basis, self._solver))
         self._spare = max(1, self._pairs - self._players + 1)
         self._is_complete = not design.unseen.any()
-        enough = _HONEST_PAIRS_A_PLAYER * self._players + _HONEST_EXTRA_PAIRS
-        self._knows_errors = self._is_complete or self._pairs >= enough
+        self._knows_errors = self._pairs >= _HONEST_PAIRS_A_PLAYER * self._players + 1
 
     @property
     def nbytes(self) -> int:

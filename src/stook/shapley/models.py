@@ -26,6 +26,7 @@ MIN_BATCH_ROWS = 32
 # How far rounding may move an output, as a share of the largest, if a dtype's name has this in it.
 _ROUNDING = {"float16": 5e-2, "float32": 1e-4, "": 1e-6}
 _SEARCHED, _SEARCHED_PARTS = 128, 32  # objects that may lead to a module; more would slow each call
+_LEAST_SPREAD = 0.03  # of outputs that are all alike, as a share of their size
 _TRIES = 4  # for a random model to show it
 _FAR_LABEL = 1009  # any that a frame's own index is unlikely to start at
 
@@ -164,14 +165,14 @@ class Model:
         rounding = next(share for dtype, share in _ROUNDING.items() if dtype in dtypes)
         if gaps.max() <= rounding * size:
             return ""
+        spread = np.ptp(np.concatenate([outputs for _, outputs in seen]))
         fresh = [(x, self.predict(x)) for x, _ in seen]
         if any(np.abs(self.predict(x) - y).max() > rounding * size for x, y in fresh * _TRIES):
             cause = "it is random; turn off its noise, or put its modules in eval mode"
         elif any(self.reads_index(x, y, rounding * size) for x, y in fresh):
             cause = READS_INDEX
-        # Within, it may compute in half precision, which rounds with the size of a batch.
-        elif gaps.max() <= math.sqrt(rounding) * np.ptp(np.concatenate([y for _, y in seen])):
-            return ""
+        elif gaps.max() <= math.sqrt(rounding) * (spread + _LEAST_SPREAD * size):
+            return ""  # it may use less precision within, whose rounding varies with the batch
         worst = gaps.argmax()
         return (
             f"{self._name}: the model gave {own.flat[worst]:.7g} and then {found.flat[worst]:.7g} "
