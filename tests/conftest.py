@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import stook
+from stook.core import planning
 from stook.runtime.cpu import targets
 from stook.runtime.gpu import memory
 from tests import devices
@@ -46,7 +47,21 @@ def gpu(request):
 
 
 @pytest.fixture
-def rng(request):
+def checked_replays(monkeypatch):
+    """Each plan made from a tape must equal the one that plain integers give, word for word."""
+    made = planning.Template.plan
+
+    def plan(template, call, words):
+        fresh, expected = planning.compiled(call, call.options, call.views())
+        assert (template.outline, template[2:]) == (fresh.outline, fresh[2:])
+        assert memoryview(words).cast("q").tolist() == expected
+        return made(template, call, words)
+
+    monkeypatch.setattr(planning.Template, "plan", plan)
+
+
+@pytest.fixture
+def rng(request, checked_replays):
     """Seeded by the test's name. Set STOOK_TEST_SEED to draw other cases."""
     seed = int(os.environ.get("STOOK_TEST_SEED", "0"))
     return np.random.default_rng([seed, zlib.crc32(request.node.nodeid.encode())])
@@ -83,7 +98,7 @@ def small_tasks(tune, threads):
     threads(3)
     tune(loops, MIN_TASK_WORK=200)
     tune(script, THREADED_WORK=0, WAKING_WORK=0)
-    tune(scatter_tasks, THREADED_WORK=1)
+    tune(scatter_tasks, SHARED_WORK=1)
     tune(row_reduction, _MIN_TASK_ROWS=3)
     tune(sort, _MIN_TASK_KEYS=4)
 

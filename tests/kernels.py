@@ -3,8 +3,7 @@
 import numpy as np
 
 from stook.ir import Buffer, Step
-from stook.runtime.cpu.native import native
-from stook.runtime.cpu.script import assemble
+from stook.runtime.cpu import script
 from stook.runtime.gpu import registry
 
 
@@ -19,7 +18,7 @@ def as_step(kernel, arguments, **options):
 def launch(kernel, *arguments, groups=1):
     """Whether it ran without failing."""
     step, arrays = as_step(kernel, arguments, groups=groups)
-    return native().launch(assemble([step]), *arrays) == 0
+    return script.launcher([step])(*arrays) == 0
 
 
 def launch_on(device, kernel, *arguments, groups=1):

@@ -54,16 +54,20 @@ def test_eight_processes_fill_one_empty_cache(tmp_path, monkeypatch):
     assert (run_python(code), list(tmp_path.glob("*/*.part"))) == ("0", [])
 
 
-def test_memory_stays_flat_while_shapes_change():
+def test_memory_stays_flat_over_100_000_new_shapes_from_sixteen_threads():
     printed = run_python("""
-        import gc, numpy as np, stook
-        from stook.core import prepared
-        prepared.MAX_PLANS, x, counts = 30, np.ones((5000, 64), "f4"), []
-        for size in range(1000, 4000):
-            stook.sum(stook.maximum(stook.take(x, np.arange(size), 0), 0), 1)
-            if size % 1000 == 999:
+        import gc, sys, numpy as np, stook
+        from concurrent.futures import ThreadPoolExecutor
+        x, ids, counts = np.ones((200, 8), "f4"), np.zeros(500, int), []
+        def work(rows):
+            for count in range(2, 252):
+                taken = stook.take(x[:rows], ids[:count], 0)
+                assert stook.segment_reduce(taken, ids[:count], rows)[0, 0] == count
+        with ThreadPoolExecutor(16) as pool:
+            for first in (1, 41, 81, 121, 161):
+                list(pool.map(work, range(first, first + 40)))
                 gc.collect()
-                counts.append((len(gc.get_objects()), stook.stats().compilations))
-        print(counts[2][0] - counts[1][0] < 1000, counts[2][1] == counts[1][1])
+                counts.append((sys.getallocatedblocks(), stook.stats().compilations))
+        print(counts[-1][0] - counts[1][0] < 20_000, counts[-1][1] == counts[1][1])
     """)
     assert printed == "True True"

@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 import stook
-from stook.core import prepared
+from stook.core.arrays import ndarrays
 from stook.ir import I64, POINTER
 from stook.ir.host import trace_host
 from stook.runtime.cpu import compiler, entry_code, pool_code
-from stook.runtime.cpu.script import assemble
 from stook.runtime.cpu.targets import PORTABLE
 from stook.runtime.program import all_steps
 
@@ -38,6 +37,7 @@ def calls():
         "columns": lambda: stook.take(zeros(9, 200), ids(99), 1),
         "column-major": lambda: stook.take(zeros(99, 99, dtype="u1").T, ids(99), 1),
         "transposed": lambda: stook.concatenate([zeros(99, 99, dtype="f2").T, table[:99]], 1),
+        "parts": lambda: stook.concatenate([zeros(9), zeros(9)]),
         "small table": lambda: stook.take(zeros(9, 20), ids(99), 1),
         "roll": lambda: stook.roll(zeros(9, 90), 1),
         "mask": stook.at(zeros(9999))[zeros(9999) == 0].get,
@@ -61,11 +61,8 @@ def calls():
 @pytest.fixture
 def kernels_for(tune):
     def find(isa, *names):
-        tune(prepared, host_target=lambda: PORTABLE[isa])
-        programs = []  # those that measure their input run even under `plan`
-        tune(prepared, assemble=lambda program: programs.append(program) or assemble(program))
-        for name in names or calls():
-            programs.append(stook.plan(calls()[name])._program)
+        tune(ndarrays, host_target=lambda: PORTABLE[isa])
+        programs = [stook.plan(calls()[name])._program for name in names or calls()]
         return {step.kernel for program in programs for step in all_steps(program)}
 
     return find

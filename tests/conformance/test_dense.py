@@ -7,8 +7,9 @@ import stook
 from stook.core.dispatch import invoke
 from stook.core.operation import Spelling
 from stook.dense import gpu as planner
-from stook.dense.activating import activated
 from stook.dense.convolution import Convolve
+from stook.dense.fused import Fusion
+from stook.dense.matmul import MATMUL
 from stook.dense.rehearsal import rehearse
 from tests.arrays import small_numbers
 from tests.dense import oracle
@@ -44,10 +45,13 @@ def test_the_operator_reads_transposes_where_they_lie(device, rng):
     assert_close(read(result, device), oracle.matmul(a.T, b.T))
 
 
-def test_an_activation_on_its_own(device, rng):
-    x = normal(rng, 5, 70)
-    result = activated("silu", on(device, x)[0][:, ::2])
-    assert_close(read(result, device), x[:, ::2] / (1 + np.exp(-x[:, ::2])))
+def test_a_product_is_kept_beside_its_activation(device, rng):
+    a, b = normal(rng, 5, 70), normal(rng, 70, 3)
+    how = Fusion("float32", activation="silu", keeps_product=True)
+    results = invoke(Spelling("matmul", MATMUL.operation), (how,), tuple(on(device, a, b)))
+    product = oracle.matmul(a, b)
+    for result, expected in zip(results, (product / (1 + np.exp(-product)), product), strict=True):
+        assert_close(read(result, device), expected)
 
 
 def test_the_operator_in_place(device, rng):

@@ -12,7 +12,9 @@ import pytest
 import torch
 
 import stook
-from stook.core import cuda_tensors, dlpack
+from stook.core import cache, dispatch
+from stook.core.arrays import cuda_tensors, dlpack
+from stook.runtime.cpu.native import native
 from stook.runtime.gpu import registry
 from tests import devices
 
@@ -38,6 +40,14 @@ def to_gpu(request, monkeypatch):
     monkeypatch.setattr(cuda_tensors, "torch_device", lambda device: "cpu")
     monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda tensor: tensor.ndim == 0))
     monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda tensor: tensor.ndim > 0))
+    on_host = native().describe
+
+    def describe(spelling, options, arrays):
+        is_on_gpu = any(torch.is_tensor(array) and array.is_cuda for array in arrays)
+        return None if is_on_gpu else on_host(spelling, options, arrays)
+
+    monkeypatch.setattr(native(), "describe", describe)
+    monkeypatch.setattr(dispatch, "_describe", describe)
     stook.empty_cache()
     driver.streams.clear()
     yield lambda tensor: tensor
@@ -66,8 +76,8 @@ def test_a_repeated_call_reads_its_operands_anew(rng, to_gpu, monkeypatch):
     for turn, floor in enumerate([0.25, 0.75, 0.4]):
         x = to_gpu(torch.tensor(rng.random((5, 3), "f4"))).requires_grad_()
         ids, weights = to_gpu(torch.tensor(rng.integers(0, 5, 4))), to_gpu(torch.rand(4, 3))
-        if turn == 2:
-            monkeypatch.delattr(cuda_tensors, "run")
+        if turn == 2:  # nothing is planned again
+            monkeypatch.delattr(cache, "find")
         ours, theirs = call(x, ids, floor), x[ids].clamp(min=floor)
         assert ours.equal(theirs)
         assert call(x.detach(), ids, torch.tensor(floor)).equal(theirs)
@@ -98,7 +108,7 @@ def test_a_retired_stream_s_calls_become_quick_again(shim, to_gpu, monkeypatch):
     registry.on_stream(registry.open_device("test", "cuda"), STREAM + 1)
     for _ in range(2):
         stook.log(stook.exp(x))
-    monkeypatch.delattr(cuda_tensors, "run")
+    monkeypatch.delattr(cache, "find")
     torch.testing.assert_close(stook.exp(x), x.exp())
 
 

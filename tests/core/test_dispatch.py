@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import stook
-from stook.core import prepared
 from tests.processes import run_python
 
 
@@ -95,13 +94,6 @@ def test_a_repeated_call_is_one_launch_and_sees_every_change_of_layout():
     indices[0] = 4
     with pytest.raises(IndexError):
         stook.take(square, indices, 0)
-
-
-def test_the_plan_cache_is_bounded(tune):
-    tune(prepared, MAX_PLANS=20)
-    for count in range(100):
-        stook.take(np.ones(3), np.zeros(count, int))
-        assert len(prepared.cache) <= 20
 
 
 def test_changing_sizes_compile_little(tmp_path):

@@ -281,7 +281,7 @@ def test_every_kernel_compiles_for_other_processors(layer, isa):
     (x, w), target = layer, PORTABLE[isa]
     transposed = w.transpose(3, 0, 1, 2).copy().transpose(1, 2, 3, 0)
     (call,) = stook.plan(stook.conv2d, x, transposed, padding=1, algorithm="winograd")._calls
-    kernels = {step.kernel for step in all_steps(call.program(target))}
+    kernels = {step.kernel for step in all_steps(call.program(target)[0])}
     assert {"transform_filters", "pack_panels", "contract"} < {kernel.name for kernel in kernels}
     for kernel in kernels:
         text = compiler.assembly(kernel.trace(target), target)
@@ -296,7 +296,7 @@ def test_planes_and_long_sums_compile_for_other_processors(isa):
         stook.plan(stook.conv2d, x, w, stride=2, layout="NCHW"),
         stook.plan(stook.matmul, a.T, a[:, :20]),
     )
-    steps = [step for plan in plans for step in plan._calls[0].program(PORTABLE[isa])]
+    steps = [step for plan in plans for step in plan._calls[0].program(PORTABLE[isa])[0]]
     assert [step.kernel.name for step in steps] == ["convolve_planes", "contract", "add_parts"]
     for step in steps:
         assert "\tcall" not in compiler.assembly(step.kernel.trace(PORTABLE[isa]), PORTABLE[isa])

@@ -65,7 +65,7 @@ def test_each_form_with_tails_in_every_loop(small_blocks, rng, m, n, transposed,
 )
 def test_a_long_sum_is_cut_into_parts(small_blocks, tune, rng, threads, m, n, transposed, sign):
     tune(long_sums, PART_TERMS=16, PART_WORK=1, READ_PER_RESULT=1, _RUN=50)
-    tune(lookahead, FAR_BYTES=0, _LINES_PER_TERM=100)
+    tune(lookahead, FAR_BYTES=0, _TERMS_PER_LINE=0)
     a, b, bias = normal(rng, m, 1003), normal(rng, 1003, n), normal(rng, m, 1)
     x = guarded(a.T.copy()).T if transposed == "a" else guarded(a)
     y = guarded(b.T.copy()).T if transposed == "b" else guarded(b)
@@ -270,7 +270,7 @@ def test_mistakes(a, b, options, error, message):
 def test_the_default_tile_fills_the_registers_without_spilling(isa, multiply):
     a, target = np.empty((960, 960), np.float32), PORTABLE[isa]
     (call,) = stook.plan(stook.matmul, a, a)._calls
-    step = call.program(target)[-1]
+    step = call.program(target)[0][-1]
     assert not any("warning" in line for line in step.details.lines())
     assert step.details.registers >= (28 if isa in ("avx512", "neon") else 14)
     blocks = re.split(r"\n\.LBB", compiler.assembly(step.kernel.trace(target), target))

@@ -10,7 +10,6 @@ from torch.testing import assert_close
 
 import stook
 from stook.dense import long_sums
-from stook.dense.activating import activated
 from tests.dense import oracle
 
 
@@ -95,10 +94,16 @@ def test_a_kept_product_under_transformations(rng, activation):
     assert_close(ours, everything(lambda x, w: finish(activation, x @ w)))
 
 
-def test_an_activation_of_any_layout(rng):
-    (x,) = tensors(rng, (5, 7, 3))
-    for view in (x.mT, x[:, ::2], x[:1].expand(4, 7, 3), x[:0], x[0, 0, 0]):
-        assert_close(activated("silu", view), functional.silu(view))
+def test_a_kept_product_of_any_layout_is_not_computed_again(rng):
+    x, w = (each.requires_grad_() for each in tensors(rng, (2, 3, 5, 7), (4, 3, 1, 1)))
+    for view in (x, x.contiguous(memory_format=torch.channels_last), x[:, :, ::2], x[:0]):
+        ours = stook.conv2d(view, w, layout="NCHW", activation="silu")
+        theirs = functional.silu(functional.conv2d(view, w))
+        assert_close(ours, theirs)
+        before = stook.stats().launches
+        found = torch.autograd.grad(ours.mul_(2).sum(), w)
+        assert stook.stats().launches - before == 3  # the slope, and the two gradients
+        assert_close(found, torch.autograd.grad(2 * theirs.sum(), w))
 
 
 def test_half_precision_is_rounded_once_with_or_without_a_gradient(rng):

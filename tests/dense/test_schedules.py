@@ -138,7 +138,7 @@ def test_tune_returns_the_fastest_and_changes_no_default(rng, tune, capsys):
         timed.append(run.keywords["schedule"])
         return 1.0 if timed.index(timed[-1]) == 1 else 2.0
 
-    tune(tuning, TILES=2, DEPTH_SCALES=(1,), _seconds=seconds)
+    tune(tuning, TILES=2, DEPTH_QUARTERS=(4,), _seconds=seconds)
     before = str(stook.plan(stook.conv2d, x, w, **options))
     best = stook.tune(stook.conv2d, x, w, progress=True, **options)
     assert best == timed[1] == eval(repr(best)) != timed[0]

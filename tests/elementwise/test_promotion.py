@@ -10,7 +10,6 @@ import torch
 import stook
 from stook.core import intake
 from stook.core.operation import Shaped
-from stook.core.prepared import lower
 from stook.elementwise.functions import spelling_of
 from stook.elementwise.mapping import as_operands
 
@@ -21,7 +20,7 @@ NUMBERS = [True, 3, 1.5, 1j]
 def our_dtype(op, *values):
     options, operands = as_operands(op, values)
     shaped = [Shaped(tuple(each.shape), intake.dtype_of(op, each)) for each in operands]
-    return lower(spelling_of(op, len(values)), options, shaped)[1][0].dtype
+    return spelling_of(op, len(values)).lowered(options, shaped)[1][0].dtype
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import stook
-from stook.core import prepared
 from stook.indexing import gather_planner as planner
 from stook.primitives import copying
 from tests.arrays import assert_same_bytes, guarded, pick, random_bytes
@@ -157,18 +156,6 @@ def test_indices_that_are_used_once_need_no_offsets(rng, dtype):
             with pytest.raises(IndexError, match="out of range"):
                 stook.take_along_axis(x, indices)
             indices[-1] = 0
-
-
-def test_ever_new_numbers_of_rows_share_a_few_plans(rng):
-    x = random_bytes(rng, (50, 3), "f4")
-    prepared.cache.clear()
-    for count in range(256, 512):
-        indices = rng.integers(-50, 50, count)
-        assert_same_bytes(result := stook.take(x, indices, 0), x[indices])
-        assert result.flags.owndata
-    assert len(prepared.cache) < 20
-    with pytest.raises(IndexError, match=r"index 50 .*indices\[0\]"):
-        stook.take(x, np.array([50, *indices, 1, 2]), 0)
 
 
 @pytest.mark.usefixtures("small_tasks")

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import stook
-from stook.core import prepared
+from stook.core import cache
+from stook.core.arrays import ndarrays
 from stook.random import Generator, halving, mask_kernels
 from stook.runtime.cpu import compiler
 from stook.runtime.cpu.targets import PORTABLE, host_target
@@ -54,7 +55,7 @@ def test_the_width_of_vectors_changes_nothing(tune, vector_bytes):
     if target.is_x86 and vector_bytes == 16:
         target = dataclasses.replace(target, cpu="x86-64", features="")
     long = Generator(0).uniform_masks(3, 2049)  # also loads the runtime as it is
-    tune(prepared, host_target=lambda: target)
+    tune(ndarrays, host_target=lambda: target)
     tune(compiler, host_target=lambda: target, _addresses={})
     assert np.array_equal(Generator(0).uniform_masks(3, 2049), long)
     assert {name: digest(draw) for name, draw in DRAWS.items()} == RELEASED
@@ -149,11 +150,11 @@ def test_no_size_seed_or_shard_compiles_and_only_sizes_plan():
     g = Generator(0)
     for draw in DRAWS.values():
         draw(g, 20, 0), draw(g, 20, 1)
-    kernels, plans = len(compiler._addresses), len(prepared.cache)
+    kernels, plans = len(compiler._addresses), len(cache.plans)
     for draw in DRAWS.values():
         draw(Generator(1), 20, 12345)
     g.integers(3, 77, (20, 3), "i4")
-    assert len(prepared.cache) == plans
+    assert len(cache.plans) == plans
     for draw in DRAWS.values():
         draw(g, 333, 0)
     assert len(compiler._addresses) == kernels
@@ -167,7 +168,7 @@ def test_no_size_seed_or_shard_compiles_and_only_sizes_plan():
     ],
 )
 def test_kernels_compile_for_other_processors(tune, isa, instructions):
-    tune(prepared, host_target=lambda: PORTABLE[isa])
+    tune(ndarrays, host_target=lambda: PORTABLE[isa])
     plans = [stook.plan(draw, Generator(0), 20, 0) for draw in DRAWS.values()]
     kernels = {step.kernel.name: step.kernel for plan in plans for step in plan._program}
     kernels["wide masks"] = plans[1]._program[0].kernel

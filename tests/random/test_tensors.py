@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import stook
-from stook.random import Generator, repeating
+from stook.random import Generator
 from tests.core.test_cuda_arrays import shim, to_gpu  # noqa: F401  (fixtures)
 from tests.random.draws import DRAWS
 
@@ -25,8 +25,7 @@ def test_tensors_get_the_same_numbers(name):
         assert drawn.numpy().tobytes() == DRAWS[name](plain, 9, 0).tobytes()
 
 
-def test_masks_are_made_on_a_tensors_gpu_and_stream(to_gpu, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(repeating, "_tensor_allocator", lambda model: None)  # as for a real GPU
+def test_masks_are_made_on_a_tensors_gpu_and_stream(to_gpu):  # noqa: F811
     like, before = to_gpu(torch.empty(1)), stook.stats()
     masks = Generator(0, like=like).shapley_masks(9, 12)
     assert (masks.device, stook.stats().uploads) == (like.device, before.uploads)

@@ -63,7 +63,7 @@ def test_trimming_keeps_the_pool_near_the_peak_and_harms_no_result(rng, as_kind)
         size = int(MIB * 12 ** rng.random())
         live[value] = stook.take(as_kind(np.uint8([value])), np.broadcast_to(0, size))
         peak = max(peak, sum(map(len, live.values())))
-        assert stook.stats().pool_bytes <= 1.4 * peak
+        assert stook.stats().pool_bytes <= peak + max(0.4 * peak, 4 * MIB)
         if as_kind is torch.from_numpy:  # what `torch.save` would write after the result
             whole = torch.empty(0, dtype=torch.uint8).set_(live[value].untyped_storage())
             assert len(whole) <= 2 * size

@@ -278,7 +278,7 @@ def test_the_kernels_compile_to_vector_code_for_other_processors(isa, multiply, 
         lambda: sparse.from_dense(x).coords(),
     ]:
         for recorded in stook.plan(call)._calls:
-            for step in all_steps(recorded.program(target)):
+            for step in all_steps(recorded.program(target)[0]):
                 if step.kernel.name not in text and "sparse" in step.kernel.function.__module__:
                     text[step.kernel.name] = compiler.assembly(step.kernel.trace(target), target)
     assert all(re.search(multiply, text[name]) for name in ("multiply_rows", "dot_rows"))

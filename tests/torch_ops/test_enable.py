@@ -199,17 +199,34 @@ def test_switching():
     assert result.resize_(2, 1 << 18)[0].sum() == 1 << 18
 
 
-@pytest.mark.parametrize("shape", [(1000, 1), (1000, 100), (30, 4000)])
-def test_a_small_call_is_planned_once_it_repeats_and_its_bits_do_not_change(rng, shape):
+@pytest.mark.parametrize("shape", [(1000, 1), (1000, 100), (30, 4000), (2000, 8)])
+def test_a_small_sum_keeps_pytorch_s_bits(rng, shape):
     ids, rows = torch.tensor(rng.integers(0, 4, shape[0])), torch.tensor(rng.random(shape, "f4"))
-    start, results, counts = torch.rand(4, shape[1]), [], []
+    start, results = torch.rand(4, shape[1]), []
+    expected = start.index_add(0, ids, rows)
     with stook.torch.enable():
-        for add in (start.index_add, lambda *args: start.clone().index_add_(*args)):
-            counts += [
-                launches(lambda add=add: results.append(add(0, ids, rows))) for _ in range(4)
-            ]
-    assert (counts[0], counts[-1]) == (0, 1)
-    assert all(result.equal(results[0]) for result in results)
+        for add in (start.index_add, lambda *args: start.clone().index_add_(*args)) * 2:
+            count = launches(lambda add=add: results.append(add(0, ids, rows)))
+            assert count == (len(ids) <= 1000)
+    assert all(result.equal(expected) for result in results)
+
+
+def test_it_may_be_switched_while_another_thread_trains():
+    printed = run_python("""
+        import threading, stook, torch
+        x, ids, sums = torch.ones(50, 8, requires_grad=True), torch.arange(50).repeat(2), set()
+        def train():
+            for _ in range(2000):
+                sums.add(int(torch.autograd.grad(x.index_select(0, ids).sum(), x)[0].sum()))
+        stook.torch.enable(), stook.torch.disable()
+        (thread := threading.Thread(target=train)).start()
+        while thread.is_alive():
+            with stook.torch.enable():
+                thread.join(0.0002)
+            thread.join(0.0002)
+        print(sums)
+    """)
+    assert printed == "{800}"
 
 
 @pytest.mark.usefixtures("_every_size")
@@ -264,11 +281,21 @@ def test_it_is_silent_and_works_in_loader_workers():
     assert printed == "(786432, 786433, True)" + " (786432, 786433, True)" * 2
 
 
-def test_another_version_works_or_says_why(monkeypatch):
-    renamed = translations.OPERATORS["take"]._replace(parameters="self indices")
-    monkeypatch.setitem(translations.OPERATORS, "take", renamed)
-    with stook.torch.enable():
-        assert launches(lambda: torch.ones(9).take(torch.zeros(1 << 18, dtype=int))) == 0
-    monkeypatch.delattr(torch.library, "get_kernel")
-    with pytest.raises(RuntimeError, match=r"PyTorch 2\S+, and has changed nothing .*get_kernel"):
-        stook.torch.enable()
+@pytest.mark.parametrize("change", ["parameters", "get_kernel"])
+def test_another_version_works_or_says_why(change):
+    printed = run_python(f"""
+        import stook, torch
+        from stook.torch.translations import OPERATORS
+        OPERATORS["take"] = OPERATORS["take"]._replace(parameters="self indices")
+        if {change == "get_kernel"}:
+            del torch.library.get_kernel
+        try:
+            stook.torch.enable()
+        except RuntimeError as error:
+            print("has changed nothing" in str(error) and "get_kernel" in str(error))
+        else:
+            before = stook.stats().launches
+            torch.ones(9).take(torch.zeros(1 << 18, dtype=int))
+            print(stook.stats().launches == before)
+    """)
+    assert printed == "True"

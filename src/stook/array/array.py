@@ -13,12 +13,13 @@ import numpy as np
 
 from stook.array import views
 from stook.array.loans import Loan
-from stook.core import dlpack, intake, resident
+from stook.core import intake
 from stook.core.arguments import as_dtype, as_ints, as_values, check_axis, check_choice
+from stook.core.arrays import dlpack, resident
+from stook.core.arrays.resident import Resident
+from stook.core.call import effect
 from stook.core.operation import NDArray, Shaped, View
-from stook.core.prepared import is_planning
-from stook.core.resident import Resident
-from stook.core.results import empty_on
+from stook.core.placement import empty_on
 from stook.dense.matmul import matmul
 from stook.elementwise.formulas import Operators, Symbol
 from stook.elementwise.functions import spelling_of
@@ -176,13 +177,10 @@ class Array(Resident, Operators):
         if on_device or self._storage.device is None:
             write(target)
             return
-        if is_planning():
-            write(np.empty(target.shape, target.dtype))
-            return
         with lock:
             replaces_all = not arrays and resident.covers_storage(target)
             write(resident.on_host(target, keeps_content=not replaces_all))
-            self._storage.written_on_host()
+            effect(self._storage.written_on_host)
 
     # Arithmetic
 

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from stook.array.array import Array, placed
-from stook.core import intake, ndarrays
+from stook.core import intake
 from stook.core.arguments import as_dtype, as_scalar, as_shape, as_values, check_choice
+from stook.core.arrays import ndarrays
 from stook.core.dispatch import invoke
 from stook.core.operation import Operation, Shaped, Site, Spelling
-from stook.core.results import empty_on
+from stook.core.placement import empty_on
 from stook.elementwise.formulas import Formula, Node
 from stook.elementwise.joining import assign
 from stook.elementwise.map_kernels import plan_map

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from stook.core import resident
+from stook.core.arrays import resident
 
 
 class Loan:

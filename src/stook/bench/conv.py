@@ -13,7 +13,7 @@ from stook.bench.datasets import NDArray, values
 from stook.bench.limits import peak_figures, with_peak
 from stook.bench.peers import Peers
 from stook.bench.suite import Case, Contest, Group, Run, Settings, Suite, Unread
-from stook.core.ndarrays import aligned_empty
+from stook.core.arrays.ndarrays import aligned_empty
 
 TOLERANCE = 1e-4
 BATCHES = (1, 16)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stook.core.ndarrays import aligned_empty
+from stook.core.arrays.ndarrays import aligned_empty
 
 NDArray = np.ndarray[Any, Any]
 Shape = tuple[int, ...]

@@ -13,7 +13,7 @@ import numpy as np
 import stook
 from stook.bench.datasets import GraphSet, NDArray, small_graphs, uniform_ids, values
 from stook.bench.harness import WARM_UP_ROUNDS
-from stook.bench.peers import Peers
+from stook.bench.peers import Peers, enabled
 from stook.bench.suite import GRADIENT_TOLERANCE, Case, Contest, Group, Settings, Stream
 
 GRAPHS, QUICK_GRAPHS, BATCH_SIZES = 1113, 96, (32, 128)
@@ -69,7 +69,7 @@ def _epochs(settings: Settings, size: int, is_rewritten: bool) -> Stream:
             {"PyG": partial(epoch, theirs, batches)},
         )
         contest = Contest(expected, partial(epoch, ours, batches), rivals, GRADIENT_TOLERANCE)
-        yield [contest._replace(around=nullcontext if is_rewritten else stook.torch.enable)]
+        yield [contest._replace(around=nullcontext if is_rewritten else enabled)]
 
 
 def _model(torch: Any) -> Any:

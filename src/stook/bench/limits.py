@@ -7,12 +7,11 @@ import numpy as np
 from stook.bench.harness import race
 from stook.bench.peers import Peers
 from stook.bench.suite import Contest, Figure, Peak, Run
-from stook.core.ndarrays import aligned_empty
+from stook.core.arrays.ndarrays import aligned_empty
 from stook.core.operation import CACHE_LINE, DType
 from stook.ir import Address, Buffer, Builder, Size, Step, Type
 from stook.primitives.loops import MAX_TASK_WORK, ceil_div
-from stook.runtime.cpu.native import native
-from stook.runtime.cpu.script import assemble
+from stook.runtime.cpu.script import launcher
 from stook.runtime.cpu.targets import host_target
 from stook.runtime.cpu.threads import get_num_threads
 
@@ -29,9 +28,9 @@ def streaming_copy(size: int) -> Run:
     step = Step.of(
         _copy, Buffer(0), Buffer(1), size, groups=ceil_div(size, MAX_TASK_WORK), work=size
     )
-    script = assemble([step] * passes)
-    native().launch(script, source, target)
-    return lambda: native().launch(script, source, target)
+    run = launcher([step] * passes)
+    run(source, target)
+    return lambda: run(source, target)
 
 
 def _copy(k: Builder, source: Address, target: Address, size: Size) -> None:
@@ -44,9 +43,9 @@ def fma_peak(products: int, dtype: DType) -> Peak:
     """What so many multiply-adds would take on all threads, if they needed no memory."""
     type, tasks = Type("float", 8 * dtype.itemsize), _TASKS_PER_THREAD * get_num_threads()
     lanes = host_target().lanes(type)
-    script = assemble([Step.of(_multiply, type, Buffer(0), _TURNS, groups=tasks, work=1 << 30)])
+    run = launcher([Step.of(_multiply, type, Buffer(0), _TURNS, groups=tasks, work=1 << 30)])
     numbers = np.zeros((tasks, _CHAINS, lanes), dtype)
-    return Peak(lambda: native().launch(script, numbers), products / (numbers.size * _TURNS))
+    return Peak(lambda: run(numbers), products / (numbers.size * _TURNS))
 
 
 def with_peak(peers: Peers, contest: Contest, depth: int) -> Contest:

@@ -18,6 +18,7 @@ import numpy as np
 import stook
 from stook.bench.datasets import NDArray
 from stook.runtime.gpu import registry
+from stook.torch import switch
 
 TRUSTED = "promise_in_bounds"  # JAX's fastest mode: it checks nothing
 OPENBLAS = "NumPy (OpenBLAS)"
@@ -42,6 +43,14 @@ def keep_memory() -> bool:
     libc.malloc_trim(0)
     settings = {_M_TRIM_THRESHOLD: -1, _M_MMAP_MAX: 0, _M_ARENA_MAX: 1}
     return all(libc.mallopt(*setting) for setting in settings.items())
+
+
+@contextmanager
+def enabled() -> Iterator[None]:
+    """`stook.torch.enable`, leaving nothing of ours in the way of the peer that runs next."""
+    with stook.torch.enable():
+        yield
+    switch.unregister()
 
 
 class Peers:

@@ -12,7 +12,7 @@ import numpy as np
 
 import stook
 from stook.bench.datasets import Graph, uniform_ids, values
-from stook.bench.peers import Peers
+from stook.bench.peers import Peers, enabled
 from stook.bench.suite import Case, Contest, Group, Run, Settings, Suite
 
 FEATURES, HIDDEN, HEADS, CLASSES = 500, 64, 8, 3
@@ -96,14 +96,14 @@ def _trainer(
 
 
 def _switched(ours: Run, theirs: Run, expected: Any) -> Contest:
-    return Contest(expected, ours, {"PyTorch": theirs}, TOLERANCE, around=stook.torch.enable)
+    return Contest(expected, ours, {"PyTorch": theirs}, TOLERANCE, around=enabled)
 
 
 def _steps(peers: Peers, model: str, graph: Graph) -> Contest:
     ours, theirs, reference = (_trainer(peers, model, graph) for _ in range(3))
     for _ in range(_CHECKED_STEPS - 1):
         theirs(), reference()
-        with stook.torch.enable():
+        with enabled():
             ours()
     return _switched(ours, theirs, reference())
 

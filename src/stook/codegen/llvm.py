@@ -168,6 +168,9 @@ class _Printer:
                 if symbol is None:
                     return module.call_address(args[0].name, returns, *args[1:])
                 return module.call(symbol, returns, *args)
+            case ("symbol",):
+                module.globals[detail] = f"@{detail} = external global i8"
+                return Register(type, f"@{detail}")
             case "atomic", address, value:
                 return module.compute(I64, f"atomicrmw {detail} {address}, {value} seq_cst")
             case "atomic_load", address:

@@ -11,10 +11,11 @@ import numpy as np
 
 from stook.core.intake import is_symbolic, is_tensor, tensor_support
 from stook.core.operation import MAX_RANK, Array, DType, Shape, dtype_named
+from stook.ir.recorded import Recorded
 
 
 def as_int(name: str, what: str, value: Any) -> int:
-    if type(value) is int or type(value).__name__ == "SymInt":  # to convert one is to fix it
+    if type(value) in (int, Recorded) or is_symbol(value):  # to convert one is to fix it
         return value  # type: ignore[no-any-return]
     if (
         is_tensor(value)
@@ -77,7 +78,7 @@ def check_axis(name: str, axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         # NumPy's own error: it is both a ValueError and an IndexError.
         raise np.exceptions.AxisError(f"{name}: axis {axis} is out of range for {rank} axes")
-    return axis % rank
+    return operator.index(axis) % rank
 
 
 def check_choice(name: str, what: str, value: Any, allowed: Sequence[str]) -> None:
@@ -106,7 +107,12 @@ def holds(condition: Any) -> bool:
 
 def is_one(size: int) -> bool:
     """A symbolic size never broadcasts, and asking would fail if it depends on data."""
-    return type(size) is int and size == 1
+    return (type(size) is int or not is_symbol(size)) and size == 1
+
+
+def is_symbol(size: Any) -> bool:
+    """Whether it is a size that `torch.compile` does not know."""
+    return type(size).__name__ == "SymInt"
 
 
 def as_scalar(name: str, what: str, value: Any, dtype: DType) -> Array:

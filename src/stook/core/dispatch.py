@@ -3,146 +3,108 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
-from numpy import copyto, ndarray
+from numpy import ndarray
 
-from stook.core import device_calls, intake, ndarrays, resident
-from stook.core.operation import Array, NDArray, Spelling, View
-from stook.core.prepared import Prepared, look_up, prepare, remember
-from stook.core.resident import Resident
-from stook.core.storage import Storage
-from stook.core.writing import as_outs, with_copy, write_to
+from stook.core import intake, placement
+from stook.core.arrays import resident
+from stook.core.arrays.device_arrays import arrays_on, is_immediate
+from stook.core.arrays.ndarrays import NDARRAYS
+from stook.core.arrays.resident import Resident
+from stook.core.call import run
+from stook.core.operation import Array, Spelling
+from stook.core.public import outside_graph
+from stook.core.rules import each_of
 from stook.runtime.cpu.native import native
 
 
 def invoke(
     spelling: Spelling, options: tuple[Any, ...], operands: tuple[Any, ...], out: Any = None
 ) -> Array:
-    """Run `spelling`. Plans are cached by `options` and by the operands' layouts.
+    """Run `spelling`. Its plans serve any sizes, of the operands and among the `options`.
 
-    `out` is an array, or a tuple of them for an operation with several results.
+    An operation with several results gives a tuple, and takes one as `out`.
     """
-    layouts = layouts_of(operands)
-    if layouts is None:
-        return _invoke_other(spelling, options, operands, out)
-    key = [spelling, options, layouts]
-    if out is not None:
-        return _invoke_with_out(spelling, options, operands, out, key)
-    call: Prepared | None = look_up(key)
-    if call is None:
-        call = prepare(spelling, options, _views(spelling, operands))
-        remember(tuple(key), call)
-    result = call.allocate()
-    if call.run(*operands, result):
-        raise spelling.operation.failure(spelling.name, call.parameters, operands)
+    if out is None:
+        outs, key = (), _describe(spelling, options, operands)
+    else:
+        outs = out if type(out) is tuple and out else (out,)
+        key = _describe(spelling, options, operands + outs)
+    if key and not key[0]:
+        result = run(NDARRAYS, key, spelling, options, operands, outs)
+    elif key and spelling.operation.data_operands >= key[0] <= len(operands):
+        result = _bridge().on_plain_tensors(key, spelling, options, operands, outs)
+    else:
+        result = _on_any_arrays(spelling, options, operands, outs)
+    return result if out is None else out
+
+
+# A function may call it outside `public`, which costs a fifth of a small call, if its data is an
+# ndarray: such a call never enters a graph.
+invoke._torchdynamo_inline = lambda *call: outside_graph(invoke, *call)  # type: ignore[attr-defined]
+
+
+def _describe(*call: Any) -> Any:
+    """Loads the native entry, whose function then takes this one's place."""
+    globals()["_describe"] = native().describe
+    return native().describe(*call)
+
+
+def recorded_as(
+    spelling: Spelling,
+    options: tuple[Any, ...],
+    operands: tuple[Array, ...],
+    compute: Callable[[], Array],
+) -> Array:
+    """What `compute` gives, with the gradients of that call. For plain reverse mode only."""
+    return _bridge().in_reverse_mode(spelling, options, operands, compute)
+
+
+@functools.cache
+def _bridge() -> ModuleType:
+    from stook.core.autograd import bridge
+
+    return bridge
+
+
+def _on_any_arrays(
+    spelling: Spelling, options: tuple[Any, ...], given: tuple[Any, ...], outs: tuple[Any, ...]
+) -> Any:
+    name, data = spelling.name, spelling.operation.data_operands
+    if (model := _one_of_a_place(given, outs, data)) is not None:
+        if (device := model._storage.device) is None:
+            hosts = tuple([intake.as_host(name, array) for array in given + outs])
+            result = invoke(spelling, options, hosts[: len(given)], hosts[len(given) :] or None)
+            return None if outs else each_of(result, resident.on_cpu)
+        key = (kind := arrays_on(device)).describe(spelling, options, given + outs)
+        return run(kind, key, spelling, options, given, outs)
+    operands = intake.as_operands(spelling, given)
+    if any(map(intake.is_tensor, operands[:data])):
+        return _bridge().on_tensors(spelling, options, operands, outs)
+    result = placement.compute(spelling, options, operands, [intake.as_out(name, o) for o in outs])
+    if outs:
+        return None
+    # The first array decides. A 0-d ndarray before it is only a number.
+    first = next((each for each in given[:data] if type(each) is not ndarray or each.ndim), None)
+    if (convert := intake.way_back(first)) is not None:
+        return each_of(result, convert)
+    if any(isinstance(operand, Resident) for operand in given[:data]):
+        return each_of(result, lambda new: resident.on_cpu(new) if type(new) is ndarray else new)
     return result
 
 
-def layouts_of(arrays: Sequence[Any]) -> Hashable | None:
-    """A key for ndarrays; None if there is another kind of array among them."""
-    if arrays and type(arrays[0]) is ndarray and (compact := native().layouts(*arrays)):
-        return compact
-    layouts: list[Any] = []
-    for array in arrays:
-        if type(array) is not ndarray:
-            return None
-        layouts += array.shape, array.strides, array.dtype
-    return tuple(layouts)
-
-
-def _invoke_other(
-    spelling: Spelling, options: tuple[Any, ...], operands: tuple[Any, ...], out: Any
-) -> Array:
-    data = spelling.operation.data_operands
-    if (storage := _shared_place(operands, data, out)) is not None:
-        if storage.device is not None:
-            outs = () if out is None else (out,)
-            result = device_calls.run(storage.device, spelling, options, operands, outs)
-        else:
-            hosts = tuple([intake.as_host(spelling.name, array) for array in operands])
-            target = None if out is None else intake.as_host(spelling.name, out)
-            result = invoke(spelling, options, hosts, target)
-            result = resident.on_cpu(result) if out is None else None
-        return result if out is None else out
-    if intake.is_tensor(operands[0]):
-        return intake.tensor_calls().invoke(spelling, options, operands, out)
-    arrays = intake.as_operands(spelling, operands)
-    if any(map(intake.is_tensor, arrays[:data])):
-        return intake.tensor_calls().invoke(spelling, options, tuple(arrays), out)
-    result = _invoke_placed(spelling, options, arrays, out)
-    if out is not None:
-        return out
-    # The first array decides. A 0-d ndarray before it is only a number.
-    for operand in operands[:data]:
-        if type(operand) is not ndarray or operand.ndim:
-            if (convert := intake.way_back(operand)) is not None:
-                return convert(result)
-            break
-    is_resident = any(isinstance(operand, Resident) for operand in operands[:data])
-    return resident.on_cpu(result) if is_resident and type(result) is ndarray else result
-
-
-def _shared_place(operands: tuple[Any, ...], data: int, out: Any) -> Storage | None:
-    """The usual call on `stook.Array`s: one's storage, if all are together and the rest numbers."""
+def _one_of_a_place(operands: Sequence[Any], outs: Sequence[Any], data: int) -> Resident | None:
+    """The usual call on `stook.Array`s: all are together, and the other operands are numbers."""
     found = None
-    for slot, array in enumerate(operands if out is None else (*operands, out)):
+    for slot, array in enumerate((*operands, *outs)):
         if isinstance(array, Resident):
             if found is None and slot < min(data, len(operands)):
-                found = array._storage
-            elif found is None or array._storage.device is not found.device:
+                found = array
+            elif found is None or array._storage.device is not found._storage.device:
                 return None
-        elif type(array) is not ndarray or array.ndim or slot == len(operands):
+        elif slot >= len(operands) or not is_immediate(array):
             return None
     return found
-
-
-def _invoke_placed(
-    spelling: Spelling, options: tuple[Any, ...], operands: Sequence[Array], out: Any
-) -> Array:
-    """On the device where the arrays are."""
-    name, data = spelling.name, spelling.operation.data_operands
-    arrays: list[Array] = [intake.as_placed(name, array) for array in operands]
-    outs: list[Array] = [] if out is None else [intake.as_out(name, each) for each in as_outs(out)]
-    device = device_calls.device_of(name, arrays[:data], arrays[data:], outs)
-    if device is not None:
-        return device_calls.run(device, spelling, options, arrays, outs)
-    arrays, outs = ([intake.as_host(name, array) for array in each] for each in (arrays, outs))
-    return invoke(spelling, options, tuple(arrays), tuple(outs) or None)
-
-
-def _invoke_with_out(
-    spelling: Spelling,
-    options: tuple[Any, ...],
-    operands: tuple[NDArray, ...],
-    out: Any,
-    key: list[Any],
-) -> Array:
-    name, outs = spelling.name, as_outs(out)
-    for target in outs:
-        if type(target) is not ndarray:
-            _invoke_placed(spelling, options, operands, out)
-            return out
-        if not target.flags.writeable:
-            raise ValueError(f"{name}: out is read-only")
-    arrays = (*operands, *outs)
-    key.append(layouts_of(outs))
-    addresses = list(map(native().address, arrays))
-
-    def run(call: Prepared) -> None:
-        if call.run(*addresses):
-            raise spelling.operation.failure(name, call.parameters, operands)
-
-    views = functools.partial(_views, spelling, arrays)
-    slot = write_to(spelling, options, key, addresses, views, run, len(outs))
-    if slot is None:
-        return out
-    if operands[slot].size <= outs[0].size or len(outs) > 1:
-        return invoke(spelling, options, with_copy(operands, slot, operands[slot].copy()), out)
-    copyto(outs[0], invoke(spelling, options, operands))
-    return out
-
-
-def _views(spelling: Spelling, arrays: Sequence[NDArray]) -> list[View]:
-    return [ndarrays.view(spelling.name, slot, array) for slot, array in enumerate(arrays)]

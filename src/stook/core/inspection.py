@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,9 +10,10 @@ from typing import Any
 from stook.codegen.c import print_c
 from stook.codegen.c_dialects import DIALECTS
 from stook.codegen.llvm import print_llvm
-from stook.core import prepared
+from stook.core import cache
 from stook.core.arguments import check_choice
-from stook.core.prepared import Recorded
+from stook.core.call import dry_run
+from stook.core.planning import Draft
 from stook.ir import Step, Target
 from stook.ir.kernel import Details
 from stook.runtime import memory_pool
@@ -28,9 +28,9 @@ from stook.runtime.program import Branch, Program, all_steps
 class Plan:
     """The launches that a call would make. Print it to see them all."""
 
-    def __init__(self, title: str, calls: Sequence[Recorded]) -> None:
-        self._title, self._calls = title, calls
-        self._program = [node for call in calls for node in call.program(call.target)]
+    def __init__(self, title: str, calls: Sequence[Draft]) -> None:
+        self._title, self._calls, self._kind = title, calls, calls[-1].call.kind
+        self._program = [node for d in calls for node in d.program(d.call.kind.target())[0]]
 
     @property
     def kernel(self) -> str | None:
@@ -57,10 +57,10 @@ class Plan:
         The language need not be that of the arrays' device: the call is then planned for it.
         """
         check_choice("source", "language", language, ("llvm", "asm", *DIALECTS))
-        target = self._calls[-1].target
+        target = self._kind.target()
         if target.isa != language:
             target = DIALECTS[language].target if language in DIALECTS else host_target()
-        step = _main_step([node for call in self._calls for node in call.program(target)])
+        step = _main_step([node for call in self._calls for node in call.program(target)[0]])
         if step is None:
             return ""
         function = step.kernel.trace(target)
@@ -71,7 +71,7 @@ class Plan:
         return compiler.assembly(function, target)
 
     def __repr__(self) -> str:
-        name, target, _ = self._calls[-1]
+        name, target = self._kind.place, self._kind.target()
         lines = _describe(self._program, target) or ["nothing to run"]
         where = name if target.is_gpu else f"{name} ({target.isa})"
         return "\n  ".join([f"{self._title} on {where}", *lines])
@@ -99,7 +99,7 @@ def _describe(program: Program, target: Target) -> list[str]:
                 shape += ", threaded" if script.is_threaded(node) else ", on the calling thread"
             if (count := repeats.pop(node.kernel, 1)) > 1:
                 shape += f", the first of {count:,} launches"
-            lines.append(f"{node.kernel.name}: {shape}{node.note and ': '}{node.note}")
+            lines.append(f"{node.kernel.name}: {shape}{node.note() and ': '}{node.note()}")
             lines += [f"  {line}" for line in node.details.lines()] if node.details else []
     return lines
 
@@ -112,15 +112,8 @@ def plan(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
 
     Only where a shape depends on the data (a mask's count) is that data read.
     """
-    thread = threading.get_ident()
-    if thread in prepared.recorders:
-        raise RuntimeError("plan: one plan cannot be made inside another")
-    programs: list[Recorded] = []
-    try:
-        prepared.recorders[thread] = programs
+    with dry_run() as programs:
         operation(*args, **kwargs)
-    finally:
-        prepared.recorders.pop(thread, None)
     title = getattr(operation, "__name__", type(operation).__name__)
     if not programs:
         raise TypeError(f"plan: {title} is not one of stook's operations, and calls none")
@@ -162,7 +155,7 @@ def stats() -> Stats:
 def empty_cache() -> None:
     """Give back the pools' idle memory, and forget all plans. Compiled code stays."""
     memory_pool.clear()
-    prepared.cache.clear()
+    cache.clear()
     with device.lock:
         for each in registry.in_use():
             each.pool.clear()

@@ -10,34 +10,36 @@ from typing import Any
 
 import numpy as np
 
-from stook.core import foreign, resident
+from stook.core.arrays import foreign, resident
+from stook.core.arrays.resident import Resident
 from stook.core.operation import Array, DType, NDArray, Spelling
-from stook.core.resident import Resident
 
 
 def is_tensor(array: object) -> bool:
     """Nobody has a tensor unless PyTorch is loaded, so this need not load it."""
+    if type(array) is np.ndarray:
+        return False
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(array, torch.Tensor)
 
 
 @functools.cache
 def tensor_support() -> ModuleType:
-    from stook.core import tensors
+    from stook.core.arrays import tensors
 
     return tensors
 
 
 @functools.cache
-def tensor_calls() -> ModuleType:
-    from stook.core import tensor_calls
+def cpu_tensors() -> ModuleType:
+    from stook.core.arrays import cpu_tensors
 
-    return tensor_calls
+    return cpu_tensors
 
 
 @functools.cache
 def cuda_tensors() -> ModuleType:
-    from stook.core import cuda_tensors
+    from stook.core.arrays import cuda_tensors
 
     return cuda_tensors
 
@@ -60,7 +62,7 @@ def as_array(name: str, value: Any) -> Array:
 
 def is_symbolic(value: Any) -> bool:
     """Whether `torch.compile` is tracing this call, and does not know `value`."""
-    if "stook.core.compiling" not in sys.modules:
+    if "stook.core.autograd.compiling" not in sys.modules:
         return False
     support = tensor_support()
     return support.counts_read.get(None) is not None and bool(support.is_symbolic(value))
@@ -89,10 +91,10 @@ def as_placed(name: str, array: Array) -> NDArray | Resident:
     return cuda_tensors().as_resident(name, array) if is_tensor(array) else array  # type: ignore[no-any-return]
 
 
-def as_host(name: str, array: NDArray | Resident) -> NDArray:
-    """An array that is on the CPU, as an ndarray."""
+def as_host(name: str, array: Array) -> NDArray:
+    """A `stook.Array` on the CPU as an ndarray, and any other array as it is."""
     if not isinstance(array, Resident):
-        return array
+        return array  # type: ignore[no-any-return]
     if array._storage.holders:
         array._storage.check_not_held(name)
     return resident.on_host(array)
@@ -136,13 +138,18 @@ def needs_rules(*arrays: Array) -> bool:
 
 def read_count(array: Array, position: int, bound: int | None = None) -> int:
     """array[position] as an int. Under vmap it has many values, and `bound` stands in."""
+    if type(array) is np.ndarray:
+        return array.item(position)  # type: ignore[no-any-return]
     if is_tensor(array):
         return tensor_support().read_count(array[position], bound)  # type: ignore[no-any-return]
     return int(array[position])
 
 
 def astype(array: Array, dtype: DType) -> Array:
-    return array.to(tensor_support().to_torch(dtype)) if is_tensor(array) else array.astype(dtype)
+    if not is_tensor(array):
+        return array.astype(dtype)
+    own = tensor_support().to_torch(dtype)
+    return array if array.dtype is own else array.to(own)
 
 
 def copy(array: Array) -> Array:
@@ -154,10 +161,11 @@ def detached(array: Array) -> Array:
 
 
 def dtype_of(name: str, value: Any) -> DType:
-    array = value if type(value) is np.ndarray else as_array(name, value)
-    is_ours = type(array) is np.ndarray or isinstance(array, Resident)
-    dtype: DType = array.dtype if is_ours else tensor_support().numpy_dtype(name, array)
-    return dtype
+    if type(value) is np.ndarray or isinstance(value, Resident):
+        return value.dtype
+    if is_tensor(value):
+        return tensor_support().numpy_dtype(name, value)  # type: ignore[no-any-return]
+    return dtype_of(name, as_array(name, value))
 
 
 def way_back(value: Any) -> Callable[[Array], Array] | None:

@@ -11,7 +11,8 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from stook.ir import Buffer, Target
+from stook.ir import Buffer, Target, larger, smaller
+from stook.runtime.cpu import key_code
 from stook.runtime.program import Program
 
 Array: TypeAlias = Any  # an ndarray, a tensor, or what intake turns into one
@@ -21,7 +22,7 @@ DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 
 CACHE_LINE = 64
-MAX_RANK = 64  # NumPy's
+MAX_RANK = key_code.MAX_RANK
 
 P = TypeVar("P")
 
@@ -54,12 +55,11 @@ class View(NamedTuple):
     @staticmethod
     def dense(buffer: Buffer, shape: Shape, dtype: DType, order: Shape | None = None) -> View:
         """`order` lists the axes from the outermost in memory; by default, row-major."""
-        if order is None:
-            return View(buffer, shape, dense_strides(shape, dtype.itemsize), dtype)
-        strides = dense_strides(tuple(shape[axis] for axis in order), dtype.itemsize)
-        return View(
-            buffer, shape, tuple(s for _, s in sorted(zip(order, strides, strict=True))), dtype
-        )
+        return View(buffer, shape, dense_strides(shape, dtype.itemsize, order), dtype)
+
+    @property
+    def shaped(self) -> Shaped:
+        return Shaped(self.shape, self.dtype)
 
     @property
     def order(self) -> Shape:
@@ -90,20 +90,20 @@ class View(NamedTuple):
         if self.size == 0:
             return 0, 0
         reaches = [stride * (n - 1) for n, stride in zip(self.shape, self.strides, strict=True)]
-        low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
-        return low, high + self.dtype.itemsize
+        low = sum(smaller(reach, 0) for reach in reaches)
+        return low, sum(reaches) - low + self.dtype.itemsize
 
     def broadcast(self, shape: Shape) -> View:
         own = [0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True)]
         return View(self.buffer, shape, (0,) * (len(shape) - len(own)) + tuple(own), self.dtype)
 
 
-def dense_strides(shape: Shape, itemsize: int) -> Shape:
-    strides = []
-    for size in reversed(shape):
-        strides.append(itemsize)
-        itemsize *= size or 1
-    return tuple(reversed(strides))
+def dense_strides(shape: Shape, itemsize: int, order: Shape | None = None) -> Shape:
+    strides = [0] * len(shape)
+    for axis in reversed(order or range(len(shape))):
+        strides[axis] = itemsize
+        itemsize *= larger(shape[axis], 1)
+    return tuple(strides)
 
 
 class Scratch:
@@ -114,7 +114,7 @@ class Scratch:
 
     def array(self, shape: Shape, dtype: DType) -> View:
         view = View.dense(Buffer(self.slot, self.size), shape, dtype)
-        self.size += -(-max(view.size * dtype.itemsize, 1) // CACHE_LINE) * CACHE_LINE
+        self.size += -(-larger(view.nbytes, 1) // CACHE_LINE) * CACHE_LINE
         return view
 
 
@@ -134,12 +134,16 @@ class Site(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """What the rules know of a call. Data and result are None unless it keeps them."""
+    """What the rules know of a call. Data and results are None unless it keeps them."""
 
     operands: Sequence[Tensor]
     shapes: Sequence[Shaped]
-    result: Tensor
+    results: Sequence[Tensor]
     wanted: Sequence[bool]  # which operands have a derivative
+
+    @property
+    def result(self) -> Tensor:
+        return self.results[0]
 
 
 class Operation(ABC, Generic[P]):
@@ -154,7 +158,7 @@ class Operation(ABC, Generic[P]):
     def result(self, parameters: P, operands: Sequence[Shaped]) -> Shaped: ...
 
     def results(self, parameters: P, operands: Sequence[Shaped]) -> Sequence[Shaped]:
-        """An operation with several results is given them all as `out`, and has no rules."""
+        """Several results are a tuple, and so are their gradients, changes and batches."""
         return [self.result(parameters, operands)]
 
     def order(self, parameters: P, operands: Sequence[View]) -> Shape | None:
@@ -183,6 +187,14 @@ class Operation(ABC, Generic[P]):
     def keeps_result(self, parameters: P) -> bool:
         return self.keeps_data(parameters)
 
+    def with_residuals(self, parameters: P, operands: Sequence[Shaped]) -> P:
+        """The call to make if a backward pass will follow. It may have further results."""
+        return parameters
+
+    def residuals(self, parameters: P) -> int:
+        """How many of the last results are there for the rules, which always keep them."""
+        return 0
+
     def jvp(self, parameters: P, saved: Saved, tangents: Sequence[Tensor | None]) -> Tensor:
         """The result's change for a change in the operands."""
         raise NotImplementedError(f"{self.name} has no derivative")
@@ -201,6 +213,10 @@ class Operation(ABC, Generic[P]):
         )
 
 
+class Declined(Exception):
+    """Somebody else is to make this call. Unlike a mistake, that is remembered as a plan is."""
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Spelling:
     """A public function's way to an operation: `lower(name, operands, *options)` gives its `P`."""
@@ -208,6 +224,25 @@ class Spelling:
     name: str
     operation: Operation[Any]
     lower: Callable[..., Any] = lambda name, operands, parameters: parameters
+
+    def restated(
+        self, options: tuple[Any, ...], operands: Sequence[View]
+    ) -> tuple[Spelling, tuple[Any, ...], Sequence[View]]:
+        """The call to plan. One that depends on strides names it here, or raises `Declined`."""
+        return self, options, operands
+
+    def lowered(
+        self, options: tuple[Any, ...], operands: Sequence[Shaped]
+    ) -> tuple[Any, Sequence[Shaped]]:
+        """The operation's parameters and its results' shapes, or the caller's mistake."""
+        parameters = self.lower(self.name, operands, *options)
+        results = self.operation.results(parameters, operands)
+        if len(results[0].shape) > MAX_RANK:
+            raise ValueError(
+                f"{self.name}: the result would have {len(results[0].shape)} axes; "
+                f"the limit is {MAX_RANK}"
+            )
+        return parameters, results
 
 
 @functools.cache

@@ -9,31 +9,25 @@ from typing import Any, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-FUNCTIONS: dict[str, Callable[..., Any]] = {}
+
+def is_being_read() -> bool:
+    """Whether `torch.compile` is reading the caller, or has skipped it but reads what it calls."""
+    return bool(modules["torch._C._dynamo.eval_frame"].get_eval_frame_callback())
 
 
-def _is_frame_skipped() -> bool:
-    """Whether `torch.compile` has skipped the caller, yet would read whatever that calls."""
-    frames = modules["torch"]._C._dynamo.eval_frame
-    return bool(getattr(frames, "get_eval_frame_callback", bool)())
+is_being_read._torchdynamo_inline = lambda: True  # type: ignore[attr-defined]
 
 
 def public(function: F) -> F:
     """So the function's body may be any Python, and sees only real or fake tensors."""
-    name = f"{function.__module__}.{function.__qualname__}"
-    FUNCTIONS[name] = function
+    name = f"{function.__module__}:{function.__qualname__}"
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if "torch._dynamo" in modules:
-            if modules["torch.compiler"].is_dynamo_compiling():
-                from stook.core.compiling import record
+        if "torch._dynamo" in modules and is_being_read():
+            from stook.core.autograd.compiling import record
 
-                return record(name, args, kwargs)
-            if _is_frame_skipped():
-                from stook.core.compiling import outside_graph
-
-                return outside_graph(function, *args, **kwargs)
+            return record(name, args, kwargs)
         return function(*args, **kwargs)
 
     return cast(F, call)
@@ -44,20 +38,21 @@ def never_compiled(function: F, export_error: str | None = None) -> F:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if "torch._dynamo" in modules and is_being_read(export_error):
-            from stook.core.compiling import outside_graph
-
-            return outside_graph(function, *args, **kwargs)
+        if "torch._dynamo" in modules:
+            if is_being_read():
+                return outside_graph(function, *args, **kwargs)
+            refuse_export(export_error)
         return function(*args, **kwargs)
 
     return cast(F, call)
 
 
-def is_being_read(export_error: str | None) -> bool:
-    """Whether `torch.compile` is reading the caller, or has skipped it but reads what it calls."""
-    compiler = modules["torch"].compiler
-    if compiler.is_dynamo_compiling():
-        return True
-    if export_error and getattr(compiler, "_is_exporting_flag", False):
-        raise RuntimeError(export_error)
-    return _is_frame_skipped()
+def outside_graph(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    from stook.core.autograd import compiling
+
+    return compiling.outside_graph(function, *args, **kwargs)
+
+
+def refuse_export(error: str | None) -> None:
+    if error and modules["torch.compiler"]._is_exporting_flag:
+        raise RuntimeError(error)

@@ -5,14 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from stook.core.operation import Array, Tensor
+from stook.core.operation import CACHE_LINE, Array, Site, Tensor, View
 from stook.elementwise.functions import exp, where
 from stook.elementwise.fusing import fuse
-from stook.ir import Builder, Value
+from stook.ir import Address, Builder, Step, Type, Value
 from stook.primitives import maths
+from stook.primitives.elements import Element
+from stook.primitives.workers import NANOSECOND, Crew
 
 ACTIVATIONS = ("relu", "elu", "gelu", "silu", "tanh")
 NEED_THEIR_ARGUMENT = ("elu", "gelu", "silu")  # the result does not give their slope accurately
+_ELEMENT_WORK = NANOSECOND // 2
 
 
 def activate(k: Builder, activation: str | None, x: Value) -> Value:
@@ -29,6 +32,23 @@ def activate(k: Builder, activation: str | None, x: Value) -> Value:
         case "tanh":
             return maths.tanh(k, x)
     return x
+
+
+def plan_activation(site: Site, activation: str | None, x: View, out: View) -> list[Step]:
+    """Of float32 or float64. The two are new arrays of one layout."""
+    if out.size == 0:
+        return []
+    crew = Crew.of(site, out.size, _ELEMENT_WORK, multiple=CACHE_LINE)
+    arguments = Element.of(out.dtype).type, activation, x.buffer, out.buffer
+    return [crew.step(site.target, activate_elements, *arguments)]
+
+
+def activate_elements(
+    k: Builder, crew: Crew, type: Type, activation: str, x: Address, out: Address
+) -> None:
+    for share in crew.own_share(k):
+        for index, lanes in k.strips(share.first, share.last, k.target.lanes(type)):
+            out.of(type).at(index).store(activate(k, activation, x.of(type).at(index).load(lanes)))
 
 
 def through(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from stook.dense.contraction import GROUP, A, Axis, B, Contraction, size_of
 from stook.dense.costs import TileShape, ranked_tiles, work_of
 from stook.dense.schedule import Directive
-from stook.ir import Target
+from stook.ir import Target, at_least, larger, smaller
 from stook.primitives.loops import MIN_TASK_WORK, ceil_div
 from stook.runtime.cpu.threads import get_num_threads
 
@@ -38,7 +38,8 @@ MIRRORING_DEPTH, MIRRORING_TERMS = 256, 16
 # A `b` this small stays in the first cache, however its rows are spaced.
 RESIDENT_BYTES = 32 << 10
 # So few rows have tiles of their own, and read a transposed `b` as it lies, along the sum. More
-# rows, or any with a small `b`, all get one tile, so that a changing batch does not compile.
+# rows all get one tile, so that a changing batch does not compile. So do any under a small `b`,
+# and all but a single row under a `b` that stays in the second cache.
 FEW_ROWS = 8
 SMALL_BYTES = 64 << 10
 # The innermost loop is unrolled to hide its own upkeep. Any longer, and LLVM spills as it reorders.
@@ -46,6 +47,7 @@ MAX_UNROLL, UNROLLED_FMAS = 4, 48
 # But a tap's few terms are written out whole, up to this many: entering a loop would take as long.
 WHOLE_FMAS = 144
 _TASKS_PER_THREAD = 4
+_VARYING_VECTORS = (2, 4)  # across a tile: one wastes little of a short row, one is the fastest
 _STREAMED_ROWS = 6  # of a matrix times a vector: they and the vector fit one set of the first cache
 _INNER_DEPTH = 4  # blocks: each visit to such a tile ends by adding up every vector's lanes
 
@@ -64,16 +66,19 @@ def choices(contraction: Contraction, target: Target, will_be_packed: bool = Fal
     if form == "transposed":
         rows, columns = columns, rows
     if form != "inner":
-        lanes = min(lanes, 1 << columns.bit_length() - 1)
+        lanes = smaller(lanes, 1 << columns.bit_length() - 1)
     matrices = size_of(axis for axis in contraction.batches if axis.moves(B))
-    is_small = matrices * contraction.depth * columns * contraction.dtype.itemsize <= SMALL_BYTES
-    few = None if rows > FEW_ROWS or (is_small and form == "outer") else rows if rows <= 2 else 4
+    size, few = matrices * contraction.depth * columns * contraction.dtype.itemsize, None
+    if rows <= FEW_ROWS and (form != "outer" or size > (BLOCK_BYTES if rows > 1 else SMALL_BYTES)):
+        few = rows if rows <= 2 else 4
     if form == "inner" and few is None and columns == 1:
         few = _STREAMED_ROWS
     if form == "depthwise":  # with a stride memory is the limit, and likes to be read in order
         skips = abs(contraction.rows.strides[A]) > abs(contraction.axes[-2].strides[A])
         few = 1 if skips else None
     shapes = ranked_tiles(few, columns, lanes, "outer" if form == "transposed" else form, target)
+    if contraction.columns_vary:
+        shapes = [shape for shape in shapes if shape.vectors in _VARYING_VECTORS] or shapes
     return [Choice(form, shape) for shape in shapes]
 
 
@@ -123,13 +128,13 @@ def is_better_mirrored(contraction: Contraction) -> bool:
     rows, columns, depth = contraction.rows, contraction.columns, contraction.depth
     if len(rows.parts) > 1 or contraction.margins is not None or contraction.is_depthwise:
         return False
-    longer = max(rows.extent, columns.extent)
+    longer = larger(rows.extent, columns.extent)
     if depth < MIRRORING_DEPTH or depth * longer * contraction.dtype.itemsize <= BLOCK_BYTES:
         return False
     if rows.extent >= 2 * columns.extent:  # a transposed `a` is staged as `b`
         return contraction.lies_across(A) and columns.extent < PACKING_COLUMNS
     # A transposed `b` needs no packing as `a`.
-    most = min(columns.extent // 2, depth // MIRRORING_TERMS, PACKING_ROWS)
+    most = smaller(columns.extent // 2, depth // MIRRORING_TERMS, PACKING_ROWS)
     is_along_sum = contraction.is_contiguous(contraction.axes[-1], B)
     return is_along_sum and contraction.halves[B] is None and FEW_ROWS < rows.extent <= most
 
@@ -163,9 +168,12 @@ def _rows_collide(contraction: Contraction) -> bool:
 
 
 def blocked(
-    contraction: Contraction, choice: Choice, source: str, depth_scale: float = 1
+    contraction: Contraction, choice: Choice, source: str, quarters: int = 4
 ) -> list[Directive]:
-    """parallel (batches, blocks of columns, blocks of rows): blocks of the sum: tiles: the sum."""
+    """parallel (batches, blocks of columns, blocks of rows): blocks of the sum: tiles: the sum.
+
+    A block of the sum is so many `quarters` of its usual length.
+    """
     (form, (m, n, lanes)), size = choice, contraction.dtype.itemsize
     rows, columns = contraction.rows, contraction.columns
     if form == "transposed":
@@ -185,12 +193,12 @@ def blocked(
         most = DEPTH_BYTES // size * (_INNER_DEPTH if form == "inner" else 1)
     is_across = form == "outer" and contraction.lies_across(A) and not packs_a(contraction)
     if is_across:
-        most = min(most, ACROSS_DEPTH)
-    most = min(most, contraction.longest_chain or most)
-    directives, outside, inside, depth = _cut_sum(contraction, choice, int(most * depth_scale))
+        most = smaller(most, ACROSS_DEPTH)
+    most = smaller(most, contraction.longest_chain or most)
+    directives, outside, inside, depth = _cut_sum(contraction, choice, most * quarters // 4)
 
     block_bytes = BLOCK_BYTES // 2 if is_across else BLOCK_BYTES  # to leave room for `a`
-    block_columns = max(block_bytes // (depth * size * width), 1)
+    block_columns = larger(block_bytes // (depth * size * width), 1)
     block_rows = ceil_div(PACKING_ROWS if is_staged else BLOCK_ROWS, m)
     if contraction.is_in_parts:  # the parts are the tasks
         block_rows, block_columns = rows.extent, columns.extent
@@ -225,11 +233,11 @@ def _cut_sum(
     if choice.form == "depthwise" and contraction.depth <= most:
         names = [axis.name for axis in reductions]
         short = [axis.name for axis in reductions if 1 < axis.extent <= MAX_UNROLL]
-        return [("unroll", *short)] if short else [], [], names, max(contraction.depth, 1)
+        return [("unroll", *short)] if short else [], [], names, larger(contraction.depth, 1)
     cut = len(reductions) - 1
     while cut > 0 and depth * reductions[cut].extent <= most:
-        depth, cut = depth * max(reductions[cut].extent, 1), cut - 1
-    name, extent = reductions[cut].name, max(reductions[cut].extent, 1)
+        depth, cut = depth * larger(reductions[cut].extent, 1), cut - 1
+    name, extent = reductions[cut].name, larger(reductions[cut].extent, 1)
     turns = ceil_div(extent, ceil_div(extent, most // depth))
     directives: list[Directive] = [("split", name, f"{name}_block", name, turns)]
     outside = [*(axis.name for axis in reductions[:cut]), f"{name}_block"]
@@ -269,9 +277,13 @@ def _block(
         get_num_threads(),
         size_of(contraction.batches) // groups_in_a_task(contraction),
     )
-    wanted = min(affordable, tasks_per_thread * threads if threads > 1 else 1)
-    while batches * blocks[0] * blocks[1] < wanted and blocks != tiles:
-        lengths = [(tiles[i] > blocks[i]) * sides[i][0].extent / blocks[i] for i in range(2)]
-        longer = int(lengths[1] > (0 if is_staged else lengths[0]))
-        blocks[longer] = min(2 * blocks[longer], tiles[longer])
+    most = tasks_per_thread * threads if threads > 1 else 0
+    wanted = smaller(affordable, most)
+    for _ in range(most.bit_length()):  # halve the longer blocks, while there are too few tasks
+        can_halve = [at_least(tiles[i] - 1, blocks[i]) for i in range(2)]
+        height, width = (can_halve[i] * sides[i][0].extent * blocks[1 - i] for i in range(2))
+        is_wider = at_least(width - 1, 0 if is_staged else height)
+        are_few = at_least(wanted - 1, batches * blocks[0] * blocks[1])
+        for i, is_longer in enumerate((1 - is_wider, is_wider)):
+            blocks[i] = smaller(blocks[i] << are_few * is_longer, tiles[i])
     return [ceil_div(count, parts) for count, parts in zip(tiles, blocks, strict=True)]

@@ -73,6 +73,7 @@ class Contraction(NamedTuple):
     # If the first axis counts parts of a reduction: which that is, and its extent in the last part.
     last_part: tuple[int, int] | None = None
     halves: tuple[Element | None, ...] = (None, None)  # an a, or b, that is widened as it is read
+    columns_vary: bool = False  # they count pixels, so few kernels should serve any number of them
 
     def element(self, stream: int) -> Element:
         return (self.halves[stream] if stream in (A, B) else None) or Element.of(self.dtype)
@@ -144,6 +145,15 @@ def mirrored(contraction: Contraction) -> Contraction:
     return contraction._replace(axes=tuple(axes), buffers=(b, a, out, bias), halves=halves)
 
 
+def in_usual_form(contraction: Contraction) -> Contraction:
+    """With a batch, and no other loop of one turn, so that different operations share kernels."""
+    *taps, terms = contraction.reductions
+    batches = [each for each in contraction.batches if each.extent != 1] or [axis("(one)", loop(1))]
+    taps = [each for each in taps if each.extent != 1]
+    sides = contraction.rows, contraction.columns
+    return contraction._replace(axes=(*batches, *sides, *taps, terms))
+
+
 def size_of(axes: Iterable[Axis]) -> int:
     return math.prod([each.extent for each in axes])
 
@@ -155,5 +165,6 @@ def margin_step(dimension: int) -> int:
 
 def margins_at(y: int, x: int, height: int, width: int) -> int:
     distances = (y, height - 1 - y, x, width - 1 - x)
-    word = sum((0x7FFF - distance) << 16 * field for field, distance in enumerate(distances))
-    return word - (word >> 63 << 64)
+    *fields, top = (0x7FFF - distance for distance in distances)
+    fields.append((top + 0x8000) % 0x10000 - 0x8000)  # the word is signed
+    return sum(field << 16 * place for place, field in enumerate(fields))

@@ -22,8 +22,8 @@ from stook.core.operation import (
     dtype_named,
 )
 from stook.core.public import public
+from stook.core.rules import each_of
 from stook.dense import winograd
-from stook.dense.activating import activated, is_better_apart
 from stook.dense.direct import loops_for, plan_direct
 from stook.dense.fused import Fused, Fusion, fusion_of
 from stook.dense.geometry import Geometry, as_options, geometry_of
@@ -68,7 +68,7 @@ class Convolve(Fused[Convolving]):
             return None
         return (0, 2, 3, 1) if image.strides[1] == image.dtype.itemsize else None
 
-    def program(self, how: Convolving, site: Site) -> Program:
+    def plan(self, how: Convolving, site: Site) -> Program:
         a, b, *rest = site.operands
 
         def product(work: Workspace, a: View, b: View, bias: View | None, out: View) -> None:
@@ -91,6 +91,9 @@ class Convolve(Fused[Convolving]):
 
     def fusion(self, how: Convolving) -> Fusion:
         return how.fusion
+
+    def with_fusion(self, how: Convolving, fusion: Fusion) -> Convolving:
+        return how._replace(fusion=fusion)
 
     def product(self, how: Convolving, a: Tensor, b: Tensor, *bias: Tensor) -> Tensor:
         return invoke(_AGAIN, (how.plain(how.solves, bool(bias)),), (a, b, *bias))
@@ -135,7 +138,8 @@ class Convolve(Fused[Convolving]):
         )
         again = how._replace(fusion=how.fusion._replace(form=None), geometry=larger)
         result, axis = invoke(_AGAIN, (again,), tuple(joined)), place(how.solves)
-        return result.unflatten(axis, (size, geometry.shape_of(how.solves)[axis])).movedim(axis, 0)
+        sizes = size, geometry.shape_of(how.solves)[axis]
+        return each_of(result, lambda each: each.unflatten(axis, sizes).movedim(axis, 0))
 
 
 def purpose(how: Convolving) -> str:
@@ -230,6 +234,4 @@ def _conv2d(
     *operands: Array, options: tuple[Any, ...], fused: tuple[Any, ...], out: Array | None
 ) -> Array:
     checked, rules = as_options("conv2d", *options), rules_for(*operands[:2])
-    if is_better_apart(fused[0], operands, out):
-        return activated(fused[0], invoke(CONV2D, (checked, None, *fused[1:], rules), operands))
     return invoke(CONV2D, (checked, *fused, rules), operands, out)

@@ -16,6 +16,7 @@ PORTS, LATENCY = 2, 4
 _VECTOR_LOAD_CYCLES, _SCALAR_LOAD_CYCLES = 0.125, 0.04
 LOOP_ADDRESSES = 4  # the innermost loop's two offsets, a stride and its bound
 _MAX_ROWS = 8  # rows a power of two apart share one set of the first cache, which has eight ways
+_MANY_VECTORS = 32  # across more, a tail wastes so little that all widths get one tile
 _WORK_PER_FMA = 10  # the bytes that could be copied meanwhile
 
 
@@ -65,7 +66,6 @@ def fits_registers(m: int, n: int, target: Target) -> bool:
     return vector_registers(m * n, (m, n), target) <= available(target).vector
 
 
-@functools.lru_cache(1024)
 def ranked_tiles(
     rows: int | None, columns: int, lanes: int, form: str, target: Target
 ) -> list[TileShape]:
@@ -74,12 +74,21 @@ def ranked_tiles(
     `form` is "outer" (scalars of a by vectors of b), "depthwise" (a vector of a for each sum), or
     "inner" (vectors run along the sum, and a column takes the place of a vector).
     """
-    limit, costs = available(target), {}
     needed = columns if form == "inner" else ceil_div(columns, lanes)
+    if needed > _MANY_VECTORS:
+        return _ranked(rows and int(rows), 2 * _MANY_VECTORS, False, int(lanes), form, target)
+    return _ranked(rows and int(rows), int(needed), columns % lanes > 0, int(lanes), form, target)
+
+
+@functools.lru_cache(1024)
+def _ranked(
+    rows: int | None, needed: int, has_tail: bool, lanes: int, form: str, target: Target
+) -> list[TileShape]:
+    limit, costs = available(target), {}
     for m in range(1, min(rows or _MAX_ROWS, _MAX_ROWS) + 1):
         for n in range(1, min(needed, limit.vector) + 1):
             loads = (m * n if form == "depthwise" else m, n)
-            lines = m + (n if form == "inner" or columns % (n * lanes) else 1)
+            lines = m + (n if form == "inner" or has_tail or needed % n else 1)
             spare = limit.address - LOOP_ADDRESSES - lines * (2 if form == "depthwise" else 1)
             if spare < 0 or vector_registers(m * n, loads, target) > limit.vector:
                 continue

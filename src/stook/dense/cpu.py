@@ -13,7 +13,7 @@ from stook.dense.lookahead import Fetcher, lookaheads
 from stook.dense.nest import Level, Nest
 from stook.dense.report import Report
 from stook.dense.tile import Code, Edge, Job, Offsets, Place, Tile, Walk
-from stook.ir import BOOL, U8, Builder, Fixed, Pointer, Step, Target, Value
+from stook.ir import BOOL, U8, Builder, Fixed, Pointer, Step, Target, Value, larger
 from stook.primitives.loops import Loop, ceil_div, task_work
 
 # A visit to a tile with so few terms would spend as long on placing its vectors around a tail.
@@ -25,12 +25,13 @@ def plan(
 ) -> Step:
     """`prefetch` is how many bytes ahead of each load of `b` to ask for."""
     axes, size = contraction.axes, contraction.dtype.itemsize
+    is_fixed = not contraction.columns_vary
     edges = tuple(
         Edge(
             side.axis,
             side.slots,
             side.lanes,
-            side.lanes > 1 and axes[side.axis].extent % side.width == 0,
+            side.lanes > 1 and is_fixed and axes[side.axis].extent % side.width == 0,
         )
         for side in nest.tile
     )
@@ -43,7 +44,7 @@ def plan(
     code = Code(elements, contraction.activation, edges, packed, prefetch, is_staged, peels)
     points = math.prod(level.turns for level in nest.parallel)
     work = total_work(contraction, nest.lanes)
-    chunk = max(1, task_work(work) * points // max(work, 1))
+    chunk = larger(1, task_work(work) * points // larger(work, 1))
     zero_bytes = size * (contraction.columns if contraction.is_depthwise else axes[-1]).extent
     job = Job(
         code,
@@ -68,16 +69,16 @@ def _parts(contraction: Contraction, nest: Nest, number: int) -> tuple[Loop, ...
     axis, size = contraction.axes[number], contraction.dtype.itemsize
     if not (axis.is_reduction or nest.side(number)):
         return axis.parts
-    known: list[set[int]] = [set() if axis.moves(stream) else {0} for stream in STREAMS]
+    known = [[] if axis.moves(stream) else [0] for stream in STREAMS]
     is_vector = nest.vector is not None and nest.vector.axis == number
     if is_vector or axis is contraction.axes[-1]:
         for stream in STREAMS[:MARGINS]:
-            known[stream].add(contraction.element(stream).bytes)
+            known[stream].append(contraction.element(stream).bytes)
     for stream in (A, B):
         side = nest.side(contraction.own_axis(stream))
         if side and contraction.packed[stream]:
             if axis is contraction.axes[-1]:
-                known[stream].add(side.width * size)
+                known[stream].append(side.width * size)
             elif side.axis == number:
                 known[stream].clear()
     return tuple(

@@ -29,10 +29,10 @@ from stook.dense.windows import (
 )
 from stook.dense.workspace import Workspace
 from stook.ir import Target
-from stook.primitives.loops import ceil_div, merge
+from stook.primitives.loops import merge
 
 # Where small planes fill their tiles this badly, so many channels repay a change of layout.
-_MAX_WASTE, _MANY_CHANNELS = 1.2, 128
+_MAX_WASTE_PERCENT, _MANY_CHANNELS = 20, 128
 
 
 def loops_for(directives: Directives) -> Sequence[str]:
@@ -75,8 +75,8 @@ def _pointwise(job: Convolution, target: Target) -> Contraction | None:
     ):
         return None
     plane, tile = pixels[0].extent, 2 * target.vector_bytes // size
-    is_wasteful = ceil_div(plane, tile) * tile > _MAX_WASTE * plane
-    if is_wasteful and x.shape[0] > 1 and min(w.shape[3:]) >= _MANY_CHANNELS:
+    is_large = min(w.shape[3:]) >= _MANY_CHANNELS and x.shape[0] > 1
+    if is_large and 100 * (-plane % tile) > _MAX_WASTE_PERCENT * plane:
         return None
     axes = (
         axis("n", loop(x.shape[0], b=x.strides[0], out=out.strides[0])),
@@ -85,7 +85,7 @@ def _pointwise(job: Convolution, target: Target) -> Contraction | None:
         reduction("rc", loop(w.shape[3], a=w.strides[3], b=x.strides[3])),
     )
     buffers = (w.buffer, x.buffer, out.buffer, bias.buffer if bias else None)
-    return Contraction(axes, buffers, out.dtype, activation)
+    return Contraction(axes, buffers, out.dtype, activation, columns_vary=True)
 
 
 def _with_weights_for_vectors(work: Workspace, job: Convolution) -> Convolution:

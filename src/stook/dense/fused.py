@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from stook.core import intake
 from stook.core.arguments import check_choice
-from stook.core.operation import Operation, Saved, Shaped, Tensor
+from stook.core.operation import Operation, Saved, Shaped, Site, Tensor
 from stook.dense import activations
 from stook.dense.schedule import Directive, directives_of
 from stook.elementwise.promotion import (
@@ -23,6 +23,7 @@ from stook.elementwise.promotion import (
     check_numeric,
     common_dtype,
 )
+from stook.runtime.program import Program
 
 P = TypeVar("P")
 
@@ -33,6 +34,7 @@ class Fusion(NamedTuple):
     activation: str | None = None
     schedule: str | None = None  # a `Schedule`'s text
     form: str | None = None  # of the panels
+    keeps_product: bool = False  # a second result is the activation's argument
 
     @property
     def directives(self) -> Sequence[Directive] | None:
@@ -70,6 +72,13 @@ class Fused(Operation[P]):
     def fusion(self, parameters: P) -> Fusion: ...
 
     @abstractmethod
+    def with_fusion(self, parameters: P, fusion: Fusion) -> P: ...
+
+    @abstractmethod
+    def plan(self, parameters: P, site: Site) -> Program:
+        """The program for one result."""
+
+    @abstractmethod
     def product(self, parameters: P, a: Tensor, b: Tensor, *bias: Tensor) -> Tensor:
         """The same call without its activation, schedule or panels."""
 
@@ -82,6 +91,29 @@ class Fused(Operation[P]):
         self, parameters: P, saved: Saved, a: Tensor, b: Tensor, gradient: Tensor
     ) -> list[Tensor | None]:
         """The wanted gradients of the product's operands and the bias; a and b are conjugated."""
+
+    def results(self, parameters: P, operands: Sequence[Shaped]) -> Sequence[Shaped]:
+        return [self.result(parameters, operands)] * (1 + self.residuals(parameters))
+
+    def program(self, parameters: P, site: Site) -> Program:
+        fusion = self.fusion(parameters)
+        if not fusion.keeps_product:
+            return self.plan(parameters, site)
+        out, product = site.results
+        plain = self.with_fusion(parameters, fusion._replace(activation=None))
+        steps = self.plan(plain, site._replace(results=[product]))
+        return [*steps, *activations.plan_activation(site, fusion.activation, product, out)]
+
+    def with_residuals(self, parameters: P, operands: Sequence[Shaped]) -> P:
+        """Keeps a product that the slope needs. In half precision that would change the result."""
+        fusion = self.fusion(parameters)
+        needs_it = fusion.activation in activations.NEED_THEIR_ARGUMENT
+        if needs_it and fusion.dtype in ("float32", "float64"):
+            return self.with_fusion(parameters, fusion._replace(keeps_product=True))
+        return parameters
+
+    def residuals(self, parameters: P) -> int:
+        return self.fusion(parameters).keeps_product
 
     def keeps_data(self, parameters: P) -> bool:
         return True
@@ -96,11 +128,17 @@ class Fused(Operation[P]):
         if fusion.has_bias and tangents[2] is not None:
             shape, dtype = self.result(parameters, saved.shapes)
             terms.append(intake.astype(self.spread(parameters, tangents[2]), dtype).expand(shape))
-        return self._through_activation(parameters, saved, sum(terms[1:], terms[0]))
+        change = sum(terms[1:], terms[0])
+        through = self._through_activation(parameters, saved, change)
+        return (through, change) if fusion.keeps_product else through
 
     def vjp(self, parameters: P, saved: Saved, gradient: Tensor) -> Sequence[Tensor | None]:
         a, b = (each.conj() if each.is_complex() else each for each in saved.operands[:2])
-        gradient = self._through_activation(parameters, saved, gradient)
+        gradient, of_product = gradient if type(gradient) is tuple else (gradient, None)
+        if gradient is not None:
+            gradient = self._through_activation(parameters, saved, gradient)
+        if of_product is not None:  # from a derivative of the slope
+            gradient = of_product if gradient is None else gradient + of_product
         found = self.transposes(parameters, saved, a, b, gradient)
         return [
             each
@@ -111,10 +149,13 @@ class Fused(Operation[P]):
 
     def _through_activation(self, parameters: P, saved: Saved, change: Tensor) -> Tensor:
         fusion = self.fusion(parameters)
-        operands = saved.operands[: 2 + fusion.has_bias]
-        return activations.through(
-            fusion.activation, change, saved.result, lambda: self.product(parameters, *operands)
-        )
+
+        def argument() -> Tensor:
+            if fusion.keeps_product:
+                return saved.results[1]
+            return self.product(parameters, *saved.operands[: 2 + fusion.has_bias])
+
+        return activations.through(fusion.activation, change, saved.result, argument)
 
 
 def _are_given(tensors: Sequence[Any]) -> bool:

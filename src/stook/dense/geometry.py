@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 from stook.core.arguments import as_int, check_choice, holds
 from stook.core.operation import Shape, View
 from stook.dense.windows import Convolution, Window
 from stook.dense.workspace import permuted
+from stook.ir import larger
 
 ALGORITHMS = ("auto", "direct", "winograd")
 MAX_SPACING = 2**31 - 1  # of a stride, a dilation or padding, so that no offset overflows
@@ -103,18 +105,23 @@ def geometry_of(
     layout: str,
 ) -> Geometry:
     check_choice(name, "layout", layout, tuple(_AXES))
-    shapes, names = f"x has shape {x} and w has shape {w}", _AXES[layout]
+    shapes, names = (
+        functools.partial("x has shape {} and w has shape {}".format, x, w),
+        _AXES[layout],
+    )
     if len(x) != 4 or len(w) != 4:
-        raise ValueError(f"{name}: {shapes}, but {layout} takes ({names['x']}) and ({names['w']})")
+        raise ValueError(
+            f"{name}: {shapes()}, but {layout} takes ({names['x']}) and ({names['w']})"
+        )
     image, filters = (dict(zip(names[r].split(), s, strict=True)) for r, s in (("x", x), ("w", w)))
     if groups < 1 or not holds(filters["out"] % groups == 0):
         raise ValueError(
             f"{name}: groups is {groups}, but must be 1 or more and divide the {filters['out']} "
-            f"output channels; {shapes}"
+            f"output channels; {shapes()}"
         )
     if not holds(image["in"] == filters["in"] * groups):
         raise ValueError(
-            f"{name}: {shapes}, so in {layout} x has {image['in']} channels, but w takes "
+            f"{name}: {shapes()}, so in {layout} x has {image['in']} channels, but w takes "
             f"{filters['in']}" + f" for each of {groups} groups" * bool(groups > 1)
         )
     if bias is not None and not (len(bias) == 1 and holds(bias[0] == filters["out"])):
@@ -128,7 +135,7 @@ def geometry_of(
     room = [extent + sum(own) - r for extent, own, r in zip(size, sides, reach, strict=True)]
     if not all(holds(each >= 0) for each in room) or not all(holds(each > 0) for each in taps):
         raise ValueError(
-            f"{name}: {shapes}, but a filter must have a tap, and with dilation {dilation} must "
+            f"{name}: {shapes()}, but a filter must have a tap, and with dilation {dilation} must "
             f"fit inside the image with padding {sides}"
         )
     outputs = tuple(each // step + 1 for each, step in zip(room, stride, strict=True))
@@ -144,7 +151,7 @@ def _sides(
         check_choice(name, "padding", padding, ("same", "valid"))
         if padding == "same":  # as many outputs as the stride leaves of the image
             triples = zip(size, reach, stride, strict=True)
-            totals = [max(own - 1 - (extent - 1) % step, 0) for extent, own, step in triples]
+            totals = [larger(own - 1 - (extent - 1) % step, 0) for extent, own, step in triples]
             return tuple((total // 2, total - total // 2) for total in totals)
         padding = 0
     pair = padding if isinstance(padding, tuple) else (padding, padding)

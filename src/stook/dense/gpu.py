@@ -11,7 +11,20 @@ from typing import NamedTuple
 from stook.dense.activations import activate
 from stook.dense.contraction import BIAS, OUT, STREAMS, A, Axis, B, Contraction, size_of
 from stook.dense.tile import accumulate
-from stook.ir import I64, Address, Builder, Pointer, Size, Step, Target, Type, Value, Variable
+from stook.ir import (
+    I64,
+    Address,
+    Builder,
+    Pointer,
+    Size,
+    Step,
+    Target,
+    Type,
+    Value,
+    Variable,
+    larger,
+    smaller,
+)
 from stook.primitives.groups import Space, item_each, own_position
 from stook.primitives.loops import Loop, ceil_div
 
@@ -38,7 +51,7 @@ class _Code:
 
     @property
     def depth(self) -> int:
-        return DEPTH_BYTES // max(self.type.bytes, 4)
+        return DEPTH_BYTES // larger(self.type.bytes, 4)
 
 
 class _Sides(NamedTuple):
@@ -79,7 +92,7 @@ class Tiles(NamedTuple):
 
 def plan(contraction: Contraction, target: Target) -> Step:
     rows, columns, work = contraction.rows, contraction.columns, size_of(contraction.axes)
-    shortest, type = min(rows.extent, columns.extent), contraction.type
+    shortest, type = smaller(rows.extent, columns.extent), contraction.type
     has_little_reuse = contraction.is_depthwise or shortest < NARROW or contraction.depth == 0
     if has_little_reuse or (chosen := _tiles_for(contraction, target)) is None:
         places = _space(contraction.result_axes)

@@ -12,7 +12,7 @@ from stook.dense.activations import activate
 from stook.dense.choosing import PACKING_COLUMNS
 from stook.dense.contraction import BIAS, OUT, A, B, Contraction, axis, loop, size_of
 from stook.dense.costs import work_of
-from stook.ir import Address, Buffer, Builder, Fixed, Size, Step, Target, Type
+from stook.ir import Address, Buffer, Builder, Fixed, Size, Step, Target, Type, larger, smaller
 from stook.primitives.groups import Space
 from stook.primitives.loops import Loop, ceil_div, merge
 
@@ -36,16 +36,16 @@ def cut_for(contraction: Contraction, target: Target) -> Cut | None:
     results = size_of(contraction.result_axes)
     if depth < 2 * PART_TERMS or results * size > RESULT_BYTES or contraction.margins is not None:
         return None
-    if min(rows, columns) >= PACKING_COLUMNS:  # packing both operands costs little by then
+    if smaller(rows, columns) >= PACKING_COLUMNS:  # packing both operands costs little by then
         return None
     # Lines that lie along the sum can be shared out whole.
     for stream, lines in ((A, rows), (B, columns)):
         is_along = contraction.is_contiguous(contraction.axes[-1], stream)
-        if is_along and lines == max(rows, columns) > MAX_PARTS:
+        if is_along and lines == larger(rows, columns) > MAX_PARTS:
             return None
     read = depth * (rows + columns)
-    work = max(work_of(results * depth, target.lanes(contraction.type)), read * size)
-    most = min(
+    work = larger(work_of(results * depth, target.lanes(contraction.type)), read * size)
+    most = smaller(
         ceil_div(MAX_PARTS, size_of(contraction.batches)),
         depth // PART_TERMS,
         work // PART_WORK,
@@ -55,7 +55,7 @@ def cut_for(contraction: Contraction, target: Target) -> Cut | None:
         return None
     parts, extents = 1 << most.bit_length() - 1, [each.extent for each in contraction.reductions]
     # The outermost reduction that gives parts of about one length.
-    even = (n for n in extents if n % parts == 0 or n >= 4 * parts)
+    even = (n for n in extents if n >= 4 * parts or n % parts == 0)
     extent = next(even, max(extents))
     length = ceil_div(extent, parts)
     return Cut(extents.index(extent) - len(extents), length, ceil_div(extent, length))

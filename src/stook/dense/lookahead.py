@@ -13,13 +13,13 @@ from typing import NamedTuple
 from stook.core.operation import CACHE_LINE
 from stook.dense.contraction import A, B, Contraction, size_of
 from stook.dense.nest import Level, Nest
-from stook.ir import Builder, Fixed, Pointer, Size
+from stook.ir import Builder, Fixed, Pointer, Size, smaller
 from stook.primitives.loops import ceil_div
 
 # Smaller operands are in the second cache already.
 FAR_BYTES = 256 << 10
-# With more lines than this for each term of a tile, memory is the limit whoever asks.
-_LINES_PER_TERM = 0.125
+# With fewer terms of a tile than this for each line, memory is the limit whoever asks.
+_TERMS_PER_LINE = 8
 
 
 class Lookahead(NamedTuple):
@@ -44,10 +44,10 @@ def lookaheads(contraction: Contraction, nest: Nest) -> tuple[Lookahead, ...]:
             continue
         run = stride = axes[block.axis].strides[stream]
         if axes[block.axis] is axes[-1] and len(axes[own].parts) == 1:  # only the task's own share
-            run = min(level.turns * level.step * size + CACHE_LINE - size, stride)
+            run = smaller(level.turns * level.step * size + CACHE_LINE - size, stride)
         lines = ceil_div(block.step * ceil_div(run, CACHE_LINE), _turns(tiles))
         is_far = size * size_of(axis for axis in axes if axis.moves(stream)) > FAR_BYTES
-        if is_far and 0 < lines <= _LINES_PER_TERM * _turns(nest.summed):
+        if is_far and lines > 0 and lines * _TERMS_PER_LINE <= _turns(nest.summed):
             found.append(Lookahead(Fixed(stream), run, stride, lines))
     return tuple(found)
 

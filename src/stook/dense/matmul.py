@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from sys import modules
 from typing import Any
 
 import numpy as np
@@ -23,10 +22,8 @@ from stook.core.operation import (
     dtype_named,
 )
 from stook.core.public import public
-from stook.core.rules import unbroadcast, with_rank
-from stook.core.shortcut import shortcut
+from stook.core.rules import each_of, unbroadcast, with_rank
 from stook.dense import choosing
-from stook.dense.activating import activated, is_better_apart
 from stook.dense.contraction import Contraction, axis, loop, reduction
 from stook.dense.fused import Fused, Fusion, fusion_of
 from stook.dense.packing import Prepacked
@@ -134,9 +131,8 @@ class Matmul(Fused[Fusion]):
         shape = result_shape(self.name, operands[0].shape, operands[1].shape)
         return Shaped(shape, dtype_named(how.dtype))
 
-    def program(self, how: Fusion, site: Site) -> Program:
+    def plan(self, how: Fusion, site: Site) -> Program:
         a, b, *rest = site.operands
-
         prepacked = Prepacked.find(how.form, site.operands[-1], self.name, site.result.dtype)
 
         def product(work: Workspace, a: View, b: View, bias: View | None, out: View) -> None:
@@ -156,6 +152,9 @@ class Matmul(Fused[Fusion]):
 
     def fusion(self, how: Fusion) -> Fusion:
         return how
+
+    def with_fusion(self, how: Fusion, fusion: Fusion) -> Fusion:
+        return fusion
 
     def product(self, how: Fusion, a: Tensor, b: Tensor, *bias: Tensor) -> Tensor:
         return invoke(_AGAIN, (Fusion(how.dtype, bool(bias)),), (a, b, *bias))
@@ -199,7 +198,7 @@ class Matmul(Fused[Fusion]):
         a = with_rank(a if batched[0] else a.expand(size, *a.shape), rank)
         b = with_rank(b, rank) if batched[1] else b
         result = invoke(_AGAIN, (how._replace(form=None),), (a, b, spread)[: 2 + how.has_bias])
-        return result.reshape(size, *shape)
+        return each_of(result, lambda each: each.reshape(size, *shape))
 
 
 def _summed_to(operand: Tensor, matrices: Tensor, gradient: Tensor) -> Tensor:
@@ -239,7 +238,6 @@ def _same(size: int, other: int) -> bool:
 
 _AGAIN = Spelling("matmul", Matmul())
 MATMUL = Spelling("matmul", _AGAIN.operation, _lower)
-_PLAIN = (None, None, None, NUMPY)
 
 
 def matmul(
@@ -261,13 +259,9 @@ def matmul(
     """
     if type(bias) is int:
         _check_fits(bias, a, b)
-    if type(a) is ndarray and schedule is None:
-        if bias is None and activation is None and out is None:
-            result = shortcut(MATMUL, _PLAIN, a, b)
-        else:
-            result = _on_ndarrays(a, b, bias, activation, out)
-        if result is not None:
-            return result
+    if type(a) is type(b) is ndarray and schedule is None:
+        plain = (a, b) if bias is None else (a, b, bias)
+        return invoke(MATMUL, (activation, None, None, NUMPY), plain, out)
     operands, form = operands_of(a, b, bias)
     text = None if schedule is None else text_of("matmul", schedule)
     return _matmul(*operands, options=(activation, text, form), out=out)
@@ -280,21 +274,6 @@ def _check_fits(bias: int, a: Any, b: Any) -> None:
         as_values("matmul", "bias", bias, np.result_type(*dtypes))
 
 
-def _on_ndarrays(a: Array, b: Array, bias: Any, activation: Any, out: Any) -> Array | None:
-    """Straight to the plan: for a small layer the steps in between cost as much as the product."""
-    if type(b) is not ndarray:
-        return None
-    operands = (a, b) if bias is None else (a, b, bias)
-    return invoke(MATMUL, (activation, None, None, NUMPY), operands, out)
-
-
-_on_ndarrays._torchdynamo_inline = lambda *arguments: None  # type: ignore[attr-defined]
-
-
 @public
 def _matmul(*operands: Array, options: tuple[Any, ...], out: Array | None) -> Array:
-    a, b = operands[:2]
-    rules = NUMPY if type(a) is type(b) is ndarray or "torch" not in modules else rules_for(a, b)
-    if is_better_apart(options[0], operands, out):
-        return activated(options[0], invoke(MATMUL, (None, *options[1:], rules), operands))
-    return invoke(MATMUL, (*options, rules), operands, out)
+    return invoke(MATMUL, (*options, rules_for(*operands[:2])), operands, out)

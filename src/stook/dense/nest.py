@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from stook.dense.contraction import Axis, Contraction
 from stook.dense.schedule import Directive, Outline
-from stook.ir import Target
+from stook.ir import Target, larger, smaller
 from stook.primitives.loops import ceil_div
 
 # Each bounds the size of the code, and so keeps compilation to seconds.
@@ -119,7 +119,7 @@ def _cut(
     outline: Outline, number: int, axis: Axis, unrolled: set[str], width: int
 ) -> tuple[Side | None, list[Level]]:
     """One axis's side of the tile, and its loops. Each step is whole turns of the loops inside."""
-    extent, step = max(axis.extent, 1), 1
+    extent, step = larger(axis.extent, 1), 1
     side: Side | None = None
     levels: list[Level] = []
     for name, given in reversed(outline.parts[axis.name]):
@@ -127,7 +127,7 @@ def _cut(
         if name == outline.vector:
             # Vectors of results end by overlapping, so the axis must hold a whole one.
             longest = width if axis.is_reduction else 1 << extent.bit_length() - 1
-            lanes = min(width, longest, 1 << ((given or width) - 1).bit_length())
+            lanes = smaller(width, longest, 1 << ((given or width) - 1).bit_length())
             turns, step = ceil_div(turns, lanes), lanes
             if not (axis.is_reduction or given or name in unrolled):
                 side = Side(f"{name}.lanes", number, 1, lanes)
@@ -141,7 +141,7 @@ def _cut(
             side = Side(name, number, turns, lanes) if side is None else _widened(side, name, turns)
         else:
             unroll = turns if name in unrolled else 1
-            turns = min(turns, ceil_div(extent, step))
+            turns = smaller(turns, ceil_div(extent, step))
             own_lanes = lanes if axis.is_reduction else 1
             levels.append(Level(name, number, step, turns, unroll, own_lanes))
         step *= turns

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from stook.core.operation import CACHE_LINE, DType, View
 from stook.dense.contraction import Axis, Contraction
-from stook.ir import Address, Buffer, Builder, Pointer, Size, Step, Value
+from stook.ir import Address, Buffer, Builder, Pointer, Size, Step, Value, larger
 from stook.primitives.elements import Element, working_dtype
 from stook.primitives.groups import Space
 from stook.primitives.loops import Loop, ceil_div, merge, task_work
@@ -140,7 +140,7 @@ def plan_packing(contraction: Contraction, stream: int, panels: Panels) -> Step:
         for loop in ordered
     ]
     points, work = math.prod(loop.extent for loop in ordered), 3 * elements * size
-    chunk = max(1, task_work(work) * points // work)
+    chunk = larger(1, task_work(work) * points // work)
     copy = _Copy(
         contraction.buffers[stream],
         panels.buffer,
@@ -151,8 +151,8 @@ def plan_packing(contraction: Contraction, stream: int, panels: Panels) -> Step:
         columns,
     )
     code = _Code(element, panels.slots, panels.lanes, source)
-    note = f"{'ab'[stream]} in panels of {width}"
-    return Step.of(pack_panels, code, copy, groups=ceil_div(points, chunk), work=work, note=note)
+    step = Step.of(pack_panels, code, copy, groups=ceil_div(points, chunk), work=work)
+    return step.noting("{} in panels of {}", "ab"[stream], width)
 
 
 def pack_panels(k: Builder, code: _Code, copy: _Copy) -> None:

@@ -29,6 +29,8 @@ from stook.ir import (
     Type,
     Value,
     Variable,
+    larger,
+    smaller,
 )
 from stook.primitives.elements import Element
 from stook.primitives.loops import ceil_div, task_work
@@ -89,12 +91,12 @@ def plan_planes(job: Convolution, target: Target) -> Step | None:
     is_narrow = (groups if job.is_depthwise else filters) < widest
     if not (is_planar or is_narrow) or channels >= FEW_CHANNELS:
         return None
-    if terms > MAX_TERMS or across.outputs < min(MIN_WIDTH, widest):
+    if terms > MAX_TERMS or across.outputs < smaller(MIN_WIDTH, widest):
         return None
     m = _evened(filters, _MAX_FILTERS)
     fitting = (n for n in range(1, _MAX_ROWS + 1) if fits_registers(m, n, target))
     rows = _evened(down.outputs, max(fitting))
-    code = _Code(type, m, rows, min(widest, 1 << across.outputs.bit_length() - 1), activation)
+    code = _Code(type, m, rows, smaller(widest, 1 << across.outputs.bit_length() - 1), activation)
     patch = _largest_patch(code, down, across, PATCH_BYTES // (size * channels * across.stride))
     if patch is None:
         return None
@@ -121,16 +123,17 @@ def plan_planes(job: Convolution, target: Target) -> Step | None:
     patches = ceil_div(down.outputs, patch.height) * ceil_div(across.outputs, patch.width)
     points = x.shape[0] * patches * groups
     work = work_of(out.size * terms, code.lanes) + points * copied * size + out.nbytes
-    chunk = max(1, task_work(work) * points // work)
-    tasks, note = ceil_div(points, chunk), f"{m} filters by {rows} rows of {code.lanes} lanes"
-    return Step.of(convolve_planes, arguments, points, chunk, groups=tasks, work=work, note=note)
+    chunk = larger(1, task_work(work) * points // work)
+    tasks = ceil_div(points, chunk)
+    step = Step.of(convolve_planes, arguments, points, chunk, groups=tasks, work=work)
+    return step.noting("{} filters by {} rows of {} lanes", m, rows, code.lanes)
 
 
 def _largest_patch(code: _Code, down: Window, across: Window, room: int) -> _Patch | None:
     """As wide as leaves a tile's rows, then as high as fits, with lines * pitch <= room."""
     reach, margin = (down.taps - 1) * down.dilation + 1, (across.taps - 1) * across.dilation
     margin //= across.stride
-    least = min(max(code.rows, reach // down.stride), down.outputs)
+    least = smaller(larger(code.rows, reach // down.stride), down.outputs)
     widest = (room // ((least - 1) * down.stride + reach) - margin) // code.lanes * code.lanes
     if widest <= 0:
         return None

@@ -6,7 +6,16 @@ import math
 from collections.abc import Callable, Sequence
 
 from stook.dense import choosing, cpu, gpu, long_sums
-from stook.dense.contraction import A, B, Contraction, loop, mirrored, reduction, size_of
+from stook.dense.contraction import (
+    A,
+    B,
+    Contraction,
+    in_usual_form,
+    loop,
+    mirrored,
+    reduction,
+    size_of,
+)
 from stook.dense.nest import Nest, Side, arrange
 from stook.dense.packing import Panels, Prepacked, in_panels, plan_packing
 from stook.dense.schedule import Directive
@@ -39,6 +48,8 @@ def plan_contraction(
     ready = prepacked.panels if prepacked else None
     if prepacked and in_panels(contraction, B, prepacked.panels)[1] != prepacked.array.size:
         ready = None
+    if directives is None and not contraction.is_depthwise:
+        contraction = in_usual_form(contraction)
     cut = long_sums.cut_for(contraction, work.target) if directives is None else None
     if directives is None and ready is None and choosing.is_better_mirrored(contraction):
         contraction = mirrored(contraction)
@@ -75,7 +86,7 @@ def _plan_tiles(
             whole, _ = in_panels(whole, stream, panels)
     contraction = as_run(whole)
     is_in_place = not contraction.packed[B] and contraction.rows.extent > 1
-    streams = is_in_place and choosing.is_streamed(contraction)
+    streams = is_staged or (is_in_place and choosing.is_streamed(contraction))
     prefetch = PREFETCH_BYTES if streams and packable_side(contraction, nest, B) else 0
     work.steps.append(cpu.plan(contraction, nest, work.target, prefetch, is_staged))
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from stook.core import intake
+from stook.core.arrays.ndarrays import aligned_empty
 from stook.core.dispatch import invoke
-from stook.core.ndarrays import aligned_empty
 from stook.core.operation import Array, Operation, Scratch, Shaped, Site, Spelling
 from stook.dense import convolution, winograd
 from stook.dense.contraction import B, size_of

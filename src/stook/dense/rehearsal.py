@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from stook.core import intake
 from stook.core.operation import Array, Shaped, View
-from stook.core.prepared import lower
 from stook.dense import convolution, direct, matmul, windows
 from stook.dense.contraction import Contraction
 from stook.dense.fused import Fusion
@@ -63,8 +62,8 @@ def rehearse(name: str, operation: Callable[..., Any], *args: Array, **options: 
     text = None if given["schedule"] is None else text_of(name, given["schedule"])
     fused = (given["activation"], text, None, rules_for(*arrays[:2]))
     if operation is matmul.matmul:
-        fusion, (result,) = lower(matmul.MATMUL, fused, shaped)
+        fusion, (result,) = matmul.MATMUL.lowered(fused, shaped)
         return Rehearsal(fusion, (shaped[0], shaped[1], result), None)
     spacing = as_options(name, *(given[option] for option in _SPACING))
-    how, (result,) = lower(convolution.CONV2D, (spacing, *fused), shaped)
+    how, (result,) = convolution.CONV2D.lowered((spacing, *fused), shaped)
     return Rehearsal(how.fusion, (shaped[0], shaped[1], result), how)

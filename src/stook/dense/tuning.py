@@ -18,7 +18,7 @@ from stook.dense.weights import Packed
 from stook.runtime.cpu.targets import host_target
 
 TILES = 6
-DEPTH_SCALES = (1.0, 0.5, 2.0)  # of the default block of the sum
+DEPTH_QUARTERS = (4, 2, 8)  # of the default block of the sum
 ROUNDS = 3
 TURN_SECONDS = 5e-3
 
@@ -74,8 +74,8 @@ def tune(
 def _candidates(contraction: Contraction) -> Iterator[Schedule]:
     source = choosing.supply(contraction)
     for choice in choosing.choices(contraction, host_target())[:TILES]:
-        for scale in DEPTH_SCALES:
-            yield schedule_of(choosing.blocked(contraction, choice, source, scale))
+        for quarters in DEPTH_QUARTERS:
+            yield schedule_of(choosing.blocked(contraction, choice, source, quarters))
 
 
 def _seconds(run: Callable[[], Any]) -> float:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from stook.core.operation import View
 from stook.dense.workspace import Workspace, sliced
+from stook.ir import larger, smaller
 from stook.primitives.loops import ceil_div
 
 # With fewer channels than this, a pass over them is too short to repay checking each tap for
@@ -115,6 +116,6 @@ def _laid_out(window: Window) -> tuple[Window, list[_Run]]:
 
 
 def _inside(target: int, source: int, count: int, step: int, size: int) -> Iterator[_Run]:
-    first, last = max(0, ceil_div(-source, step)), min(count, ceil_div(size - source, step))
+    first, last = larger(0, ceil_div(-source, step)), smaller(count, ceil_div(size - source, step))
     if first < last:
         yield _Run(target + first, source + first * step, last - first, step)

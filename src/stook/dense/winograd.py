@@ -15,7 +15,7 @@ from stook.dense.packing import Form, Panels, Prepacked, in_panels
 from stook.dense.planner import nest_for, plan_contraction
 from stook.dense.windows import FEW_CHANNELS, Convolution, with_channels_last
 from stook.dense.workspace import Workspace
-from stook.ir import Buffer, Step, Target
+from stook.ir import Buffer, Step, Target, larger, smaller
 from stook.primitives.elements import Element
 from stook.primitives.loops import ceil_div, task_work
 from stook.runtime.program import Branch
@@ -158,7 +158,7 @@ def plan_winograd(
 
 def _code(work: Workspace, job: Convolution, outputs: int, image: View) -> kernels.Code:
     type = Element.of(image.dtype).type
-    lanes = min(work.target.lanes(type), 1 << image.shape[3].bit_length() - 1)
+    lanes = smaller(work.target.lanes(type), 1 << image.shape[3].bit_length() - 1)
     if image is job.x:
         return kernels.Code(type, outputs, lanes)
     is_contiguous = job.bias is None or job.bias.strides[0] == image.dtype.itemsize
@@ -170,9 +170,10 @@ def _plan_rounds(work: Workspace, job: Convolution, prepacked: Prepacked) -> tup
     x, out, outputs, size = job.x, job.out, prepacked.form.winograd, job.out.dtype.itemsize
     grid, pairs = [ceil_div(each, outputs) for each in out.shape[1:3]], (outputs + 2) ** 2 + 1
     tiles, tile_bytes = out.shape[0] * grid[0] * grid[1], pairs * (x.shape[3] + out.shape[3]) * size
-    rounds = max(tiles // max(ROUND_BYTES // tile_bytes, ROUND_TILES), 1)
+    rounds = larger(tiles // larger(ROUND_BYTES // tile_bytes, ROUND_TILES), 1)
     each = ceil_div(tiles, rounds)
-    chunk = max(task_work(2 * each * tile_bytes) // (2 * tile_bytes), 1)
+    rounds = ceil_div(tiles, each)
+    chunk = larger(task_work(2 * each * tile_bytes) // (2 * tile_bytes), 1)
     # An odd number of lines apart, the planes spread over all the sets of the cache.
     planes = [(ceil_div(each * v.shape[3] * size, CACHE_LINE) | 1) * CACHE_LINE for v in (x, out)]
     patches, sums = (work.array((pairs * plane // size,), out.dtype).buffer for plane in planes)
@@ -184,13 +185,13 @@ def _plan_rounds(work: Workspace, job: Convolution, prepacked: Prepacked) -> tup
     source = kernels.Image(x.buffer, x.strides[:3], *x.shape[1:], *corner)
     target = kernels.Image(out.buffer, out.strides[:3], *out.shape[1:])
     bias = (job.bias.buffer, job.bias.strides[0]) if job.bias else None
-    products, done = dict[int, Workspace](), 0
-    for first in range(0, tiles, each):
-        count = min(each, tiles - first)
-        if count not in products:
-            products[count] = Workspace(work.name, work.scratch, work.target)
+    done = 0
+    for turn in range(rounds):
+        first, count = turn * each, smaller(each, tiles - turn * each)
+        if turn in (0, rounds - 1):  # only the last round may be shorter
+            products = Workspace(work.name, work.scratch, work.target)
             contraction = _products(job, outputs, count, (patches, planes[0]), (sums, planes[1]))
-            plan_contraction(products[count], contraction, None, prepacked)
+            plan_contraction(products, contraction, None, prepacked)
         own, tasks = (first, first + count, chunk, *grid), ceil_div(count, chunk)
         forward = Step.of(
             kernels.transform_patches,
@@ -200,8 +201,7 @@ def _plan_rounds(work: Workspace, job: Convolution, prepacked: Prepacked) -> tup
             zeros.buffer,
             groups=tasks,
             work=4 * pairs * planes[0],
-            note=f"Winograd F({outputs}x{outputs}, 3x3)",
-        )
+        ).noting("Winograd F({0}x{0}, 3x3)", outputs)
         back = Step.of(
             kernels.transform_products,
             _code(work, job, outputs, out),
@@ -213,6 +213,6 @@ def _plan_rounds(work: Workspace, job: Convolution, prepacked: Prepacked) -> tup
             work=4 * pairs * planes[1],
         )
         forward, back = (step._replace(details=_Repeated()) for step in (forward, back))
-        work.steps += [forward, *products[count].steps, back]
+        work.steps += [forward, *products.steps, back]
         done += tasks
     return energies, done

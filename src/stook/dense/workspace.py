@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from stook.core.operation import DType, Scratch, Shape, Site, View
 from stook.elementwise.formulas import Formula, Node
 from stook.elementwise.map_kernels import plan_conversion, plan_map
-from stook.ir import Immediate, Step, Target
+from stook.ir import Immediate, Step, Target, smaller
 from stook.primitives.elements import working_dtype
 from stook.runtime.program import Branch
 
@@ -28,7 +28,7 @@ class Workspace:
         shape = view.shape
         if order is None:
             sizes = zip(shape, view.strides, strict=True)
-            view = view._replace(shape=tuple(n if stride else min(n, 1) for n, stride in sizes))
+            view = view._replace(shape=tuple(n if stride else smaller(n, 1) for n, stride in sizes))
         result = self.array(view.shape, dtype or view.dtype, view.order if order is None else order)
         self.assign(result, view)
         return result if result.shape == shape else result.broadcast(shape)

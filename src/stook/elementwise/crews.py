@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from stook.ir import I32, Builder, Fixed, Size, Step, Target, Type, Value
+from stook.ir import I32, Builder, Fixed, Size, Step, Target, Type, Value, larger, smaller
 from stook.primitives.groups import Space, fold_team, group_each
 from stook.primitives.loops import Loop, Tile, Tiling, ceil_div, merge, task_work, walk
 from stook.primitives.reductions import Reduction
@@ -145,18 +145,22 @@ class Formation(NamedTuple):
         is_inner = not others or abs(line.strides[0]) <= abs(beside.strides[0])
         if target.is_gpu:
             most = target.group_size // (
-                1 if is_inner else min(_power_above(beside.extent), _COALESCED, target.group_size)
+                1
+                if is_inner
+                else smaller(_power_above(beside.extent), _COALESCED, target.group_size)
             )
-            members = 1 if line.extent <= LONG_LINE else min(_power_above(line.extent // 4), most)
+            members = (
+                1 if line.extent <= LONG_LINE else smaller(_power_above(line.extent // 4), most)
+            )
             return Formation(is_inner, members, members * MEMBER_SHARE)
-        is_along = (is_inner and line.extent >= LONG_LINE) or beside.extent < min(
+        is_along = (is_inner and line.extent >= LONG_LINE) or beside.extent < smaller(
             line.extent, LONG_LINE // 2
         )
         loop, native = line if is_along else beside, target.lanes(type)
-        lanes = min(1 << max(0, loop.extent.bit_length() - 1), native)
+        lanes = smaller(1 << larger(0, loop.extent.bit_length() - 1), native)
         wide = _CHAINS * native
         repeated = -loop.extent % wide  # by the last vector, which overlaps
-        if loop.strides[0] == itemsize and loop.extent >= max(wide, _CHAINS * repeated):
+        if loop.strides[0] == itemsize and loop.extent >= larger(wide, _CHAINS * repeated):
             lanes = wide
         return Formation(is_along, lanes, lanes * LANE_SHARE if is_along else ACROSS_SHARE)
 
@@ -171,7 +175,7 @@ class Formation(NamedTuple):
         """The last of `loops` is at least as long as the one that the formation was chosen for."""
         lines = math.prod(loop.extent for loop in loops)
         work = lines * line_work
-        per_task = max(1, task_work(work) // line_work)
+        per_task = larger(1, task_work(work) // line_work)
         if target.is_gpu:
             bits, teams = self.size.bit_length() - 1, target.group_size // self.size
             spacing = 0 if self.is_along or not bits else teams.bit_length() - 1
@@ -188,7 +192,7 @@ class Formation(NamedTuple):
             *outer, inner = loops
             assert inner.extent >= self.size
             tiling = Tiling.in_order(
-                lines // inner.extent, inner.extent, max(per_task, self.size), self.size
+                lines // inner.extent, inner.extent, larger(per_task, self.size), self.size
             )
             outer = merge(outer) or [Loop(1, (0,) * len(inner.strides))]
             crew, groups = Across(tuple(outer), inner, tiling, Fixed(self.size)), tiling.tiles
@@ -196,4 +200,4 @@ class Formation(NamedTuple):
 
 
 def _power_above(number: int) -> int:
-    return 1 << max(0, number - 1).bit_length()
+    return 1 << larger(0, number - 1).bit_length()

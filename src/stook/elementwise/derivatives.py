@@ -32,12 +32,13 @@ class _TypedGraph(Graph):
 
 @functools.lru_cache(1024)
 def derivative(
-    formula: Formula, slot: int, change_dtype: str, dtype: str
+    formula: Formula, place: int, slot: int, change_dtype: str, dtype: str
 ) -> tuple[Formula, list[int]] | None:
-    """The change in the one result, as `dtype`, for a change in the operand `slot`; None for none.
+    """The change in the result at `place`, as `dtype`, for one in the operand `slot`, or None.
 
     Its operands are those of `formula` that are listed, and then that change.
     """
+    formula = Graph(formula.nodes).formula([formula.results[place]])
     graph = _TypedGraph(formula.nodes)
     given = Symbol(graph, graph.add("input", dtype=change_dtype, detail="-1"))
     changes: dict[int, Symbol] = {}
@@ -50,10 +51,10 @@ def derivative(
         terms = [
             _guarded(
                 node.op,
-                _term(graph, node.op, node.dtype, place, args, result, changes[arg]),
+                _term(graph, node.op, node.dtype, side, args, result, changes[arg]),
                 changes[arg],
             )
-            for place, arg in enumerate(node.args)
+            for side, arg in enumerate(node.args)
             if arg in changes and node.op != "floor_divide"
         ]
         if terms:
@@ -66,7 +67,7 @@ def derivative(
         node._replace(detail=str(slots.index(int(node.detail)))) if node.op == "input" else node
         for node in found.nodes
     ]
-    return found._replace(nodes=tuple(nodes)), slots[:-1]
+    return Formula(tuple(nodes), found.results), slots[:-1]
 
 
 def _guarded(op: str, term: Symbol, change: Symbol) -> Symbol:

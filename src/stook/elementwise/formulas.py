@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 from stook.core.arguments import as_dtype
+from stook.runtime import locks
 
 COMPARISONS = ("less", "less_equal", "equal", "not_equal")
 
@@ -24,9 +26,19 @@ class Node(NamedTuple):
     detail: str = ""
 
 
-class Formula(NamedTuple):
+@dataclass(frozen=True)
+class Formula:
+    """Not a tuple, so that neither a plan nor a kernel takes its numbers for sizes."""
+
     nodes: tuple[Node, ...]
     results: tuple[int, ...]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @locks.cached_property
+    def _hash(self) -> int:
+        return hash((self.nodes, self.results))
 
     @staticmethod
     def of(op: str, arity: int) -> Formula:

@@ -10,22 +10,20 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from stook.core import intake
 from stook.core.dispatch import invoke
 from stook.core.operation import Spelling
 from stook.core.public import public
 from stook.elementwise.formulas import Graph, Symbol
-from stook.elementwise.mapping import MAX_OPERANDS, apply, apply_several, as_operands, spelling_for
+from stook.elementwise.mapping import MAX_OPERANDS, as_operands, spelling_for
 from stook.elementwise.promotion import UnfitError
 
 MAX_RESULTS = 15  # with the operands and scratch, what one native call takes
 MAX_NODES = 2048  # compile time grows faster than the formula
-_PLAIN_TYPES = frozenset((np.ndarray, float))  # arguments that skip what other kinds of array need
 
 
 class _Trace(NamedTuple):
-    together: Spelling
-    apart: tuple[Spelling, ...] | None  # one for each result, if the function returns a tuple
+    spelling: Spelling
+    results: int  # if the function returns a tuple, its length; else 0
     numbers: tuple[Any, ...]  # those in the function's body, which follow its arguments
     hints: tuple[Any, ...]  # those numbers as `as_operands` gives them
     operands: tuple[Any, ...]
@@ -78,7 +76,7 @@ class Fused:
 
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         values = (*args, *kwargs.values())
-        if any(type(value) is Symbol for value in values):
+        if Symbol in map(type, values):
             return self._function(*args, **kwargs)
         return _run(*values, token=self._token, keywords=" ".join(kwargs), out=out)
 
@@ -97,51 +95,28 @@ class Fused:
                 raise ValueError(
                     f"fuse: a function needs an argument, and 1 to {MAX_RESULTS} results"
                 )
-            together, *apart = (
-                spelling_for("fuse", graph.formula(each)) for each in (results, *zip(results))
-            )
+            spelling = spelling_for("fuse", graph.formula(results))
             numbers = tuple(graph.numbers.values())
             (_, _, *hints), operands = as_operands("fuse", numbers)
             self._traces[arguments, keywords] = _Trace(
-                together, tuple(apart) if is_tuple else None, numbers, tuple(hints), operands
+                spelling, len(results) * is_tuple, numbers, tuple(hints), operands
             )
         return self._traces[arguments, keywords]
 
 
 @public
 def _run(*args: Any, token: str, keywords: str, out: Any) -> Any:
-    together, apart, numbers, hints, constants = Fused._all[token].trace(len(args), keywords)
-    if _PLAIN_TYPES.issuperset(map(type, args)) and _is_plain_out(out, apart):
-        options, operands = as_operands("fuse", args)
-        try:
-            return invoke(together, options + hints, operands + constants, out)
-        except UnfitError:
-            pass  # the long way names the number
-    if apart is None:
-        return apply(together, (*args, *numbers), out)
-    if out is not None and not (isinstance(out, tuple | list) and len(out) == len(apart)):
-        raise TypeError(f"fuse: out must be a tuple of {len(apart)} arrays, one for each result")
-    outs = None if out is None else tuple(out)
-    options, operands = as_operands("fuse", (*args, *numbers))
-    if not intake.needs_rules(*operands, *(outs or ())):
-        results = apply_several(together, options, operands, outs)
-        convert = None if outs else next(filter(None, map(intake.way_back, operands)), None)
-        return results if convert is None else tuple(map(convert, results))
-    # Autograd takes one result at a time, and must keep operands that `out` will overwrite.
-    if outs is not None:
-        operands = tuple(intake.copy(each) if intake.is_tensor(each) else each for each in operands)
-    results = tuple(invoke(each, options, operands) for each in apart)
-    if outs is None:
-        return results
-    return tuple(
-        intake.tensor_calls().copy_to("fuse", *pair) for pair in zip(outs, results, strict=True)
-    )
-
-
-def _is_plain_out(out: Any, apart: tuple[Spelling, ...] | None) -> bool:
-    if apart is None:
-        return out is None or type(out) is np.ndarray
-    return type(out) is tuple and [*map(type, out)] == [np.ndarray] * len(apart)
+    spelling, results, numbers, hints, constants = Fused._all[token].trace(len(args), keywords)
+    if results and out is not None:
+        if not (isinstance(out, tuple | list) and len(out) == results):
+            raise TypeError(f"fuse: out must be a tuple of {results} arrays, one for each result")
+        out = tuple(out)
+    options, operands = as_operands("fuse", args)
+    try:
+        result = invoke(spelling, options + hints, operands + constants, out)
+    except UnfitError as error:
+        raise error.naming("fuse", (*args, *numbers)) from None
+    return (result,) if results == 1 and out is None else result
 
 
 def fuse(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,8 +10,9 @@ from numpy import ndarray
 
 from stook.core import intake
 from stook.core.arguments import as_int, broadcast, check_axis, holds
-from stook.core.dispatch import invoke
+from stook.core.dispatch import invoke, recorded_as
 from stook.core.operation import (
+    MAX_RANK,
     Array,
     DType,
     Operation,
@@ -26,9 +28,13 @@ from stook.core.operation import (
 from stook.core.public import public
 from stook.elementwise.map_kernels import plan_conversion
 from stook.elementwise.mapping import MAX_OPERANDS, as_operands
-from stook.elementwise.promotion import NUMPY, common_dtype
+from stook.elementwise.part_lists import listed, plan_parts
+from stook.elementwise.promotion import common_dtype
 from stook.primitives.elements import Element
 from stook.runtime.program import Program
+
+# Side by side, fewer parts than this go faster one after another than all a row at a time.
+_MANY_PARTS = 9
 
 
 class Assign(Operation[Shaped]):
@@ -71,7 +77,7 @@ class Joining(NamedTuple):
 
 class Concatenate(Operation[Joining]):
     name = "concatenate"
-    data_operands = MAX_OPERANDS
+    data_operands = sys.maxsize
 
     def result(self, how: Joining, operands: Sequence[Shaped]) -> Shaped:
         (shape, dtype), axis = operands[0], how.axis
@@ -107,6 +113,8 @@ class Concatenate(Operation[Joining]):
 
     def vjp(self, how: Joining, saved: Saved, gradient: Tensor) -> Sequence[Tensor | None]:
         parts = gradient.split([shaped.shape[how.axis] for shaped in saved.shapes], how.axis)
+        if how.dtype is None:
+            return parts  # type: ignore[no-any-return]
         return [
             intake.astype(part if dtype.kind == "c" else part.real, dtype) if is_wanted else None
             for part, (_, dtype), is_wanted in zip(parts, saved.shapes, saved.wanted, strict=True)
@@ -120,6 +128,22 @@ class Concatenate(Operation[Joining]):
             part if is_batched else part.expand(size, *part.shape) for part, is_batched in pairs
         )
         return invoke(_JOIN, (how._replace(axis=how.axis + 1),), parts)
+
+
+class JoinListed(Operation[tuple[int, int]]):
+    """The same on the first part and the list of them all, given the axis and the length."""
+
+    name = "join_listed"
+
+    def result(self, how: tuple[int, int], operands: Sequence[Shaped]) -> Shaped:
+        (shape, dtype), (axis, length) = operands[0], how
+        return Shaped((*shape[:axis], length, *shape[axis:][1:]), dtype)
+
+    def program(self, how: tuple[int, int], site: Site) -> Program:
+        first = site.operands[0]
+        if site.target.is_gpu:  # only to be shown: there each part has a launch like this one
+            return plan_conversion(first, site.result._replace(shape=first.shape), site.target)
+        return plan_parts(site, how[0] % len(first.shape))
 
 
 def _lower_join(name: str, operands: Sequence[Shaped], axis: int, rules: str) -> Joining:
@@ -136,6 +160,7 @@ def _lower_join(name: str, operands: Sequence[Shaped], axis: int, rules: str) ->
 
 _JOIN = Spelling("concatenate", Concatenate())
 _CONCATENATE = Spelling("concatenate", _JOIN.operation, _lower_join)
+_LISTED = Spelling("concatenate", JoinListed())
 
 
 def concatenate(arrays: Sequence[Array], axis: int = 0, *, out: Array | None = None) -> Array:
@@ -152,10 +177,18 @@ def concatenate(arrays: Sequence[Array], axis: int = 0, *, out: Array | None = N
 
 @public
 def _concatenate(*arrays: Any, axis: int, out: Array | None) -> Array:
-    rules, parts = NUMPY, arrays
-    if set(map(type, arrays)) != {ndarray}:  # a loop in Python would cost more than short copies
-        (rules, *_), parts = as_operands("concatenate", arrays)
-    options = (as_int("concatenate", "axis", axis), rules)
+    axis = as_int("concatenate", "axis", axis)
+    is_tensor = type(arrays[0]) is not ndarray and intake.is_tensor(arrays[0])
+    may_list = out is None and not (is_tensor and intake.tensor_support().is_watched())
+    suits = axis == 0 or (len(arrays) >= _MANY_PARTS and abs(axis) <= MAX_RANK)
+    if may_list and suits and (found := listed(arrays, axis)):
+        how, operands = ((axis, found[1]),), (arrays[0], found[0])
+        if not (is_tensor and intake.tensor_support().wants_gradient(arrays)):
+            return invoke(_LISTED, how, operands)
+        whole = (Joining(axis % arrays[0].ndim, None),)
+        return recorded_as(_JOIN, whole, arrays, lambda: invoke(_LISTED, how, operands))
+    (rules, *_), parts = as_operands("concatenate", arrays)
+    options = (axis, rules)
     while len(parts) > MAX_OPERANDS:
         starts = range(0, len(parts), MAX_OPERANDS)
         parts = tuple(invoke(_CONCATENATE, options, parts[i : i + MAX_OPERANDS]) for i in starts)

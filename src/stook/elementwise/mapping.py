@@ -12,6 +12,7 @@ from numpy import ndarray
 
 from stook.core import intake
 from stook.core.arguments import broadcast, is_one
+from stook.core.arrays.resident import Resident
 from stook.core.dispatch import invoke
 from stook.core.operation import (
     Array,
@@ -26,13 +27,12 @@ from stook.core.operation import (
     View,
     dtype_named,
 )
-from stook.core.resident import Resident
-from stook.core.results import new_results
 from stook.core.rules import unbroadcast, with_rank
 from stook.elementwise.derivatives import derivative
 from stook.elementwise.formulas import Formula, Node
 from stook.elementwise.map_kernels import plan_map
 from stook.elementwise.promotion import (
+    FLOATING,
     HUGE_INT,
     NUMPY,
     NUMPY_SCALAR,
@@ -88,34 +88,29 @@ class Map(Operation[Formula]):
         return False
 
     def jvp(self, formula: Formula, saved: Saved, tangents: Sequence[Tensor | None]) -> Tensor:
-        shape, dtype = self.result(formula, saved.shapes)
-        given = [
-            (slot, each.expand(shape)) for slot, each in enumerate(tangents) if each is not None
-        ]
-        changes = [_change(formula, saved, slot, tangent, dtype) for slot, tangent in given]
-        found = [change for change in changes if change is not None]
-        return (
-            sum(found[1:], found[0])
-            if found
-            else intake.astype(given[0][1].new_zeros(shape), dtype)
-        )
+        results = self.results(formula, saved.shapes)
+        shape, changes = results[0].shape, []
+        given = {slot: t.expand(shape) for slot, t in enumerate(tangents) if t is not None}
+        for place, (_, dtype) in enumerate(results):
+            total = _total([_change(formula, place, saved, *each, dtype) for each in given.items()])
+            if total is None and category(dtype) >= FLOATING:
+                total = intake.astype(next(iter(given.values())).new_zeros(shape), dtype)
+            changes.append(total)
+        return tuple(changes) if len(changes) > 1 else changes[0]
 
     def vjp(self, formula: Formula, saved: Saved, gradient: Tensor) -> Sequence[Tensor | None]:
         """Each result depends on one element of an operand, so forward mode gives the gradient."""
-        is_complex = any(dtype_named(node.dtype).kind == "c" for node in formula.nodes)
-        found = []
-        for slot, ((shape, dtype), is_wanted) in enumerate(
-            zip(saved.shapes, saved.wanted, strict=True)
-        ):
-            rule = _complex_gradient if is_complex else _change
-            is_summed = dtype.itemsize < 4 and (
-                len(shape) < gradient.ndim or any(map(is_one, shape))
-            )
-            wide = np.dtype(np.float32) if is_summed else dtype
-            spread = rule(formula, saved, slot, gradient, wide) if is_wanted else None
-            found.append(
-                None if spread is None else intake.astype(unbroadcast(spread, shape), dtype)
-            )
+        is_complex = any(node.dtype.startswith("complex") for node in formula.nodes)
+        rule, found = _complex_gradient if is_complex else _change, list[Tensor]()
+        gradients = gradient if type(gradient) is tuple else (gradient,)
+        given = {place: each for place, each in enumerate(gradients) if each is not None}
+        rank = max(len(each.shape) for each in saved.shapes)
+        for slot, (shape, dtype) in enumerate(saved.shapes):
+            is_summed = len(given) > 1 or len(shape) < rank or any(map(is_one, shape))
+            wide = np.dtype(np.float32) if is_summed and dtype.itemsize < 4 else dtype
+            wanted = given if saved.wanted[slot] else {}
+            total = _total([rule(formula, at, saved, slot, wanted[at], wide) for at in wanted])
+            found.append(None if total is None else intake.astype(unbroadcast(total, shape), dtype))
         return found
 
     def batch(
@@ -143,24 +138,34 @@ def _on_sign_bits(formula: Formula) -> Formula | None:
     return Formula((x._replace(dtype=_BITS.name), constant, Node(op, (0, 1), _BITS.name)), (2,))
 
 
+def _total(terms: Sequence[Tensor | None]) -> Tensor | None:
+    found = [term for term in terms if term is not None]
+    return sum(found[1:], found[0]) if found else None
+
+
 def _change(
-    formula: Formula, saved: Saved, slot: int, change: Tensor, dtype: DType
+    formula: Formula, place: int, saved: Saved, slot: int, change: Tensor, dtype: DType
 ) -> Tensor | None:
-    found = derivative(formula, slot, intake.dtype_of("map", change).name, dtype.name)
+    found = derivative(formula, place, slot, intake.dtype_of("map", change).name, dtype.name)
     if found is None:
         return None
     return invoke(_MAP, (found[0],), (*[saved.operands[each] for each in found[1]], change))
 
 
 def _complex_gradient(
-    formula: Formula, saved: Saved, slot: int, gradient: Tensor, dtype: DType
+    formula: Formula, place: int, saved: Saved, slot: int, gradient: Tensor, dtype: DType
 ) -> Tensor | None:
     """PyTorch's convention: the gradients of the real and imaginary parts, as one number."""
     total: Tensor = 0
     for direction in (1, 1j) if dtype.kind == "c" else (1,):
         unit = intake.astype(gradient.real.new_ones(()), dtype) * direction
         change = _change(
-            formula, saved, slot, unit.expand(gradient.shape), intake.dtype_of("map", gradient)
+            formula,
+            place,
+            saved,
+            slot,
+            unit.expand(gradient.shape),
+            intake.dtype_of("map", gradient),
         )
         if change is None:
             return None
@@ -199,27 +204,12 @@ def _lower(
 def apply(
     spelling: Spelling, values: Sequence[Any], out: Any = None, into: DType | None = None
 ) -> Array:
-    """A spelling with one result, on arrays and numbers. `into` converts it, as `+=` does."""
+    """A spelling on arrays and numbers. `into` converts its result, as `+=` does."""
     options, operands = as_operands(spelling.name, values, into)
     try:
         return invoke(spelling, options, operands, out)
     except UnfitError as error:
-        raise _named(spelling.name, values, error) from None
-
-
-def apply_several(
-    spelling: Spelling, options: tuple[Any, ...], operands: Sequence[Array], out: Any
-) -> Any:
-    """A spelling with several results, in one kernel. PyTorch must not need to see it."""
-    arrays = tuple(intake.as_array(spelling.name, operand) for operand in operands)
-    try:
-        return invoke(spelling, options, arrays, out or new_results(spelling, options, arrays))
-    except UnfitError as error:
-        raise _named(spelling.name, operands, error) from None
-
-
-def _named(name: str, values: Sequence[Any], error: UnfitError) -> UnfitError:
-    return error if error.slot is None else UnfitError(f"{name}: {values[error.slot]} {error}")
+        raise error.naming(spelling.name, values) from None
 
 
 def as_operands(

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,8 +30,12 @@ _EDGES = (0, 7, 8, 15, 16, 31, 32, 63, 64)  # bits, at which some integer dtype 
 _ROUNDED_BITS = [min(edge for edge in _EDGES if edge >= bits) for bits in range(65)]
 
 
-class Hint(NamedTuple):
-    """What a plan may know of a scalar besides its dtype. It is part of the plan's key."""
+@dataclass(frozen=True, eq=False)
+class Hint:
+    """What a plan may know of a scalar besides its dtype. It is part of the plan's key.
+
+    A hint in a key is one of a few objects, since comparing them by identity is the fastest.
+    """
 
     strength: int
     extreme: int | None = None  # of an int: the farthest from 0 that fits the same dtypes
@@ -40,14 +45,15 @@ class Hint(NamedTuple):
 _FLOAT, _ZERO_AXES, _ARRAY = Hint(PYTHON_SCALAR), Hint(ZERO_AXES), Hint(ARRAY)
 HUGE_INT = Hint(PYTHON_SCALAR, 1 << 64)  # it is held as a float
 _EXPONENTS = (0.5, 2, 3)
+_scalar_hint = functools.cache(functools.partial(Hint, PYTHON_SCALAR))
 
 
 def hint_for(value: bool | int | float | complex) -> Hint:
     exponent = value.real if value in _EXPONENTS else None
     if type(value) is not int:
-        return _FLOAT if exponent is None else Hint(PYTHON_SCALAR, None, exponent)
+        return _FLOAT if exponent is None else _scalar_hint(None, exponent)
     reach = 1 << _ROUNDED_BITS[max(value, ~value).bit_length()]
-    return Hint(PYTHON_SCALAR, -reach if value < 0 else reach - 1, exponent)
+    return _scalar_hint(-reach if value < 0 else reach - 1, exponent)
 
 
 class UnfitError(OverflowError, ValueError):
@@ -56,6 +62,9 @@ class UnfitError(OverflowError, ValueError):
     def __init__(self, message: str, slot: int | None = None) -> None:
         super().__init__(message)
         self.slot = slot
+
+    def naming(self, name: str, values: Sequence[Any]) -> UnfitError:
+        return self if self.slot is None else UnfitError(f"{name}: {values[self.slot]} {self}")
 
 
 class _Typed(NamedTuple):

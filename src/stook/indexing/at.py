@@ -9,10 +9,10 @@ from numpy import ndarray
 
 from stook.core import intake
 from stook.core.arguments import as_values, is_one
+from stook.core.arrays.resident import Resident
 from stook.core.dispatch import invoke
 from stook.core.operation import Array, Shaped, Spelling
 from stook.core.public import public
-from stook.core.resident import Resident
 from stook.indexing import keys, masks
 from stook.indexing.access import Access
 from stook.indexing.gathering import read
@@ -81,12 +81,18 @@ class Selection:
 
 @public
 def get_at(x: Array, key: Any, mode: str, fill_value: Any, out: Array | None) -> Array:
+    may_compact = mode == "raise" and out is None
+    if may_compact and type(x) is type(key) is ndarray and key.dtype.kind == "b":
+        return _compacted(x, key, ())
     pattern, arrays = keys.split("at", key, mode)
-    is_compaction = keys.is_leading_mask(pattern) and mode == "raise" and out is None
-    if is_compaction and not intake.needs_rules(x, *arrays):
-        tally, count = masks.tally_of(arrays[0])
-        return invoke(_COMPACT, (pattern, count), (x, arrays[0], tally))
+    if may_compact and keys.is_leading_mask(pattern) and not intake.needs_rules(x, *arrays):
+        return _compacted(x, arrays[0], pattern[1:])
     return read(_GET, (pattern, mode), x, _without_masks(pattern, arrays), mode, fill_value, out)
+
+
+def _compacted(x: Array, mask: Array, rest: Sequence[Entry]) -> Array:
+    tally, count = masks.tally_of(mask)
+    return invoke(_COMPACT, (rest, count), (x, mask, tally))
 
 
 @public
@@ -128,8 +134,9 @@ def _lower_get(
 
 
 def _lower_compact(
-    name: str, operands: Sequence[Shaped], pattern: Sequence[Entry], count: int
+    name: str, operands: Sequence[Shaped], rest: Sequence[Entry], count: int
 ) -> masks.Cut:
+    pattern = (Entry("mask", operands[1].shape), *rest)
     keys.lower(name, operands[0].shape, [Shaped((count,), masks.INT64)], pattern, "raise")  # checks
     return masks.Cut(by_rows=False, size=count)
 

@@ -13,7 +13,7 @@ from stook.indexing.gather_kernels import BLOCK, MAX_AHEAD, SHARES, Fill, Job, P
 from stook.indexing.gather_squares import plan_squares
 from stook.indexing.gpu.gather import plan_gather as plan_gather_on_device
 from stook.indexing.nest import FIRST_TERM, SELECTION, Nest, X, first_element, loops_of, terms_of
-from stook.ir import Fixed, Step, Target, Type
+from stook.ir import Fixed, Step, Target, Type, at_least, either, larger, smaller
 from stook.primitives import copying
 from stook.primitives.loops import Tiling, merge, task_work
 
@@ -22,6 +22,7 @@ SHORT_ROW_BYTES = 256  # up to here, straight-line moves beat a loop's mispredic
 CACHED_BYTES = 512 << 10  # within this reach, prefetching only adds work
 PREFETCH_BYTES = 4096  # about what memory delivers in the time that one miss takes
 NEXT_ROW_BYTES = 16 << 10  # a longer next row would push the current one out of L1
+FAR_BYTES = 4 << 20  # fewer rows are in the last cache, and come soon enough unasked
 TRANSPOSED_COLUMNS = 32  # lines of a transposed x in use at once; more would evict each other
 REUSED_BYTES = 512 << 10  # the pieces of rows that repeat should fit in L2 together
 PIECE_BYTES = (8 << 10, 64 << 10)  # shorter pieces defeat the hardware's prefetcher
@@ -76,26 +77,28 @@ def _plan_on_cpu(
 
 
 def _job(nest: Nest, cell: int, fill: Fill | None) -> Job:
-    next_row, same_columns = _next_row(nest, cell), nest.repeats_columns
+    next_row, same_columns = _next_row(nest, cell), int(nest.repeats_columns)
+    next_row *= at_least(nest.rows * next_row, FAR_BYTES)
     # Elements come with their neighbours' lines, but each longer cell is a miss of its own.
-    in_cache = nest.reach * (nest.rows if cell > 8 else 1) <= CACHED_BYTES
+    in_cache = at_least(CACHED_BYTES, nest.reach * (nest.rows if cell > 8 else 1))
     nest, fold = folded(nest, or_repeated=True) if cell <= SHORT_ROW_BYTES else (nest, Fold())
     rows, columns, block = nest.rows, nest.inner.extent, BLOCK
     cells = task_work(rows * columns * (cell + CELL_WORK)) // (cell + CELL_WORK)
     if fold.columns:
-        block = min(fold.block, columns)
+        block = smaller(fold.block, columns)
         tiling = Tiling.in_order(rows, columns, cells, multiple=block)
         adjacent = next_row == fold.row_stride
-        next_row = min(block // fold.columns * next_row, NEXT_ROW_BYTES) if adjacent else 0
+        next_row = smaller(block // fold.columns * next_row, NEXT_ROW_BYTES) if adjacent else 0
     else:
         tiling = Tiling.in_order(rows, columns, cells)
         transposed = not nest.column_terms and cell < CACHE_LINE <= abs(nest.inner.strides[X])
         if transposed and rows > 1 and columns > TRANSPOSED_COLUMNS:
             tiling = Tiling.of(rows, columns, cells // TRANSPOSED_COLUMNS, TRANSPOSED_COLUMNS, True)
-        if tiling.tile_columns > BLOCK:
-            same_columns, next_row = False, 0
-    ahead = 0 if in_cache or next_row else max(1, min(PREFETCH_BYTES // cell, MAX_AHEAD))
-    return Job(nest, tiling, cell, block, fold, int(same_columns), ahead, next_row, fill)
+        is_one_block = at_least(BLOCK, tiling.tile_columns)
+        same_columns, next_row = same_columns * is_one_block, next_row * is_one_block
+    ahead = larger(1, smaller(PREFETCH_BYTES // cell, MAX_AHEAD))
+    ahead = either(larger(in_cache, at_least(next_row, 1)), 0, ahead)
+    return Job(nest, tiling, cell, block, fold, same_columns, ahead, next_row, fill)
 
 
 def _next_row(nest: Nest, cell: int) -> int:
@@ -104,7 +107,7 @@ def _next_row(nest: Nest, cell: int) -> int:
         return 0
     (term,) = nest.column_terms
     span: int = term.limit * term.axes[0].strides[0]
-    mostly_read = nest.inner.extent * max(cell, CACHE_LINE) >= span
+    mostly_read = nest.inner.extent * larger(cell, CACHE_LINE) >= span
     return span if mostly_read and 0 < span <= NEXT_ROW_BYTES else 0
 
 
@@ -130,9 +133,13 @@ def _step(
     streams: bool = False,
 ) -> Step:
     rows, columns = job.tiling.rows, job.tiling.columns
-    note = f"{rows:,} x {columns:,} cells of {job.cell:,} bytes" + ", streamed" * streams
     work = rows * columns * (job.cell + CELL_WORK)
-    return Step.of(kernel, job, *arguments, groups=job.tiling.tiles * pieces, work=work, note=note)
+    if job.fold.columns:  # each short row brings lines of its own
+        lines = smaller(abs(job.fold.row_stride), job.fold.columns * CACHE_LINE)
+        work += rows * columns // job.fold.columns * lines
+    step = Step.of(kernel, job, *arguments, groups=job.tiling.tiles * pieces, work=work)
+    note = "{:,} x {:,} cells of {:,} bytes" + ", streamed" * streams
+    return step.noting(note, rows, columns, job.cell)
 
 
 def _plain_copies(
@@ -199,7 +206,7 @@ def _picking(job: Job, unfolded: Nest, target: Target) -> Step | None:
     is_plain = not term.swapped and nest.inner.strides[term.stream] == term.type.bytes
     if not is_plain or term.mode not in ("raise", "clip", "skip") or nest.reach > PICKED_BYTES:
         return None
-    if min(reuse, nest.rows) >= OFFSET_REUSE:
+    if smaller(reuse, nest.rows) >= OFFSET_REUSE:
         return None
     return _step(kernels.pick_elements, job, Type.raw(job.cell))
 
@@ -211,7 +218,7 @@ def _elements(job: Job, unfolded: Nest, target: Target) -> Step | None:
 def _short_rows(job: Job, unfolded: Nest, target: Target) -> Step | None:
     if job.cell > SHORT_ROW_BYTES:
         return None
-    width = 1 << max(0, (job.cell - 1).bit_length() - 1)
+    width = 1 << larger(0, (job.cell - 1).bit_length() - 1)
     return _step(kernels.copy_short_rows, job, Fixed(width))
 
 
@@ -219,13 +226,15 @@ def _rows(job: Job, unfolded: Nest, target: Target) -> Step:
     nest, cell, size = job.nest, job.cell, _result_bytes(job)
     streams, piece, cached_shares = _streams(job, cell), PIECE_BYTES[1], SHARES
     if streams:
-        read = min(size, (nest.reach + cell) * nest.rows) if nest.column_terms else size
-        cached_shares = SHARES * max(0, copying.CACHE_BYTES - read) // size
+        read = smaller(size, (nest.reach + cell) * nest.rows) if nest.column_terms else size
+        cached_shares = SHARES * larger(0, copying.CACHE_BYTES - read) // size
         if len(nest.column_terms) == 1 and nest.inner.extent > nest.column_terms[0].limit:
-            piece = min(max(REUSED_BYTES // nest.column_terms[0].limit, PIECE_BYTES[0]), piece)
+            piece = smaller(
+                larger(REUSED_BYTES // nest.column_terms[0].limit, PIECE_BYTES[0]), piece
+            )
     if cell >= copying.BLOCK_MOVE_BYTES:
         job = job._replace(ahead=int(streams))
-    count = 1 if job.fill is not None else max(1, cell // piece)
+    count = 1 if job.fill is not None else larger(1, cell // piece)
     piece = cell // count & -CACHE_LINE
     if count > 1:
         cells = task_work(size) // piece

@@ -13,7 +13,7 @@ from stook.core.operation import CACHE_LINE
 from stook.indexing.folding import Fold
 from stook.indexing.gather_kernels import BLOCK, Job, Run, runs_of
 from stook.indexing.nest import FIRST_TERM, SELECTION, Nest, X
-from stook.ir import Builder, Fixed, Pointer, Size, Step, Target, Type, Value
+from stook.ir import Builder, Fixed, Pointer, Size, Step, Target, Type, Value, at_least, smaller
 from stook.primitives.loops import Loop, Tiling, ceil_div, task_work
 from stook.primitives.transposing import square_side, transposed
 
@@ -31,19 +31,19 @@ def plan_squares(nest: Nest, cell: int, target: Target) -> Step | None:
     side = square_side(target, type)
     shared = [loop for loop in nest.outer if not any(loop.strides[FIRST_TERM:])]
     for down in shared:
-        if down.strides[X] == cell and min(down.extent, columns) >= side:
+        if down.strides[X] == cell and smaller(down.extent, columns) >= side:
             is_aliased = down.strides[SELECTION] % ALIASED_STRIDE == 0
-            run = min(down.extent, ALIASED_RUN if is_aliased else DOWN_RUN)
+            run = smaller(down.extent, ALIASED_RUN if is_aliased else DOWN_RUN)
             return _step(transpose_elements, nest, down, type, side, run, 3 * cell)
     if not shared or not nest.picks_from_a_row(cell):
         return None
-    down, side, limit = shared[-1], min(side, TABLE_SIDE), nest.column_terms[0].limit
-    fits = limit <= min(TABLE_BYTES // (side * cell), TABLE_WASTE * columns)
-    if not fits or min(down.extent, columns, limit) < side:
+    down, side, limit = shared[-1], smaller(side, TABLE_SIDE), nest.column_terms[0].limit
+    fits = limit <= smaller(TABLE_BYTES // (side * cell), TABLE_WASTE * columns)
+    if not fits or smaller(down.extent, columns, limit) < side:
         return None
     work = ceil_div((2 * columns + limit) * cell, columns)
-    rows = task_work(nest.rows * columns * work) // (min(columns, BLOCK) * work)
-    run = min(ceil_div(rows + 1, side) * side, down.extent)
+    rows = task_work(nest.rows * columns * work) // (smaller(columns, BLOCK) * work)
+    run = smaller(ceil_div(rows + 1, side) * side, down.extent)
     return _step(look_up_columns, nest, down, type, side, run, work)
 
 
@@ -56,7 +56,7 @@ def _step(
     rows, columns = nest.rows, nest.inner.extent
     total = rows * columns * down.extent * work
     tiling = Tiling.in_order(rows, columns, task_work(total) // (run * work), CACHE_LINE)
-    same_columns = int(nest.repeats_columns and tiling.tile_columns <= BLOCK)
+    same_columns = nest.repeats_columns * at_least(BLOCK, tiling.tile_columns)
     job = Job(nest, tiling, type.bytes, BLOCK, Fold(), same_columns, 0, 0, None)
     groups = tiling.tiles * ceil_div(down.extent, run)
     return Step.of(kernel, job, type, Fixed(side), down, run, groups=groups, work=total)

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from numpy import ndarray
+
 from stook.core import intake
 from stook.core.arguments import as_int, as_ints, as_scalar
 from stook.core.dispatch import invoke
 from stook.core.operation import Array, Shaped, Spelling
 from stook.core.public import public
-from stook.core.shortcut import shortcut
 from stook.indexing import lowering
 from stook.indexing.access import Access
-from stook.indexing.lengths import lengthened, shortened
 from stook.indexing.lowering import GATHER_MODES, IndexDims, as_dims, as_mode
 from stook.indexing.operations import GATHER
 
@@ -35,18 +35,16 @@ def take(
     An index out of range raises, or is clipped (`"clip"`), is taken modulo the axis (`"wrap"`),
     or gives `fill_value` (`"fill"`). Negative indices count from the end, except under `"clip"`.
     """
-    if out is None and (type(axis) is int or axis is None):
-        result = shortcut(_TAKE, (axis, mode), x, indices)
-        if result is not None:
-            return result
+    if type(x) is ndarray and (type(axis) is int or axis is None) and mode != "fill":
+        return invoke(_TAKE, (axis, mode), (x, indices), out)
     return _take(x, indices, axis, mode, fill_value, out)
 
 
 @public
 def _take(x: Array, indices: Array, axis: Any, mode: str, fill_value: Any, out: Any) -> Array:
+    if type(axis) is int and mode != "fill":
+        return invoke(_TAKE, (axis, mode), (x, indices), out)
     axis = None if axis is None else as_int("take", "axis", axis)
-    if axis == 0 and out is None and (longer := lengthened(x, indices)) is not None:
-        return shortened(read(_TAKE, (0, mode), x, (longer,), mode, fill_value, None), len(indices))
     return read(_TAKE, (axis, mode), x, (indices,), mode, fill_value, out)
 
 

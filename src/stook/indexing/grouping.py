@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from stook.core.arguments import is_symbol
 from stook.core.operation import NDArray, Operation, Shaped, Site, Tensor, View
 from stook.indexing.access import Access, Lookup, Walk
 from stook.indexing.checking import index_error, reported_index_error
 from stook.indexing.gpu import segments as gpu
 from stook.indexing.scatter_request import Grouping, index_type
-from stook.ir import I64, Address, Builder, Step
+from stook.ir import I64, Address, Builder, Step, larger
 from stook.primitives.elements import dtype_holding
 from stook.primitives.loops import MAX_TASK_WORK, ceil_div
 from stook.primitives.sort import Keys, plan_counting_sort, plan_offsets_if_sorted
@@ -61,7 +62,7 @@ class GroupIds(Operation[int]):
         sort = plan_counting_sort(keys, grouping.order, *place, site.scratch, get_num_threads())
 
         def keep(is_sorted: bool) -> Step:
-            tasks = max(1, ceil_div(keys.count, _SHARE))
+            tasks = larger(1, ceil_div(keys.count, _SHARE))
             return Step.of(keep_ids, keys, grouping, is_sorted, groups=tasks, work=8 * keys.count)
 
         if keys.count == 0:
@@ -121,8 +122,7 @@ BOUND, GROUP_IDS, GROUP_OFFSETS = Bound(), GroupIds(), GroupOffsets()
 
 
 def _packed(count: int, segments: int) -> Shaped:
-    symbolic = type(count) is not int or type(segments) is not int
-    type_ = I64 if symbolic else index_type(count, segments)
+    type_ = I64 if is_symbol(count) or is_symbol(segments) else index_type(count, segments)
     return Shaped((Grouping.length(count, segments),), dtype_holding(type_))
 
 

@@ -11,6 +11,8 @@ from stook.core import intake
 from stook.core.arguments import as_int, broadcast
 from stook.core.operation import Array, Shape, Shaped
 from stook.indexing.access import Access, Lookup, Walk
+from stook.ir import larger, smaller
+from stook.primitives.loops import ceil_div
 
 
 class Entry(NamedTuple):
@@ -124,10 +126,17 @@ def _slice(name: str, bounds: tuple[Any, Any, Any], size: int) -> tuple[int, int
     """Start, step and length."""
     if bounds == (None, None, None):
         return 0, 1, size  # leaves a symbolic size alone
-    if bounds[2] == 0:
+    step = 1 if bounds[2] is None else bounds[2]
+    if step == 0:
         raise ValueError(f"{name}: a slice's step cannot be zero")
-    picked = range(*slice(*bounds).indices(size))
-    return (picked.start if picked else 0), (picked.step if len(picked) > 1 else 1), len(picked)
+    ends = (0, size) if step > 0 else (size - 1, -1)
+    low, high = ends if step > 0 else ends[::-1]
+    start, stop = (
+        end if bound is None else smaller(larger(bound + size if bound < 0 else bound, low), high)
+        for bound, end in zip(bounds, ends, strict=False)
+    )
+    length = larger(ceil_div(stop - start, step), 0)
+    return (start if length else 0), (step if length > 1 else 1), length
 
 
 def _position(name: str, index: int, axis: int, size: int) -> int:

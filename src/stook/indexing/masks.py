@@ -26,7 +26,7 @@ from stook.indexing.access import Access, Lookup, Walk
 from stook.indexing.gather_planner import plan_copy, plan_gather
 from stook.indexing.gpu import mask_kernels as gpu_kernels
 from stook.indexing.mask_kernels import TALLY_EXTRA, Mask
-from stook.ir import Step, Type
+from stook.ir import Step, Type, larger
 from stook.primitives.loops import Loop, ceil_div, merge, task_work
 from stook.runtime.program import Program
 
@@ -232,9 +232,9 @@ def _read(
         chunks, length = entries.shape[-2:]
     else:
         length = ceil_div(size, FLAT_CHUNKS * _CHUNK_MULTIPLE) * _CHUNK_MULTIPLE
-        chunks, length = FLAT_CHUNKS, max(length, _MIN_CHUNK)
+        chunks, length = FLAT_CHUNKS, larger(length, _MIN_CHUNK)
     all_chunks = chunks * math.prod(entries.shape[: cut.problem_axes])
-    per_task = ceil_div(task_work(entries.size * entry_work), max(1, length * entry_work))
+    per_task = ceil_div(task_work(entries.size * entry_work), larger(1, length * entry_work))
     per_task = 1 if site.target.is_gpu else per_task
     mask = Mask(
         entries=dense[0].buffer,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stook.core import intake
+from stook.core.arguments import as_dtype
 from stook.core.dispatch import invoke
 from stook.core.operation import (
     NDArray,
@@ -177,12 +179,12 @@ _GATHER, _SCATTER = Spelling("gather", GATHER), Spelling("scatter", SCATTER)
 
 def gather(access: Access, x: Tensor, indices: Sequence[Tensor]) -> Tensor:
     """Skipped positions give zero."""
-    fill = [_scalar(0, x)] if access.mode in SKIPPING_MODES else []
+    fill = [_scalar(0, x.dtype)] if access.mode in SKIPPING_MODES else []
     return invoke(_GATHER, (access,), (x, *indices, *fill))
 
 
 def scatter(how: Scattering, x: Tensor | int, updates: Tensor, indices: Sequence[Tensor]) -> Tensor:
-    base = _scalar(x, updates) if isinstance(x, int) else x
+    base = _scalar(x, updates.dtype) if isinstance(x, int) else x
     return invoke(_SCATTER, (how,), (base, updates, *indices))
 
 
@@ -191,6 +193,8 @@ Weigh = Callable[[Tensor], Tensor]
 
 def _weights(how: Scattering, saved: Saved, device: Any, conjugate: bool) -> tuple[Weigh, Weigh]:
     """How much of a change in x, and in each update, reaches the result."""
+    if how.reduce == "sum" and how.include_self:
+        return _unchanged, _unchanged
     access, indices = how.access, _indices(how, saved)
 
     def total(
@@ -201,8 +205,6 @@ def _weights(how: Scattering, saved: Saved, device: Any, conjugate: bool) -> tup
     def spread(table: Tensor, through: Access = access) -> Tensor:
         return gather(through, table, indices)
 
-    if how.reduce == "sum" and how.include_self:
-        return (lambda x: x), (lambda updates: updates)
     slim = access.without_whole_axes()  # along those, every element is counted alike
     if how.reduce == "set":
         turns = intake.tensor_support().arange(math.prod(slim.shape), device).reshape(slim.shape)
@@ -219,7 +221,7 @@ def _weights(how: Scattering, saved: Saved, device: Any, conjugate: bool) -> tup
     counts = total(0, true.long(), slim)
     takes_part = (counts == 0) | how.include_self
     if how.reduce == "sum":
-        return (lambda x: x.where(takes_part, 0)), (lambda updates: updates)
+        return (lambda x: x.where(takes_part, 0)), _unchanged
     if how.reduce == "mean":
         return _shared_equally(takes_part, None, counts + takes_part, lambda n: spread(n, slim))
 
@@ -239,6 +241,10 @@ def _weights(how: Scattering, saved: Saved, device: Any, conjugate: bool) -> tup
         return change * (weight.conj() if conjugate else weight)
 
     return weigh_x, weigh_updates
+
+
+def _unchanged(change: Tensor) -> Tensor:
+    return change
 
 
 def _product_of_others(
@@ -273,6 +279,7 @@ def _indices(parameters: Access | Scattering, saved: Saved) -> Sequence[Tensor]:
     return saved.operands[1 : -1 if parameters.mode in SKIPPING_MODES else None]
 
 
-def _scalar(value: int, like: Tensor) -> NDArray:
+@functools.cache
+def _scalar(value: int, dtype: Any) -> NDArray:
     """An ndarray, because under vmap a new tensor would be batched too."""
-    return np.full((), value, intake.dtype_of("scatter", like))
+    return np.full((), value, as_dtype("scatter", dtype))

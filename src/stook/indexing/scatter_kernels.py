@@ -39,12 +39,15 @@ class Counts(NamedTuple):
     address: Address
     type: Type
     cells: Size
-    # offset / cell bytes, which is exact, as a shift and a multiplication modulo 2**64
-    shift: Size
-    inverse: Size
+    shift: Size  # a cell has odd << shift bytes
+    odd: Size
 
     def cell_at(self, offset: Value) -> Value:
-        cell: Value = (offset >> self.shift) * self.inverse
+        """An exact division is a product with the inverse modulo 2**64, which LLVM hoists."""
+        inverse = self.odd  # right to three bits, which each of Newton's steps doubles
+        for _ in range(5):
+            inverse = inverse * (2 - self.odd * inverse)
+        cell: Value = (offset >> self.shift) * inverse
         return cell
 
     def add(self, k: Builder, table: Table, cell: Value) -> None:

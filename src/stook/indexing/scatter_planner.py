@@ -61,7 +61,7 @@ def _through_tables(request: Request) -> list[Step]:
     count = 1 if job is None else private_tables(request, job)
     spacing = scratch.size - first_table.buffer.offset + CACHE_LINE
     scratch.array((count - 1, spacing), np.dtype(np.uint8))  # the other tables follow the first
-    width = int(job.width) if job and counted else request.parts
+    width = job.width if job and counted else request.parts
     if offsets is not None:
         width *= result.size // result.shape[0]
     cells = result.size * request.parts // width
@@ -97,9 +97,9 @@ def _through_touched_cells(request: Request) -> list[Step]:
     strides = tuple(stride // size * item.itemsize for stride in result.strides)
     view = View(request.scratch.array((span,), item).buffer, result.shape, strides, item)
     job = whole_job(request, view, counted=True)
-    cells = ceil_div(span * request.parts, int(job.width))
-    table = _table(request, job, view, 0, _new_counts(request, cells, int(job.width), 1))
-    ending = request.ending(request.result, request.result, int(job.width))
+    cells = ceil_div(span * request.parts, job.width)
+    table = _table(request, job, view, 0, _new_counts(request, cells, job.width, 1))
+    ending = request.ending(request.result, request.result, job.width)
     *choosing, accumulate = plan_accumulation(request, job, table, flags_every_cell=True)
     return [
         Step.of(kernels.reset_touched, job, table, groups=1, work=accumulate.work // 2),
@@ -130,5 +130,4 @@ def _new_counts(request: Request, cells: int, width: int, tables: int) -> Counts
     address = request.scratch.array((tables, cells), dtype_holding(type)).buffer
     cell_bytes = width * request.reduction.type.bytes
     shift = (cell_bytes & -cell_bytes).bit_length() - 1
-    inverse = pow(cell_bytes >> shift, -1, 2**64)
-    return Counts(address, type, cells, shift, inverse - 2**64 * (inverse >= 2**63))
+    return Counts(address, type, cells, shift, cell_bytes >> shift)

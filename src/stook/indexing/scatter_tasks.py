@@ -26,13 +26,13 @@ from stook.indexing.nest import (
 )
 from stook.indexing.scatter_kernels import BLOCK, MAX_AHEAD, Job, Table, Updates
 from stook.indexing.scatter_request import Request
-from stook.ir import Fixed, Step
+from stook.ir import Fixed, Step, at_least, larger, smaller
 from stook.primitives.elements import Element
 from stook.primitives.loops import Loop, Tiling, ceil_div, merge, task_work
-from stook.runtime.cpu.script import THREADED_WORK
 from stook.runtime.cpu.threads import get_num_threads
 
 CELL_WORK = 12  # locating and reading a cell costs about as much as moving this many bytes
+SHARED_WORK = 640 << 10  # less does not repay tables, or owners that each read every index
 ENOUGH_SLICES = 8  # with fewer, some threads would wait for the others
 SLICE_COLUMNS_BYTES = 256  # narrower slices would fetch lines that their neighbours use
 PRIVATE_TABLE_BYTES = 8 << 20  # a table for each task pays while it stays in the cache,
@@ -61,14 +61,14 @@ def whole_job(request: Request, table: View, counted: bool = False) -> Job:
             a.strides[0] for t in terms for a in t.axes
         ]
         moves += start.offset - table.buffer.offset, table.size * item
-        tiles_table = all(move % (loops[-1].extent * item) == 0 for move in moves)
+        tiles_table = (move % (loops[-1].extent * item) == 0 for move in moves)
         keeps_parts = request.parts == 1 or loops[-1].strides[SELECTION] == updates.dtype.itemsize
-        if keeps_parts and (tiles_table or not counted):
+        if keeps_parts and (not counted or all(tiles_table)):
             items, stride = loops[-1].extent, loops.pop().strides[SELECTION]
     width, reduction = items * request.parts, request.reduction
-    lanes = min(request.target.lanes(reduction.type), 1 << (width.bit_length() - 1))
+    lanes = smaller(request.target.lanes(reduction.type), 1 << (width.bit_length() - 1))
     nest = Nest.of(start, updates.buffer, loops, terms)
-    cached = max(nest.reach, updates.size * updates.dtype.itemsize * (items > 1)) <= CACHED_BYTES
+    cached = larger(nest.reach, updates.size * updates.dtype.itemsize * (items > 1)) <= CACHED_BYTES
     cached |= items * item >= PIECE_BYTES  # or so long that the hardware prefetches it
     return Job(
         nest=nest,
@@ -76,8 +76,8 @@ def whole_job(request: Request, table: View, counted: bool = False) -> Job:
         width=Fixed(width) if width == lanes else width,
         lanes=Fixed(lanes),
         stride=None if items == 1 or stride == updates.dtype.itemsize else stride or Fixed(0),
-        same_columns=int(nest.inner.extent <= BLOCK and nest.repeats_columns),
-        ahead=None if cached else max(1, min(PREFETCH_BYTES // (items * item), MAX_AHEAD)),
+        same_columns=at_least(BLOCK, nest.inner.extent) * nest.repeats_columns,
+        ahead=None if cached else larger(1, smaller(PREFETCH_BYTES // (items * item), MAX_AHEAD)),
         bounds=None,
         skips=access.mode in SKIPPING_MODES,
     )
@@ -90,7 +90,7 @@ def _ordered(access: Access, loops: Sequence[Loop], terms: Sequence[Term]) -> li
 
     def distance(loop: Loop) -> int:
         jumps = [axis.strides[0] for term in terms if term.varies_in(loop) for axis in term.axes]
-        return int(abs(loop.strides[X]) or max(map(abs, jumps), default=0) or 2**63)
+        return abs(loop.strides[X]) or larger(0, *map(abs, jumps)) or 2**63
 
     loops = [loop for loop in loops if loop.extent > 1]
     colliding = (loop for loop in loops if loop.strides[X] == 0)
@@ -107,34 +107,33 @@ def plan_accumulation(
         updates = Updates(
             updates.element, request.reduce, reference.buffer, Element.of(reference.dtype)
         )
-    if job.nest.reach <= HISTOGRAM_BYTES and _is_histogram(
-        near := job._replace(ahead=None), table, updates
-    ):
+    near = job._replace(ahead=None)
+    if _is_histogram(near, table, updates) and job.nest.reach <= HISTOGRAM_BYTES:
         job = near
     steps, work, threads = [], _work(request, job), get_num_threads()
     rows, columns, groups, how = job.tiling.rows, job.tiling.columns, None, "in order"
     if tables > 1:
         tiling, how = _even_tiles(rows, columns, tables), "a table for each task"
-    elif work < THREADED_WORK or threads == 1 or _overlapping_axes(request.access):
+    elif work < SHARED_WORK or threads == 1 or _overlapping_axes(request.access):
         tiling = job.tiling
-    elif (pieces := int(job.width) * table.element.bytes // PIECE_BYTES) > 1:
+    elif (pieces := job.width * table.element.bytes // PIECE_BYTES) > 1:
         tiling, groups, how = job.tiling, pieces, "a piece of every cell for each task"
         job = job._replace(piece=job.width // pieces & -CACHE_LINE, last_piece=pieces - 1)
     elif (sliced := _slices(request, job, threads)) is not None:
         tiling, how = sliced, "independent slices"
-    elif job.ahead is None and int(job.width) * table.element.bytes < CACHE_LINE:
+    elif job.ahead is None and job.width * table.element.bytes < CACHE_LINE:
         tiling = job.tiling  # such cells cost an owner as much to pass over as to update
     else:
-        tiling, groups, how = job.tiling, min(threads, MAX_OWNERS), "a range for each task"
+        tiling, groups, how = job.tiling, smaller(threads, MAX_OWNERS), "a range for each task"
         bounds = request.scratch.array((groups + 1,), np.dtype(np.int64))
         job = job._replace(bounds=bounds.buffer, same_columns=0)
         steps.append(Step.of(kernels.choose_bounds, job, groups, groups=1, work=0))
-    note = f"{rows:,} x {columns:,} cells of {int(job.width):,}, {how}"
     job = _with_short_rows_folded(job._replace(tiling=tiling))
     is_histogram = _is_histogram(job, table, updates) and not flags_every_cell
     kernel = kernels.accumulate_elements if is_histogram else kernels.accumulate
     groups = groups or tiling.tiles
-    return [*steps, Step.of(kernel, job, table, updates, groups=groups, work=work, note=note)]
+    step = Step.of(kernel, job, table, updates, groups=groups, work=work)
+    return [*steps, step.noting("{:,} x {:,} cells of {:,}, {}", rows, columns, job.width, how)]
 
 
 def _is_histogram(job: Job, table: Table, updates: Updates) -> bool:
@@ -166,17 +165,17 @@ def private_tables(request: Request, job: Job) -> int:
         return 1  # these have no identity that leaves every value as it is
     if size * reduction.type.bytes > PRIVATE_TABLE_BYTES or _slices(request, job, ENOUGH_SLICES):
         return 1
-    if int(job.width) * reduction.type.bytes >= ENOUGH_SLICES * PIECE_BYTES:
+    if job.width * reduction.type.bytes >= ENOUGH_SLICES * PIECE_BYTES:
         return 1
     work, table_bytes = _work(request, job), size * reduction.type.bytes
-    most = min(work // table_bytes // PRIVATE_REUSE, work * 2 // THREADED_WORK, MAX_TABLES)
+    most = smaller(work // table_bytes // PRIVATE_REUSE, work * 2 // SHARED_WORK, MAX_TABLES)
     if most < 2:
         return 1
     # Past two, only as many as cost next to nothing to clear and merge.
     reuse = request.updates.size // request.result.size
-    cheap = min(most, reuse // PRIVATE_REUSE**2, 4 * PRIVATE_TABLE_BYTES // table_bytes)
-    wanted = 1 << max(1, cheap.bit_length() - 1)
-    return int(_even_tiles(job.tiling.rows, job.tiling.columns, wanted).tiles)
+    cheap = smaller(most, reuse // PRIVATE_REUSE**2, 4 * PRIVATE_TABLE_BYTES // table_bytes)
+    wanted = 1 << larger(1, cheap.bit_length() - 1)
+    return _even_tiles(job.tiling.rows, job.tiling.columns, wanted).tiles  # type: ignore[no-any-return]
 
 
 def _slices(request: Request, job: Job, wanted: int) -> Tiling | None:
@@ -189,10 +188,10 @@ def _slices(request: Request, job: Job, wanted: int) -> Tiling | None:
             break
         slices *= loop.extent
     rows, columns, work = nest.rows, nest.inner.extent, _work(request, job)
-    if slices >= min(wanted, ENOUGH_SLICES):
-        together = max(1, slices * task_work(work) // work)
+    if slices >= smaller(wanted, ENOUGH_SLICES):
+        together = larger(1, slices * task_work(work) // work)
         return Tiling.of(rows, columns, rows // slices * together, columns)
-    cell = int(job.width) * request.reduction.type.bytes
+    cell = job.width * request.reduction.type.bytes
     if nest.inner.strides[X] != 0 and columns * cell >= 2 * SLICE_COLUMNS_BYTES:
         narrowest = ceil_div(SLICE_COLUMNS_BYTES, cell)
         return Tiling.of(rows, columns, rows, ceil_div(columns, wanted * narrowest) * narrowest)
@@ -212,5 +211,6 @@ def _overlapping_axes(access: Access) -> set[int]:
 
 
 def _work(request: Request, job: Job) -> int:
+    cell: int = job.width * request.reduction.type.bytes + CELL_WORK
     cells: int = job.tiling.rows * job.tiling.columns
-    return cells * (int(job.width) * request.reduction.type.bytes + CELL_WORK)
+    return cells * cell

@@ -12,7 +12,7 @@ from stook.indexing.scatter_planner import plan_scatter
 from stook.indexing.scatter_request import Grouping, Request, index_type
 from stook.indexing.scatter_tasks import CACHED_BYTES, PRIVATE_REUSE, PRIVATE_TABLE_BYTES
 from stook.indexing.table_kernels import Offsets
-from stook.ir import Address, Buffer, Builder, Step, Type
+from stook.ir import Address, Buffer, Builder, Step, Type, smaller
 from stook.primitives.copying import CACHE_BYTES
 from stook.primitives.elements import dtype_holding
 from stook.primitives.reductions import Reduction
@@ -73,7 +73,7 @@ def _streams(request: Request, row_bytes: int) -> bool:
     if request.reduction.op != "sum" or request.updates.dtype.itemsize < 4:
         return False
     size, table = request.updates.nbytes, request.result.nbytes
-    fits = table <= min(PRIVATE_TABLE_BYTES, size // (2 * PRIVATE_REUSE))
+    fits = table <= smaller(PRIVATE_TABLE_BYTES, size // (2 * PRIVATE_REUSE))
     return row_bytes < FAR_ROW_BYTES and size > CACHE_BYTES and fits
 
 

@@ -2,6 +2,7 @@
 
 from stook.ir.builder import Builder
 from stook.ir.kernel import Address, Buffer, Fixed, Immediate, Kernel, Size, Step
+from stook.ir.recorded import at_least, either, larger, smaller
 from stook.ir.target import Target
 from stook.ir.types import (
     BOOL,
@@ -51,4 +52,8 @@ __all__ = [
     "Type",
     "Value",
     "Variable",
+    "at_least",
+    "either",
+    "larger",
+    "smaller",
 ]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
 
 from stook.ir.builder import Builder
 from stook.ir.target import Target
@@ -17,6 +19,22 @@ class HostBuilder(Builder):
         if isinstance(callee, str):
             return self.emit("call", result, *args, detail=(callee, returns))
         return self.emit("call", result, callee.to(POINTER), *args, detail=(None, returns))
+
+    def symbol(self, name: str) -> Value:
+        """The address of something that is imported by name."""
+        return self.emit("symbol", POINTER, detail=name)
+
+    def return_if(self, condition: Value, result: Callable[[HostBuilder], Value]) -> None:
+        with self.when(condition, likely=False):
+            self.effect("return", result(self))
+
+    def switch(self, number: Value, cases: Mapping[Any, Callable[[], object]]) -> None:
+        """Traces each case under a chain of tests, which LLVM turns into one jump."""
+        with ExitStack() as others:
+            for key, case in cases.items():
+                with self.when(number == key):
+                    case()
+                others.enter_context(self.otherwise())
 
     def atomic(self, op: str, word: Pointer, value: Operand) -> Value:
         """Apply "add" or "xchg" in sequentially consistent order; returns the old word."""

@@ -7,11 +7,13 @@ Everything else (types, flags, names, functions, `Fixed` numbers) is compiled in
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable
 from numbers import Number
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from stook.ir.builder import Builder
+from stook.ir.recorded import Recorded
 from stook.ir.target import Target
 from stook.ir.types import I64, IMMEDIATE, POINTER, U8
 from stook.ir.values import Function, Pointer, Value
@@ -80,7 +82,7 @@ class Step(NamedTuple):
     words: tuple[int, ...]
     groups: int
     work: int  # roughly the bytes moved: decides whether threads are worth waking
-    note: str = ""  # for `stook.plan`
+    note: Callable[[], str] = str
     details: Details | None = None
 
     @staticmethod
@@ -90,11 +92,14 @@ class Step(NamedTuple):
         groups: int,
         work: int,
         group_size: int = 1,
-        note: str = "",
     ) -> Step:
         words: list[int] = []
         kernel = Kernel(function, _split(arguments, words), group_size)
-        return Step(kernel, tuple(words), groups, work, note)
+        return Step(kernel, tuple(words), groups, work)
+
+    def noting(self, text: str, *values: Any) -> Step:
+        """With a note for `stook.plan`. It is formatted only then, since that pins a size."""
+        return self._replace(note=functools.partial(text.format, *values))
 
 
 _PARAMETER_TYPES = {int: I64, Buffer: POINTER, Immediate: IMMEDIATE}
@@ -105,7 +110,7 @@ def _split(arguments: tuple[Any, ...], words: list[int]) -> Hashable:
     structure: list[Hashable] = [type(arguments)]
     for node in arguments:
         kind: Any = type(node)
-        if kind is int:
+        if kind is int or kind is Recorded:
             words.append(node)
             structure.append(int)
         elif kind is Buffer or kind is Immediate:

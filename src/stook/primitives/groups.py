@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from stook.ir import I64, U32, Builder, Fixed, Operand, Size, Step, Target, Value
+from stook.ir import I64, U32, Builder, Fixed, Operand, Size, Step, Target, Value, larger, smaller
 from stook.primitives.loops import Loop, ceil_div, merge
 
 _MOST_LANES = 8  # each is a copy of the kernel's code
@@ -67,7 +67,7 @@ def item_lanes(target: Target, itemsize: int, dividing: int = 0) -> int:
 
     Fewer where that would not divide a row of `dividing` items.
     """
-    return math.gcd(dividing, max(1, min(target.access_bytes // itemsize, _MOST_LANES)))
+    return math.gcd(dividing, larger(1, smaller(target.access_bytes // itemsize, _MOST_LANES)))
 
 
 class Runs(NamedTuple):
@@ -84,7 +84,8 @@ class Runs(NamedTuple):
     def of(outer: Sequence[Loop], inner: Loop, lanes: int) -> Runs:
         if outer and inner.extent < _RAGGED_RUNS * lanes:
             lanes = math.gcd(inner.extent, lanes)
-        steps = (*(type(stride)(stride * lanes) for stride in inner.strides), Fixed(lanes))
+        strides = (*inner.strides, Fixed(1))
+        steps = tuple(Fixed(s * lanes) if isinstance(s, Fixed) else s * lanes for s in strides)
         loops = [Loop(extent, (*strides, Fixed(0))) for extent, strides in outer]
         loops.append(Loop(ceil_div(inner.extent, lanes), steps))
         size = math.prod(loop.extent for loop in loops)

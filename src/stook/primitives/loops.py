@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from stook.ir import Builder, Operand, Size, Value, Variable
+from stook.ir import Builder, Operand, Size, Value, Variable, at_least, either, larger, smaller
 
 # A task should cost far more than claiming it, and be short enough for threads to end together.
 MIN_TASK_WORK = 128 << 10
@@ -38,7 +38,7 @@ def ceil_div(a: int, b: int) -> int:
 
 def task_work(total_work: int) -> int:
     """The work of one task. It depends on the job alone, never on the number of threads."""
-    return min(max(total_work // _TASKS_WANTED, MIN_TASK_WORK), MAX_TASK_WORK)
+    return smaller(larger(total_work // _TASKS_WANTED, MIN_TASK_WORK), MAX_TASK_WORK)
 
 
 class Tile(NamedTuple):
@@ -64,17 +64,17 @@ class Tiling(NamedTuple):
     def of(
         rows: int, columns: int, tile_rows: int, tile_columns: int, downward: bool = False
     ) -> Tiling:
-        tile_rows, tile_columns = max(1, tile_rows), max(1, tile_columns)
+        tile_rows, tile_columns = larger(1, tile_rows), larger(1, tile_columns)
         counts = ceil_div(rows, tile_rows), ceil_div(columns, tile_columns)
         return Tiling(rows, columns, tile_rows, tile_columns, *counts, int(downward))
 
     @staticmethod
     def in_order(rows: int, columns: int, cells: int, multiple: int = 1) -> Tiling:
         """Tiles of about `cells` cells that follow each other: whole rows, or parts of one."""
-        if columns <= 2 * cells:
-            return Tiling.of(rows, columns, cells // columns, columns)
-        parts = ceil_div(columns, max(cells, 1))
-        return Tiling.of(rows, columns, 1, ceil_div(columns, parts * multiple) * multiple)
+        parts = ceil_div(columns, larger(cells, 1))
+        part = ceil_div(columns, parts * multiple) * multiple
+        is_whole = at_least(2 * cells, columns)
+        return Tiling.of(rows, columns, cells // columns, either(is_whole, columns, part))
 
     @property
     def tiles(self) -> Size:

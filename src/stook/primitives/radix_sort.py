@@ -24,6 +24,7 @@ from stook.ir import (
     Target,
     Type,
     Value,
+    larger,
 )
 from stook.primitives.elements import dtype_holding
 from stook.primitives.groups import group_each, item_each, own_position, scan_group
@@ -72,7 +73,7 @@ def plan_radix_sort(
         return [item_each(rank_keys, keys, order, count, type, count=count, target=target)]
     tiles, dtype = ceil_div(count, digits * _ITEM_KEYS), dtype_holding(type)
     bits = digits.bit_length() - 1
-    passes = max(1, ceil_div(largest.bit_length(), bits))
+    passes = larger(1, ceil_div(largest.bit_length(), bits))
     counts = scratch.array((digits * tiles + 1,), dtype).buffer
     *spare_keys, spare_order = (scratch.array((count,), dtype).buffer for _ in range(3))
     scan = plan_scan(counts, digits * tiles, type, scratch, target) if tiles > SUMMED_TILES else []

@@ -14,7 +14,20 @@ from typing import NamedTuple
 import numpy as np
 
 from stook.core.operation import CACHE_LINE, Scratch
-from stook.ir import I64, Address, Builder, Fixed, Pointer, Size, Step, Target, Type, Value
+from stook.ir import (
+    I64,
+    Address,
+    Builder,
+    Fixed,
+    Pointer,
+    Size,
+    Step,
+    Target,
+    Type,
+    Value,
+    larger,
+    smaller,
+)
 from stook.primitives.elements import Element, dtype_holding
 from stook.primitives.loops import ceil_div, first_where, task_work
 from stook.primitives.reductions import Ending, Reduction
@@ -71,7 +84,7 @@ def plan_row_reduction(
     width, steps = ending.width, rows.count + rows.segments
     row_work = width * rows.element.bytes + _ROW_WORK
     work = steps * row_work
-    size = max(task_work(work) // row_work, ceil_div(steps, _MAX_TASKS), _MIN_TASK_ROWS)
+    size = larger(task_work(work) // row_work, ceil_div(steps, _MAX_TASKS), _MIN_TASK_ROWS)
     tasks = ceil_div(steps, size)
     cut = scratch.array((tasks, 2), np.dtype(np.int64))
     partials = scratch.array((tasks, 2, width), dtype_holding(reduction.type))
@@ -88,14 +101,15 @@ def plan_row_reduction(
     ):  # the others have no masked load
         main = Step.of(reduce_runs, *job, groups=tasks, work=work)
     else:
-        lanes = min(
-            max(target.lanes(reduction.type), reduction.least_lanes), 1 << (width.bit_length() - 1)
+        lanes = smaller(
+            larger(target.lanes(reduction.type), reduction.least_lanes),
+            1 << (width.bit_length() - 1),
         )
         registers = 16 if target.isa in ("avx512", "neon") else 8  # half of them
-        vectors = min(1 << (ceil_div(width, lanes) - 1).bit_length(), registers)
-        ahead = min(_PREFETCH_BYTES // row_work, _MAX_AHEAD)
+        vectors = smaller(1 << (ceil_div(width, lanes) - 1).bit_length(), registers)
+        ahead = smaller(_PREFETCH_BYTES // row_work, _MAX_AHEAD)
         # Where even the fewest rows are several tasks' work, each takes a piece of their columns.
-        pieces = max(1, min(work // tasks // task_work(work), row_work // _MIN_PIECE_BYTES))
+        pieces = larger(1, smaller(work // tasks // task_work(work), row_work // _MIN_PIECE_BYTES))
         piece = ceil_div(width, pieces * lanes * vectors) * lanes * vectors
         lead = 0 if ahead else _LEAD_BYTES
         tile = (Fixed(lanes), Fixed(vectors), (ahead, lead), piece)

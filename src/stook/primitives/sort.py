@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from stook.core.operation import Scratch, View
-from stook.ir import I64, Address, Builder, Operand, Size, Step, Type, Value
+from stook.ir import I64, Address, Builder, Operand, Size, Step, Type, Value, larger, smaller
 from stook.primitives.elements import Element, dtype_holding
 from stook.primitives.loops import ceil_div, task_work
 
@@ -109,8 +109,8 @@ def plan_counting_sort(
     keys: Keys, order: Address, offsets: Address, type: Type, scratch: Scratch, threads: int
 ) -> list[Step]:
     """Fails if a key is out of range. The histograms together are no larger than the keys."""
-    fitting = keys.count // max(keys.limit, _MIN_TASK_KEYS)
-    count = max(1, min(threads, fitting, _MAX_HISTOGRAMS))
+    fitting = keys.count // larger(keys.limit, _MIN_TASK_KEYS)
+    count = larger(1, smaller(threads, fitting, _MAX_HISTOGRAMS))
     table = scratch.array((count, keys.limit), dtype_holding(type))
     histograms = _Histograms(table.buffer, type, count, ceil_div(keys.count, count))
     work = (keys.count + keys.limit) * _KEY_WORK

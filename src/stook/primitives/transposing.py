@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from stook.core.operation import View
-from stook.ir import Address, Builder, Size, Step, Target, Type, Value
+from stook.ir import Address, Builder, Size, Step, Target, Type, Value, larger, smaller
 from stook.primitives.groups import Space
 from stook.primitives.loops import Loop, ceil_div, merge, task_work
 
@@ -12,7 +12,7 @@ _RUN = 64  # lines of the target in use at once; more would evict each other
 
 def square_side(target: Target, type: Type) -> int:
     """A vector's lanes, or fewer where so many rows would not fit in the registers."""
-    return min(target.lanes(type), 16 if target.isa == "avx512" else 8)
+    return smaller(target.lanes(type), 16 if target.isa == "avx512" else 8)
 
 
 def transposed(k: Builder, rows: list[Value]) -> list[Value]:
@@ -43,18 +43,18 @@ def plan_transpose(source: View, out: View, target: Target) -> Step | None:
     )
     if not read or not written or read is written or out.size == 0:
         return None
-    if min(read.extent, written.extent) < type.lanes:
+    if smaller(read.extent, written.extent) < type.lanes:
         return None
     outer = [
         Loop(n, (*s, 0, 0)) for n, s in (e for e in loops if e is not read and e is not written)
-    ]
+    ] or [Loop(1, (0,) * 4)]  # so that a batch of one needs no kernel of its own
     blocks = [
         Loop(ceil_div(read.extent, _RUN), (0, 0, _RUN, 0)),
         Loop(ceil_div(written.extent, _RUN), (0, 0, 0, _RUN)),
     ]
     points = out.size // (read.extent * written.extent) * blocks[0].extent * blocks[1].extent
     space, work = Space((*outer, *blocks), points, points < 1 << 32), 3 * out.nbytes
-    chunk = max(1, task_work(work) * points // work)
+    chunk = larger(1, task_work(work) * points // work)
     arguments = (type, source.buffer, out.buffer, read, written, space, chunk)
     return Step.of(transpose_blocks, *arguments, groups=ceil_div(points, chunk), work=work)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stook.core.operation import CACHE_LINE, Site
-from stook.ir import Address, Builder, Pointer, Size, Step, Target, Value
+from stook.ir import Address, Builder, Pointer, Size, Step, Target, Value, larger, smaller
 from stook.primitives.groups import item_each, own_position
 from stook.primitives.loops import ceil_div, task_work
 from stook.runtime.cpu.threads import get_num_threads
@@ -46,8 +46,8 @@ class Crew(NamedTuple):
         if workspace:
             workspace = ceil_div(workspace, CACHE_LINE) * CACHE_LINE
             threads = 1 if is_gpu else get_num_threads()
-            workers = min(workers, max(threads, _WORKSPACE_BYTES // workspace))
-            workers = workers if is_gpu else min(workers, threads * _TASKS_A_THREAD)
+            workers = smaller(workers, larger(threads, _WORKSPACE_BYTES // workspace))
+            workers = workers if is_gpu else smaller(workers, threads * _TASKS_A_THREAD)
         multiple = 1 if is_gpu else multiple
         share = ceil_div(rows, workers * multiple) * multiple
         workers = ceil_div(rows, share)

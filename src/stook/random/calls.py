@@ -19,8 +19,8 @@ from stook.core.operation import Array, Shape, Spelling
 from stook.indexing.gathering import take_along_axis
 from stook.random import lowering
 from stook.random.philox import NARROW_BOUND
-from stook.random.repeating import HOST_MODEL, draw
 
+HOST_MODEL = np.empty(1, np.uint8)
 _MOVED_ITEMSIZES = (1, 2, 4, 8, 16)  # which the shuffle moves itself
 
 
@@ -36,8 +36,9 @@ def masks(
 ) -> Array:
     """Shapley masks, or if `paired` is None, uniform ones."""
     spelling = lowering.UNIFORM_MASKS if paired is None else lowering.SHAPLEY_MASKS
-    options = *_integers(spelling, rows=rows, players=players), dtype, paired
-    return draw(spelling, options, model, key, _moved(spelling, origin, first_row))
+    if not type(rows) is type(players) is int:
+        rows, players = _integers(spelling, rows=rows, players=players)
+    return draw(spelling, (rows, players, dtype, paired), model, key, origin, first_row)
 
 
 def subsets(
@@ -57,8 +58,9 @@ def permutations(
     model: Array, key: Array, origin: Array, rows: int, n: int, dtype: Any, first_row: int
 ) -> Array:
     spelling = lowering.PERMUTATIONS
-    options = *_integers(spelling, rows=rows, n=n), dtype
-    return draw(spelling, options, model, key, _moved(spelling, origin, first_row))
+    if not type(rows) is type(n) is int:
+        rows, n = _integers(spelling, rows=rows, n=n)
+    return draw(spelling, (rows, n, dtype), model, key, origin, first_row)
 
 
 def permuted(model: Array, key: Array, origin: Array, x: Array, axis: int, first_row: int) -> Array:
@@ -103,7 +105,7 @@ def sample(
     if not replace:
         return draw(spelling, (rows, n, k, dtype), model, key, origin)
     options = rows, n, k, dtype, bool(n > NARROW_BOUND)
-    return draw(lowering.REPEATING, options, model, key, origin, _word(0), _word(n))
+    return draw(lowering.REPEATING, options, model, key, origin, words=(_word(0), _word(n)))
 
 
 def reals(
@@ -132,7 +134,21 @@ def integers(
     dtype = lowering.as_integer_dtype(spelling.name, dtype, low, high - 1)
     origin = _moved(spelling, origin, first_row, shape[1:])
     options = shape, dtype, bool(high - low > NARROW_BOUND)
-    return draw(spelling, options, model, key, origin, _word(low), _word(high - low))
+    return draw(spelling, options, model, key, origin, words=(_word(low), _word(high - low)))
+
+
+def draw(
+    spelling: Spelling,
+    options: tuple[Any, ...],
+    model: Array,
+    key: Array,
+    origin: Array,
+    first_row: Any = 0,
+    words: tuple[Array, ...] = (),
+) -> Array:
+    if type(first_row) is not int or first_row:
+        origin = _moved(spelling, origin, first_row)
+    return invoke(spelling, options, (HOST_MODEL if model is None else model, key, origin, *words))
 
 
 def _integers(spelling: Spelling, **values: Any) -> list[int]:

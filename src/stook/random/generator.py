@@ -11,14 +11,13 @@ import numpy as np
 
 from stook.core import intake
 from stook.core.arguments import as_count
+from stook.core.arrays.resident import Resident
+from stook.core.call import effect
 from stook.core.operation import Array, Shaped
-from stook.core.prepared import is_planning, recorders
-from stook.core.public import F, is_being_read, never_compiled
-from stook.core.resident import Resident
-from stook.core.results import empty_like, empty_on
+from stook.core.placement import empty_like, empty_on
+from stook.core.public import F, is_being_read, never_compiled, outside_graph, refuse_export
 from stook.random import calls, streams
-from stook.random.lowering import DISTINCT, PERMUTATIONS, SHAPLEY_MASKS, UNIFORM_MASKS
-from stook.random.repeating import HOST_MODEL, repeat
+from stook.random.calls import HOST_MODEL
 from stook.random.streams import Seed, Stream
 from stook.runtime.gpu.driver import DeviceError
 from stook.runtime.gpu.registry import open_device
@@ -73,10 +72,6 @@ class Generator:
         self, rows: int, n: int, dtype: Any = np.int64, *, first_row: int = 0
     ) -> Array:
         """(rows, n): in each row, the numbers 0 to n - 1 in an order of its own."""
-        if type(rows) is type(n) is type(first_row) is int and not first_row:
-            result = repeat(PERMUTATIONS, (rows, n, dtype), self._model, self._stream)
-            if result is not None:
-                return result
         return self._call(calls.permutations, rows, n, dtype, first_row)
 
     def permuted(self, x: Array, axis: int = -1, *, first_row: int = 0) -> Array:
@@ -107,15 +102,6 @@ class Generator:
         2**63, and time and memory follow k.
         """
         replace = replace if type(replace) is bool else _as_flag("sample", "replace", replace)
-        if (
-            type(rows) is type(n) is type(k) is type(first_row) is int
-            and not first_row
-            and p is None
-            and not replace
-        ):
-            result = repeat(DISTINCT, (rows, n, k, dtype), self._model, self._stream)
-            if result is not None:
-                return result
         return self._call(calls.sample, rows, n, k, p, replace, dtype, first_row)
 
     def subsets(self, sizes: Array, n: int, dtype: Any = bool, *, first_row: int = 0) -> Array:
@@ -130,10 +116,6 @@ class Generator:
         self, rows: int, players: int, dtype: Any = np.float32, *, first_row: int = 0
     ) -> Array:
         """(rows, players): subsets whose size is uniform on 0 to `players`."""
-        if type(rows) is type(players) is type(first_row) is int and not first_row:
-            result = repeat(UNIFORM_MASKS, (rows, players, dtype, None), self._model, self._stream)
-            if result is not None:
-                return result
         return self._call(calls.masks, rows, players, None, dtype, first_row)
 
     def shapley_masks(
@@ -150,12 +132,6 @@ class Generator:
         With `paired`, row 2i + 1 is the complement of row 2i, counting from the unsharded start.
         """
         paired = paired if type(paired) is bool else _as_flag("shapley_masks", "paired", paired)
-        if type(rows) is type(players) is type(first_row) is int and not first_row:
-            result = repeat(
-                SHAPLEY_MASKS, (rows, players, dtype, paired), self._model, self._stream
-            )
-            if result is not None:
-                return result
         return self._call(calls.masks, rows, players, paired, dtype, first_row)
 
     def random(
@@ -201,23 +177,23 @@ class Generator:
 
     def _call(self, function: Callable[..., Array], *args: Any) -> Array:
         stream = self._stream
-        if "torch._dynamo" in modules and is_being_read(_EXPORT_ERROR):
-            from stook.core.compiling import outside_graph
-            from stook.random import tracing
+        if "torch._dynamo" in modules:
+            if is_being_read():
+                from stook.random import tracing
 
-            if tracing.can_record(stream, self._model, function, *args):
-                return tracing.record(stream, self._model, function, *args)
-            return outside_graph(self._call, function, *args)
-        key = stream.take_key()
+                if tracing.can_record(stream, self._model, function, *args):
+                    return tracing.record(stream, self._model, function, *args)
+                return outside_graph(self._call, function, *args)
+            refuse_export(_EXPORT_ERROR)
+        key = effect(stream.take_key)
         try:
-            result = function(self._model, key, stream.origin, *args)
+            result = function(self._model, stream.key if key is None else key, stream.origin, *args)
             if self._convert is not None:
                 result = _converted(self._convert, result)
         except Exception:
-            stream.give_back(key)
+            if key is not None:
+                stream.give_back(key)
             raise
-        if recorders and is_planning():
-            stream.give_back(key)
         return result
 
     def _follow(self, like: Array) -> None:
@@ -235,8 +211,8 @@ class Generator:
             self._model = _tensor_model(array.device)
         elif isinstance(array, Resident):
             self._model = empty_like(_NAME, array, _MODEL)
-        else:  # `repeat` knows HOST_MODEL, and would not convert
-            self._model = HOST_MODEL.copy() if self._convert else HOST_MODEL
+        else:
+            self._model = HOST_MODEL
 
     def _place(self) -> tuple[str | None, str]:
         model = self._model
@@ -302,7 +278,7 @@ def _converted(convert: Callable[[Array], Array], result: Array) -> Array:
         return result
     foreign = convert(result)
     is_narrowed = result.dtype.kind in "iu" and foreign.dtype != result.dtype
-    if is_narrowed and not recorders and not np.array_equal(foreign, result):
+    if is_narrowed and effect(lambda: not np.array_equal(foreign, result)):
         raise ValueError(
             f"{_NAME}: the numbers drawn need {result.dtype}, but the library of `like` "
             f"makes them {foreign.dtype}; turn on its 64-bit types"

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from stook.core.arguments import as_count, as_dtype, check_axis, holds
+from stook.core.arguments import as_count, as_dtype, check_axis, holds, is_symbol
 from stook.core.operation import DType, Shape, Shaped, Spelling
 from stook.primitives.elements import Element
 from stook.random import operations
@@ -25,8 +25,8 @@ def as_integer_dtype(name: str, dtype: Any, lowest: int, highest: int) -> DType:
         raise TypeError(f"{name}: dtype is {found}, but must be an integer dtype")
     half = 1 << 8 * found.itemsize - 1
     low, high = (-half, half - 1) if found.kind == "i" else (0, 2 * half - 1)
-    is_symbol = type(highest) is not int and found.itemsize == 8  # which fits, being an int64
-    if not (holds(lowest >= low) and (is_symbol or holds(highest <= high))):
+    fits = is_symbol(highest) and found.itemsize == 8  # being an int64
+    if not (holds(lowest >= low) and (fits or holds(highest <= high))):
         raise ValueError(
             f"{name}: dtype {found} holds {low} to {high}, "
             f"but values from {lowest} to {highest} can be drawn"
@@ -91,7 +91,7 @@ def _permuted(name: str, operands: Sequence[Shaped], axis: int) -> Drawing:
 
 def _sample(name: str, rows: int, n: int, k: int, dtype: Any, replace: bool) -> Drawing:
     shape = as_count(name, "rows", rows), as_count(name, "k", k)
-    if type(as_count(name, "n", n)) is int and n > MAX_POPULATION:
+    if not is_symbol(as_count(name, "n", n)) and n > MAX_POPULATION:
         raise ValueError(f"{name}: n is {n}, but must be at most 2**63")
     if not (replace or holds(k <= n)):
         raise ValueError(f"{name}: k is {k}, but must be at most n = {n} without replacement")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stook.core.operation import CACHE_LINE, Site, View
-from stook.ir import I64, U64, Address, Builder, Pointer, Size, Step, Target, Type, Value
+from stook.ir import I64, U64, Address, Builder, Pointer, Size, Step, Target, Type, Value, larger
 from stook.primitives.copying import CACHE_BYTES
 from stook.primitives.groups import divide, item_each, own_position
 from stook.primitives.workers import NANOSECOND, Crew
@@ -34,7 +34,7 @@ class Job(NamedTuple):
         """Units drawn at once: more, if their packed words would not fill a vector."""
         if self.width.is_long:
             return 1
-        return max(block_lanes(target), target.lanes(self.width.packed))
+        return larger(block_lanes(target), target.lanes(self.width.packed))
 
     def unit_start(self, row: Value) -> Value:
         """The first row of its unit: -1 if the result begins in the middle of a pair."""
@@ -67,7 +67,7 @@ def plan_masks(site: Site, source: Source, sizes: Sizes, is_paired: bool = False
     row_work, words = items * _ITEM_WORK + _ROW_WORK, job.width.words or 0
     if target.is_gpu:
         units = rows // 2 + 1 if is_paired else rows
-        bits = site.scratch.array((max(words * PLANES, 1), units), np.dtype(np.uint64)).buffer
+        bits = site.scratch.array((larger(words * PLANES, 1), units), np.dtype(np.uint64)).buffer
         writing = job, bits, units, Output.of(result), result.size, result.size < 1 << 32
         return [
             item_each(

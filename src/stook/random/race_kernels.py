@@ -10,7 +10,21 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from stook.core.operation import Site, View
-from stook.ir import F32, I32, I64, U32, Address, Builder, Pointer, Size, Step, Target, Type, Value
+from stook.ir import (
+    F32,
+    I32,
+    I64,
+    U32,
+    Address,
+    Builder,
+    Pointer,
+    Size,
+    Step,
+    Target,
+    Type,
+    Value,
+    larger,
+)
 from stook.primitives.workers import NANOSECOND, Crew
 from stook.random import variates
 from stook.random.philox import Philox, Source, block_lanes, halves, in_order
@@ -43,7 +57,7 @@ def plan_race(site: Site, source: Source, p: View) -> Step:
     (rows, count), items, target = site.result.shape, p.shape[-1], site.target
     memory = (2 * items + block_lanes(target) + _ranked_run(target) + 1) * I64.bytes
     crew = Crew.of(site, rows, (items + count) * _ITEM_WORK, memory)
-    numbering = (1 << max((items - 1).bit_length(), _ITEM_BITS)) - 1
+    numbering = (1 << larger((items - 1).bit_length(), _ITEM_BITS)) - 1
     out = site.result.buffer, Type.raw(site.result.dtype.itemsize)
     return crew.step(target, run_races, source, Weights.of(p), numbering, *out, count)
 

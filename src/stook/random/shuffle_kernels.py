@@ -159,7 +159,7 @@ def draw_distinct(
 
 
 def _pick_type(items: int) -> Type:
-    return U16 if items**2 <= NARROW_BOUND else U32 if items <= NARROW_BOUND else U64
+    return U16 if items * items <= NARROW_BOUND else U32 if items <= NARROW_BOUND else U64
 
 
 def _picks(

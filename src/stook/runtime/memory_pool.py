@@ -21,8 +21,10 @@ from typing import TypeVar
 from stook.runtime import environment, locks
 
 POOLED_BYTES = 1 << 20  # malloc reuses smaller blocks well, and faster than we could
+FLEETING_BYTES = 4 << 20  # the same for ever new sizes, to each of which a block must be fitted
 _MAX_BLOCKS = 64  # bounds the search
 _SPARE = 0.4  # of the peak, kept beyond it. Rounding to huge pages may bring that to a half
+_LEAST_SPARE = 4 << 20  # giving back less would cost more in faults than it is worth
 _HEADROOM = 1.5  # of address space, when sizes creep upward, so that the next ones still fit
 
 _madvise = ctypes.CDLL(None).madvise
@@ -45,6 +47,10 @@ class Block(ABC):
     def is_intact(self) -> bool:
         """Whether an idle block is still as it was made."""
         return True
+
+    def cost(self, size: int) -> int:
+        """The bytes that must be faulted in, or cleared, for a result of `size` bytes."""
+        return max(0, size - self.resident)
 
     def trim(self, size: int) -> None:
         """Give back the pages past `size` bytes. The block must be idle and intact."""
@@ -107,13 +113,13 @@ def _fitted(kind: type[Block], size: int) -> Block:
         else:
             _blocks.remove(block)
     if suitable := [b for b in idle if type(b) is kind and _suits(b, size)]:
-        block = min(suitable, key=lambda b: (max(0, size - b.resident), b.resident))
+        block = min(reversed(suitable), key=lambda b: b.cost(size))  # the latest is in the cache
         _blocks.remove(block)
         idle.remove(block)
     else:
         block = _new(kind, size, idle)
     _peak = max(_peak, live)
-    spare = int(_SPARE * _peak)
+    spare = max(int(_SPARE * _peak), _LEAST_SPARE)
     block.trim(size + max(0, spare - waste))  # now, since it cannot be while the result lives
     if suitable and block.resident >= size:  # the pool does not grow
         return block

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from stook.core import intake, ndarrays
+from stook.core import intake
 from stook.core.arguments import as_dtype
+from stook.core.arrays import ndarrays
+from stook.core.arrays.resident import Resident
 from stook.core.operation import Array, DType, NDArray, Shape, Tensor
-from stook.core.resident import Resident
 from stook.indexing.segments import Segments
 from stook.sparse import arithmetic, interchange, kinds, moving, products, selecting, stacking
 from stook.sparse.assembling import reformatted

@@ -10,9 +10,8 @@ import numpy as np
 
 from stook.core import intake
 from stook.core.arguments import as_shape
+from stook.core.dispatch import invoke
 from stook.core.operation import Array, NDArray, Operation, Shape, Shaped, Site, Spelling, spelled
-from stook.core.prepared import is_planning
-from stook.core.results import all_results
 from stook.indexing.at import update_at
 from stook.indexing.gathering import take
 from stook.indexing.segments import segment_reduce
@@ -45,6 +44,7 @@ class Assembly(Operation[Listing]):
     """Offsets, with indices and sums that have room for every entry. The values are optional."""
 
     name = "sparse_assembly"
+    measures = True
 
     def result(self, how: Listing, operands: Sequence[Shaped]) -> Shaped:
         return Shaped((how.layout.all_rows + 1,), how.layout.index_dtype(operands[0].shape[0]))
@@ -124,8 +124,8 @@ def _is_plain_vector(values: Array) -> bool:
 def _run(
     spelling: Spelling, frame: Frame, how: Listing, operands: tuple[NDArray, ...]
 ) -> tuple[Pattern, list[NDArray]]:
-    offsets, *entries = all_results(spelling, (how,), operands)
-    count = len(entries[0]) if is_planning() else int(offsets[-1])
+    offsets, *entries = invoke(spelling, (how,), operands)
+    count = int(offsets[-1])
     is_roomy = len(entries[0]) > count * _MAX_SLACK
     indices, *sums = (each[:count].copy() if is_roomy else each[:count] for each in entries)
     dtype = frame.layout.index_dtype(count)
@@ -207,7 +207,7 @@ def _turned(name: str, a: Matrices) -> Matrices:
     layout, frame = pattern.layout, pattern.frame.transposed
     if _is_plain_vector(values) and kinds.dtype_of(values).itemsize in _WORD_BYTES:
         operands = (kinds.plain(name, values), *pattern.arrays)
-        *arrays, moved = all_results(spelled(name, TRANSPOSITION), (layout,), operands)
+        *arrays, moved = invoke(spelled(name, TRANSPOSITION), (layout,), operands)
         values = kinds.as_kind_of(values, moved)
     else:
         *parts, order = parts_of(layout, pattern.count, turn(layout, pattern.arrays))

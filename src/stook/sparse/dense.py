@@ -12,7 +12,7 @@ from stook.core import intake
 from stook.core.arguments import as_count, broadcast
 from stook.core.dispatch import invoke
 from stook.core.operation import Array, Operation, Shape, Shaped, Site, Spelling, View
-from stook.core.results import all_results, empty_like
+from stook.core.placement import empty_like
 from stook.elementwise.functions import where
 from stook.elementwise.joining import assign
 from stook.indexing.at import get_at
@@ -158,9 +158,9 @@ def compressed(format: Format, x: Any, dense_dims: Any, mask: Any) -> Matrices:
 
 def _compress(frame: Frame, marks: Array, keeps_words: bool) -> tuple[Pattern, list[Array]]:
     how = Counting(frame.layout, intake.is_on_device(marks), keeps_words)
-    tally = all_results(_TALLY, (how,), (marks,))
+    tally = invoke(_TALLY, (how,), (marks,))
     how = how._replace(entries=int(tally[0][-1]))
-    offsets, indices, *words = all_results(_COMPRESSION, (how,), (marks, *tally))
+    offsets, indices, *words = invoke(_COMPRESSION, (how,), (marks, *tally))
     return Pattern(frame, offsets, indices), words
 
 

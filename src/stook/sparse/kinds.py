@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from stook.core import intake, ndarrays, resident
+from stook.core import intake
+from stook.core.arrays import ndarrays, resident
+from stook.core.arrays.resident import Resident
 from stook.core.operation import Array, DType, NDArray, Shape, Shaped, Tensor
-from stook.core.resident import Resident
-from stook.core.results import empty_like
+from stook.core.placement import empty_like
 from stook.elementwise.functions import spelling_of
 from stook.elementwise.joining import assign, concatenate
 from stook.elementwise.mapping import apply

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from stook.core.dispatch import invoke
 from stook.core.operation import NDArray, Operation, Shaped, Site, View, spelled
-from stook.core.results import all_results
 from stook.primitives.elements import index_dtype
 from stook.runtime.program import Program
 from stook.sparse.kernels.merge import Merge, plan_merge, plan_merge_counts
@@ -69,5 +68,5 @@ def merged(name: str, a: Pattern, b: Pattern, needs_both: bool) -> tuple[Pattern
     how, arrays = Merging(a.layout, needs_both), a.arrays + b.arrays
     counted = invoke(spelled(name, _COUNTS), (how,), arrays)
     how = how._replace(entries=int(counted[-1]))
-    offsets, indices, in_a, in_b = all_results(spelled(name, _ENTRIES), (how,), (counted, *arrays))
+    offsets, indices, in_a, in_b = invoke(spelled(name, _ENTRIES), (how,), (counted, *arrays))
     return Pattern(a.frame, offsets, indices), in_a, in_b

@@ -7,7 +7,8 @@ from typing import Any
 
 from numpy import ndarray
 
-from stook.core import intake, resident
+from stook.core import intake
+from stook.core.arrays import resident
 from stook.core.operation import Array
 from stook.runtime.gpu.driver import DeviceError
 from stook.sparse import files, kinds

@@ -9,7 +9,7 @@ import numpy as np
 
 from stook.core.arguments import as_shape, check_choice
 from stook.core.operation import Array, NDArray, Shaped
-from stook.core.results import empty_like
+from stook.core.placement import empty_like
 from stook.indexing.gathering import take
 from stook.sparse import kinds
 from stook.sparse.assembling import assemble

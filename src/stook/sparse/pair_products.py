@@ -21,7 +21,6 @@ from stook.core.operation import (
     dtype_named,
     spelled,
 )
-from stook.core.results import all_results
 from stook.ir import Step, Type
 from stook.primitives.elements import index_dtype
 from stook.runtime.program import Program
@@ -185,7 +184,7 @@ def _multiply_rows(frame: Frame, a: Matrices, b: Matrices) -> tuple[Pattern, Ten
         np.zeros(each.pattern.count, how.dtype) if needs_rules else kinds.plain(_NAME, each.values)
         for each in (a, b)
     ]
-    offsets, indices, values = all_results(_PRODUCT, (how,), (*data, counted, *arrays))
+    offsets, indices, values = invoke(_PRODUCT, (how,), (*data, counted, *arrays))
     index = frame.layout.index_dtype(how.entries)
     indices = indices if used is None else used[indices]
     c = Pattern(frame, kinds.converted(offsets, index), kinds.converted(indices, index))

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from stook.core import intake
+from stook.core.call import effect
 from stook.core.dispatch import invoke
 from stook.core.operation import Array, NDArray, Shape
-from stook.core.prepared import is_planning
 from stook.indexing.gathering import take
 from stook.sparse import kinds
 from stook.sparse.coordinates import COORDINATES, EACH_AXIS, SEARCH, Locating, Weights
@@ -108,10 +108,12 @@ class Pattern:
         return count
 
     def kept(self, key: Hashable, find: Callable[[], T]) -> T:
-        """What `find` gives, found once. Under `stook.plan` nothing runs, so nothing is kept."""
+        """What `find` gives, found once."""
         if key in self._kept:
             return self._kept[key]  # type: ignore[no-any-return]
-        return find() if is_planning() else self._kept.setdefault(key, find())
+        found = find()
+        effect(lambda: self._kept.setdefault(key, found))
+        return found
 
     @property
     def table(self) -> NDArray:

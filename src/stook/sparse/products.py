@@ -12,13 +12,10 @@ from numpy import ndarray
 from stook.core import intake
 from stook.core.arguments import broadcast, check_choice
 from stook.core.dispatch import invoke
-from stook.core.operation import Array, DType, NDArray, Shape, Shaped, Spelling, View
-from stook.core.prepared import look_up, prepare, remember
+from stook.core.operation import Array, DType, NDArray, Shape, Shaped, Spelling
 from stook.elementwise.promotion import NUMPY, check_numeric, common_dtype, rules_for
 from stook.indexing.gathering import take
 from stook.indexing.segments import segment_reduce
-from stook.ir import Buffer
-from stook.runtime.sizes import rounded_up
 from stook.sparse import kinds
 from stook.sparse.bilinear import PRODUCT, SAMPLED, Multiplying, summed_dtype
 from stook.sparse.layout import Layout
@@ -52,36 +49,7 @@ def _is_one_by_rows(a: Matrices) -> bool:
 
 
 def multiply_directly(a: Matrices, x: NDArray) -> Array:
-    layout, operands = a.pattern.layout, (a.values, x, *a.pattern.arrays)
-    if layout.is_packed and _needs_no_copy(a.values, x, layout):
-        return _multiply_mini_batch(layout, operands)
-    return invoke(_DIRECT, (layout, NUMPY), operands)
-
-
-def _needs_no_copy(values: NDArray, x: NDArray, layout: Layout) -> bool:
-    fits = 0 < x.ndim <= 2 and len(x) == layout.all_columns * layout.width
-    is_plain = x.dtype == values.dtype and x.dtype.isnative and x.dtype.char in "fdFD"
-    return fits and is_plain and x.flags.c_contiguous and values.flags.c_contiguous
-
-
-def _multiply_mini_batch(layout: Layout, operands: tuple[NDArray, ...]) -> Array:
-    """Planned for bounds on the sizes: the kernel reads a packed stack's exact ones itself."""
-    values, x, offsets = operands[:3]
-    count, rows, columns = map(rounded_up, (len(values), layout.all_rows, layout.all_columns))
-    members, block = layout.members, layout.block
-    key = [_DIRECT, members, count, rows, columns, block, x.shape[1:], x.dtype, offsets.dtype]
-    if (call := look_up(key)) is None:
-        lengths = (count, columns * layout.width, rows + 1, count, 2)
-        views = [
-            View.dense(Buffer(slot), (length, *array.shape[1:]), array.dtype)
-            for slot, (length, array) in enumerate(zip(lengths, operands, strict=True))
-        ]
-        bounds = Layout(members, rows, columns, rows, columns, block, True)
-        call = prepare(_DIRECT, (bounds, NUMPY), views)
-        remember(tuple(key), call)
-    result = call.allocate()
-    call.run(*operands, result)
-    return result[: layout.all_rows * layout.height]
+    return invoke(_DIRECT, (a.pattern.layout, NUMPY), (a.values, x, *a.pattern.arrays))
 
 
 def multiply(a: Matrices, x: Any, reduce: str = "sum") -> Array:

@@ -21,11 +21,9 @@ from stook.core.operation import (
     Spelling,
     View,
 )
-from stook.core.results import all_results
 from stook.indexing.gathering import take
 from stook.ir import I64, Step, Type
 from stook.runtime.program import Program
-from stook.runtime.sizes import rounded_up
 from stook.sparse import kinds
 from stook.sparse.kernels.locating import Runs, copy_runs
 from stook.sparse.kernels.walking import index_type, plan_span
@@ -40,7 +38,7 @@ _WORD_BYTES = (1, 2, 4, 8)
 
 
 class Room(NamedTuple):
-    """Bounds on the result's sizes. The kernels read the exact ones from `runs`."""
+    """The result's sizes."""
 
     rows: int
     entries: int
@@ -82,7 +80,7 @@ class Selection(Operation[Room]):
 
 
 class Ranges(Operation[int]):
-    """Runs of consecutive numbers, in room for `count`, given their new starts and their old."""
+    """Runs of consecutive numbers, `count` in all, given their new starts and their old."""
 
     name = "sparse_ranges"
 
@@ -123,11 +121,11 @@ def _chosen(a: Matrices, ids: NDArray, batch: Shape) -> Matrices:
         frame = Frame(Layout.uniform(1, rows, columns, layout.block))
     else:
         frame = Frame(Layout.uniform(len(ids), layout.rows, layout.columns, layout.block))
-    room = Room(rounded_up(rows), rounded_up(count), frame.layout.index_dtype(count))
+    room = Room(rows, count, frame.layout.index_dtype(count))
     moves_values = _are_words(values)
     operands = (*pattern.arrays[:2], runs, *[values] * moves_values)
-    offsets, indices, moved = all_results(_SELECTION, (room,), operands)
-    chosen, moved = Pattern(frame, offsets[: rows + 1], indices[:count]), moved[:count]
+    offsets, indices, moved = invoke(_SELECTION, (room,), operands)
+    chosen = Pattern(frame, offsets, indices)
     chosen.kept("table", lambda: runs[0])
     return Matrices(chosen, moved if moves_values else take(values, moved, 0), batch, a.by_columns)
 
@@ -167,7 +165,7 @@ def packed_rows(a: Matrices, key: Any) -> Array:
         runs *= a.layout.height
     placed = intake.like("packed_rows", a.pattern.offsets, runs)
     count = int(runs[0, -1])
-    return kinds.as_kind_of(a.values, invoke(_RANGES, (rounded_up(count),), (placed,))[:count])
+    return kinds.as_kind_of(a.values, invoke(_RANGES, (count,), (placed,)))
 
 
 def _member_ids(name: str, a: Matrices, key: Any) -> NDArray:

@@ -1,14 +1,21 @@
-"""Registering our kernels with PyTorch's dispatcher, and taking them away again."""
+"""Registering our kernels with PyTorch's dispatcher, and switching them on and off.
+
+While there are other threads they stay registered, because the dispatcher does not wait for a
+thread that is inside a kernel before it frees that kernel.
+"""
 
 from __future__ import annotations
 
+import functools
+import threading
 import warnings
 from contextlib import AbstractContextManager
 from typing import Any
 
 from stook.runtime import locks
 
-_library: list[Any] = []  # while enabled
+_library: list[Any] = []  # while they are registered
+_is_on = [False]
 _lock = locks.new()
 
 
@@ -31,19 +38,26 @@ def enable() -> AbstractContextManager[None]:
     ...     torch.arange(5)[torch.tensor([4, 0])].tolist()
     [4, 0]
 
-    It holds for every thread, so switch while no other is running PyTorch's operators.
+    It holds for every thread.
     """
     with _lock:
-        restoring = _Restoring(bool(_library))
         if not _library:
             _library.append(_register())
+        restoring, _is_on[0] = _Restoring(_is_on[0]), True
         return restoring
 
 
 def disable() -> None:
-    """Give PyTorch its own kernels back."""
+    """Let PyTorch's own kernels run its indexing again."""
+    _is_on[0] = False
+    if threading.active_count() == 1:
+        unregister()
+
+
+def unregister() -> None:
+    """Spares each call its way through Python. No other thread may be running PyTorch."""
     with _lock:
-        if _library:
+        if _library and not _is_on[0]:
             _library.pop()._destroy()
 
 
@@ -54,13 +68,8 @@ def _register() -> Any:
         raise ImportError("stook.torch.enable needs PyTorch, which is not installed") from None
     library = torch.library.Library("aten", "IMPL")
     try:
-        from stook.torch.overrides import kernel_for
-        from stook.torch.translations import OPERATORS
-
-        # All are looked up first, so that none falls back on another of ours.
-        kernels = {name: kernel_for(name, operator) for name, operator in OPERATORS.items()}
         with warnings.catch_warnings(action="ignore"):  # that a kernel is being overridden
-            for name, kernel in kernels.items():
+            for name, kernel in _kernels().items():
                 if kernel is not None:
                     library.impl(name, kernel, "CPU")
         nothing = torch.zeros(0, dtype=torch.int64, device="cpu")
@@ -72,3 +81,12 @@ def _register() -> Any:
             f"and has changed nothing ({error}); it needs torch.library.get_kernel, as in 2.13"
         ) from error
     return library
+
+
+@functools.cache
+def _kernels() -> dict[str, Any]:
+    """All are looked up before any is registered, so that none falls back on another of ours."""
+    from stook.torch.overrides import kernel_for
+    from stook.torch.translations import OPERATORS
+
+    return {name: kernel_for(name, operator, _is_on) for name, operator in OPERATORS.items()}

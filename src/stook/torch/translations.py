@@ -20,7 +20,7 @@ from stook.indexing.access import Access, Lookup, Walk
 from stook.indexing.keys import Entry
 from stook.indexing.operations import Scattering
 
-LONG_MASK = 1 << 14  # a shorter one is not worth a plan for each count that it may have
+LONG_MASK = 1 << 14  # a shorter one is faster in PyTorch's one pass
 _REDUCTIONS = {"sum": "sum", "prod": "prod", "mean": "mean", "amax": "max", "amin": "min"}
 # PyTorch rounds a half-precision sum at every step, so ours would be a different answer.
 _REDUCED = frozenset(map(np.dtype, ("u1", "i1", "i2", "i4", "i8", "f4", "f8")))

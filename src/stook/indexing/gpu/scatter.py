@@ -10,7 +10,7 @@ from stook.indexing.gpu import scatter_kernels as kernels
 from stook.indexing.gpu.scatter_kernels import BLOCK_BITS, Job, Sorted
 from stook.indexing.nest import X, first_element, loops_of, terms_of
 from stook.indexing.scatter_request import Grouping, Request, index_type
-from stook.ir import I64, I128, U8, Buffer, Fixed, Step, Target
+from stook.ir import I64, I128, U8, Buffer, Fixed, Step, Target, larger
 from stook.primitives.elements import Element, dtype_holding
 from stook.primitives.groups import Space, item_each, item_lanes
 from stook.primitives.loops import Loop, merge
@@ -54,7 +54,7 @@ def plan_scatter(request: Request, packed: View | None) -> list[Step]:
 
     job = _job(request, sorted, sources, places, columns, width)
     cells = (places.size if by_key else sorted.count) * columns.size
-    is_narrow = max(cells, sorted.count * columns.size) < 1 << 32
+    is_narrow = larger(cells, sorted.count * columns.size) < 1 << 32
     arguments = (job, bounds, int(by_key), _ending(request), every_place, is_narrow)
     work = request.updates.nbytes + result.nbytes
     return [

@@ -10,7 +10,7 @@ from stook.core.operation import Site, View
 from stook.indexing.gpu.scatter import plan_key_offsets
 from stook.indexing.gpu.scatter_kernels import Sorted
 from stook.indexing.scatter_request import Grouping
-from stook.ir import I64, Address, Builder, Fixed, Size, Step, Value
+from stook.ir import I64, Address, Builder, Fixed, Size, Step, Value, larger, smaller
 from stook.primitives.elements import Element
 from stook.primitives.groups import (
     divide,
@@ -30,7 +30,7 @@ _BOUND_GROUPS = 512  # enough to fill a GPU, and few enough for one group to fin
 
 def plan_bound(site: Site) -> list[Step]:
     keys, target = Keys.of(site.operands[0], 0), site.target
-    groups = max(1, min(ceil_div(keys.count, 16 * target.group_size), _BOUND_GROUPS))
+    groups = larger(1, smaller(ceil_div(keys.count, 16 * target.group_size), _BOUND_GROUPS))
     partial = site.scratch.array((groups,), np.dtype(np.int64))
     return [
         group_each(find_largest, keys, groups, partial.buffer, 0, count=groups, target=target),

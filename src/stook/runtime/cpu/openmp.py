@@ -13,7 +13,7 @@ import sys
 import threading
 from pathlib import Path
 
-from stook.runtime.cpu.native import native, state
+from stook.runtime.cpu.native import address_in, native, state
 from stook.runtime.cpu.pool_state import State
 
 _FUNCTIONS = {
@@ -27,10 +27,12 @@ _OMP_PAUSE_SOFT = 1
 _PF_FORKNOEXEC = 0x40  # in the flags of /proc/self/stat
 
 
-def offer_team() -> None:
-    """Let the main thread borrow its team, if PyTorch has been imported."""
-    if hasattr(sys.modules.get("torch"), "get_num_threads") and _is_main_thread():
+def offer_team() -> bool:
+    """Let the main thread borrow its team. False if this is another, or PyTorch is not imported."""
+    can_offer = hasattr(sys.modules.get("torch"), "get_num_threads") and _is_main_thread()
+    if can_offer:
         _offer_once()
+    return can_offer
 
 
 @functools.cache
@@ -39,15 +41,14 @@ def _offer_once() -> None:
     try:
         flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
         library = ctypes.CDLL(torch._C.__file__)  # finds the symbols of its dependencies too
-        functions = {word: getattr(library, name) for word, name in _FUNCTIONS.items()}
+        functions = {word: address_in(library, name) for word, name in _FUNCTIONS.items()}
         disband = library.omp_pause_resource_all
     except (OSError, AttributeError):  # not Linux, or a build without OpenMP
         return
     if flags & _PF_FORKNOEXEC:
         return
     torch.get_num_threads()  # makes PyTorch size the team before we can start it
-    for word, function in functions.items():
-        state[word] = ctypes.cast(function, ctypes.c_void_p).value or 0
+    state[list(functions)] = list(functions.values())
     state[State.JOIN], state[State.TEAM_CLOCK] = native().join_address, _NO_CLOCK
 
     def before_fork() -> None:

@@ -11,7 +11,6 @@ class State(IntEnum):
     THREADS = 0  # seats in use, the caller's included
     TAKEN = 1  # 1 while some caller owns the pool
     LAUNCHES = 2
-    INT_TYPE = 3  # the address of Python's `int`
     HELPED = 4  # whether a worker took part in the last job
     TEAM_OWNER = 5  # the thread whose OpenMP team we may borrow, or 0
     TEAM_CLOCK = 6  # the CPU-time clock of one member
@@ -21,7 +20,7 @@ class State(IntEnum):
     OMP_GET_MAX_THREADS = 10
     PTHREAD_GETCPUCLOCKID = 11
     LAST_END = 12  # when the last job ended, in nanoseconds
-    ARRAY_TYPE = 13  # the address of `np.ndarray`
+    READ_TENSOR = 13  # the address of that function, once a tensor has been met
     JOB = 16  # counts jobs; workers wait for it to change
     SHARERS = 17
     KERNEL = 18

@@ -3,34 +3,40 @@
 from __future__ import annotations
 
 import struct
+from array import array
+from collections.abc import Callable
 
-from stook.ir import Step
+from stook.ir import Step, larger
 from stook.runtime.cpu import compiler, threads
-from stook.runtime.cpu.entry_code import DONE, FAILED, LONG, Header
-from stook.runtime.program import Branch, Program
+from stook.runtime.cpu.entry_code import DONE, FAILED, Header
+from stook.runtime.cpu.native import native
+from stook.runtime.program import Branch, Program, all_steps
 
-# About 10 us. Below this, handing work to another core costs more than it saves.
-THREADED_WORK = 640 << 10
+# About 6 us. Below this, handing work to another core costs more than it saves.
+THREADED_WORK = 384 << 10
 # About 50 us. Below this, a worker that has gone to sleep would arrive too late.
 WAKING_WORK = 3 << 20
+
+_read_word = struct.Struct("q").unpack_from
+_WORK_AT = 8 * Header.WORK
 
 
 def is_threaded(step: Step) -> bool:
     return step.groups > 1 and step.work >= THREADED_WORK
 
 
-def assemble(program: Program) -> bytes:
+def wants_threads(script: bytes) -> bool:
+    return _read_word(script, _WORK_AT)[0] >= THREADED_WORK  # type: ignore[no-any-return]
+
+
+def assemble(program: Program) -> list[int]:
     """Compile what `program` needs, and lay it out last step first, so every jump is known."""
-    words = [0] * Header.SIZE
+    work = larger(0, *[step.work for step in all_steps(program)])
+    words = [DONE, work, THREADED_WORK, WAKING_WORK]
 
     def add_step(step: Step, following: int, on_failure: int) -> int:
-        threaded = is_threaded(step)
-        if threaded:
-            threads.start()
-        words[Header.RELEASES_GIL] |= step.work >= THREADED_WORK
         position, address = len(words), compiler.kernel_address(step.kernel)
-        sharing = LONG if threaded and step.work >= WAKING_WORK else int(threaded)
-        words.extend((address, step.groups, sharing, following, on_failure, *step.words))
+        words.extend((address, step.groups, step.work, following, on_failure, *step.words))
         return position
 
     def add(nodes: Program, following: int) -> int:
@@ -45,4 +51,12 @@ def assemble(program: Program) -> bytes:
         return following
 
     words[Header.FIRST] = add(program, DONE)
-    return struct.pack(f"{len(words)}q", *words)
+    return words
+
+
+def launcher(program: Program) -> Callable[..., int]:
+    """For a program that belongs to no operation. Given the arrays, it runs and gives 0."""
+    script = array("q", assemble(program)).tobytes()
+    if wants_threads(script):
+        threads.start()
+    return lambda *arrays: native().launch(script, arrays)

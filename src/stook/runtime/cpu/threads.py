@@ -18,6 +18,7 @@ _START_FAILED = ctypes.c_ulong(-1).value
 _chosen: int | None = None
 _default: int | None = None
 _seated = 0  # threads with a seat, the caller included
+_is_started: bool | None = None  # None if not; else whether PyTorch's team has been offered too
 
 # Called when plans made so far may assume the wrong threads.
 on_change: list[Callable[[], None]] = []
@@ -50,14 +51,17 @@ def set_num_threads(n: int) -> None:
 
 def start() -> None:
     """Have the workers running. If the system refuses some, those we have do the work."""
-    openmp.offer_team()
-    if state[State.THREADS] == get_num_threads():
+    global _is_started
+    has_torch = "torch" in sys.modules
+    if _is_started is has_torch:
         return
+    is_offered = openmp.offer_team()
     with llvm_library.lock:
         wanted = get_num_threads()
         while _seated < wanted and _add_seat():
             pass
         state[State.THREADS] = min(wanted, _seated)
+        _is_started = has_torch if is_offered == has_torch and _seated >= wanted else None
 
 
 def _add_seat() -> bool:
@@ -90,6 +94,8 @@ def _default_count() -> int:
 
 
 def _announce() -> None:
+    global _is_started
+    _is_started = None
     for listener in on_change:
         listener()
 

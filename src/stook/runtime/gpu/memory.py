@@ -39,11 +39,11 @@ class Pool:
         chosen = environment.integer_setting("STOOK_POOL_BYTES", 0, 1 << 62)
         self._limit = driver.properties.memory_bytes // 4 if chosen is None else chosen
 
-    def check_fits(self, name: str, what: str, size: int) -> None:
+    def check_fits(self, name: str, what: Callable[[], str], size: int) -> None:
         limit = self._driver.properties.buffer_bytes
         if size > limit:
             raise MemoryError(
-                f"{name}: {what} needs {size:,} bytes, but one buffer on {self._name} holds at "
+                f"{name}: {what()} needs {size:,} bytes, but one buffer on {self._name} holds at "
                 f"most {limit:,}; split the work, or use another device"
             )
 

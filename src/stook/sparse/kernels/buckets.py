@@ -8,7 +8,7 @@ from typing import NamedTuple
 from stook.core.operation import Scratch
 from stook.indexing.gpu.scatter import plan_key_offsets
 from stook.indexing.gpu.scatter_kernels import Sorted
-from stook.ir import I64, Address, Builder, Size, Step, Target, Type, Value
+from stook.ir import I64, Address, Builder, Size, Step, Target, Type, Value, larger, smaller
 from stook.primitives.elements import dtype_holding
 from stook.primitives.loops import ceil_div
 from stook.primitives.radix_sort import plan_radix_sort
@@ -114,8 +114,8 @@ class _Histograms(NamedTuple):
 def plan_buckets(source: Transposed | Listed, out: Buckets, scratch: Scratch) -> list[Step]:
     """The sort is stable, so the result does not depend on the number of tasks."""
     count = source.count
-    fitting = count // max(out.rows, MIN_TASK_ENTRIES)
-    tasks = max(1, min(get_num_threads(), fitting, _MAX_TASKS))
+    fitting = count // larger(out.rows, MIN_TASK_ENTRIES)
+    tasks = larger(1, smaller(get_num_threads(), fitting, _MAX_TASKS))
     table = scratch.array((tasks, out.rows), dtype_holding(out.type))
     job = (source, out, _Histograms(table.buffer, tasks, Span(count, ceil_div(count, tasks))))
     work = count * _ENTRY_WORK + table.nbytes

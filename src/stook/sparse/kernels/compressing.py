@@ -10,7 +10,21 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from stook.core.operation import Scratch
-from stook.ir import I32, I64, U8, U32, Address, Builder, Pointer, Size, Step, Target, Type, Value
+from stook.ir import (
+    I32,
+    I64,
+    U8,
+    U32,
+    Address,
+    Builder,
+    Pointer,
+    Size,
+    Step,
+    Target,
+    Type,
+    Value,
+    larger,
+)
 from stook.ir.values import Variable
 from stook.primitives.copying import copy_bytes
 from stook.primitives.loops import ceil_div
@@ -52,7 +66,7 @@ class Marks(NamedTuple):
 def pieces_of(columns: int, is_gpu: bool) -> tuple[int, int]:
     """How many a row has, and their length."""
     length = ITEM_PIECE if is_gpu else TASK_PIECE
-    return max(1, ceil_div(columns, length)), length
+    return larger(1, ceil_div(columns, length)), length
 
 
 class Compressed(NamedTuple):

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from stook.ir import I64, Address, Builder, Size, Step, Type, Value
+from stook.ir import I64, Address, Builder, Size, Step, Type, Value, larger
 from stook.ir.values import Variable
 from stook.primitives.loops import ceil_div, first_where, task_work
 from stook.sparse.kernels.compressing import sum_counts
@@ -93,7 +93,7 @@ def _step(kernel: Callable[..., None], job: Merge, *arguments: Any) -> Step:
     """Tasks take whole rows, with equal shares of the entries and row ends together."""
     steps = job.a.count + job.b.count + job.a.all_rows
     share = task_work(steps * _STEP_WORK) // _STEP_WORK
-    groups = max(1, ceil_div(steps, share))
+    groups = larger(1, ceil_div(steps, share))
     return Step.of(kernel, job, share, *arguments, groups=groups, work=steps * _STEP_WORK)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from stook.core.operation import Scratch
-from stook.ir import I64, Address, Builder, Pointer, Size, Step, Type, Value
+from stook.ir import I64, Address, Builder, Pointer, Size, Step, Type, Value, larger, smaller
 from stook.primitives.elements import dtype_holding
 from stook.primitives.loops import ceil_div, first_where
 from stook.primitives.reductions import Reduction
@@ -51,9 +51,9 @@ def _plan_tasks(
     a: Structure, b: Structure, type: Type, scratch: Scratch
 ) -> tuple[_Tasks, int, int]:
     steps, threads = a.count + a.all_rows, get_num_threads()
-    products = steps + a.count * b.count // max(b.all_rows, 1)  # if b's rows were all alike
-    turns = min(products // (threads * _PRODUCTS_A_COLUMN * b.columns + 1) + 1, _TASKS_A_THREAD)
-    tasks = max(1, min(threads * turns, products // MIN_TASK_PRODUCTS))
+    products = steps + a.count * b.count // larger(b.all_rows, 1)  # if b's rows were all alike
+    turns = smaller(products // (threads * _PRODUCTS_A_COLUMN * b.columns + 1) + 1, _TASKS_A_THREAD)
+    tasks = larger(1, smaller(threads * turns, products // MIN_TASK_PRODUCTS))
     size = ceil_div(b.columns, OVERREAD) * OVERREAD + OVERREAD
     marks = scratch.array((tasks, size), dtype_holding(type)).buffer
     return _Tasks(ceil_div(steps, tasks), size, marks, type), tasks, products * _PRODUCT_WORK
@@ -185,9 +185,9 @@ def plan_contraction(job: Triple, wanted: str) -> list[Step]:
     """One of "a", "b" and "c" from the other two: a derivative of the sum of a * b * c."""
     a, b = job.a, job.b
     steps = a.count + a.all_rows
-    products = steps + a.count * b.count // max(b.all_rows, 1)
+    products = steps + a.count * b.count // larger(b.all_rows, 1)
     # Every row of a adds to the same rows of b, so one task does that, in order.
-    tasks = 1 if wanted == "b" else max(1, products // MIN_TASK_PRODUCTS)
+    tasks = 1 if wanted == "b" else larger(1, products // MIN_TASK_PRODUCTS)
     work = products * _PRODUCT_WORK
     return [Step.of(contract_triple, job, wanted, ceil_div(steps, tasks), groups=tasks, work=work)]
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stook.core.operation import CACHE_LINE, Scratch
-from stook.ir import Builder, Fixed, Operand, Pointer, Size, Step, Target, Value
+from stook.ir import Builder, Fixed, Operand, Pointer, Size, Step, Target, Value, larger, smaller
 from stook.ir.values import Variable
 from stook.primitives.elements import dtype_holding
 from stook.primitives.groups import item_each, item_lanes, own_position
@@ -52,11 +52,11 @@ class Tile(NamedTuple):
 def plan_product(s: Structure, job: Operands, scratch: Scratch, target: Target) -> list[Step]:
     type, parts = job.reduction.type, job.reduction.least_lanes
     steps, row_bytes = s.count + s.all_rows, job.width * type.bytes
-    step_work = row_bytes * max(job.block_height, job.block_width) + _ENTRY_WORK
+    step_work = row_bytes * larger(job.block_height, job.block_width) + _ENTRY_WORK
     work = job.copies * steps * step_work
-    size = ITEM_SHARE if target.is_gpu else max(task_work(work) // step_work, MIN_SHARE)
+    size = ITEM_SHARE if target.is_gpu else larger(task_work(work) // step_work, MIN_SHARE)
     is_vector = _is_vector_sum(job) and s.count < s.all_rows * LONG_ROWS
-    size = min(size, VECTOR_SHARE) if is_vector else size
+    size = smaller(size, VECTOR_SHARE) if is_vector else size
     shares = Shares(ceil_div(steps, size), size, job.out, job.out)
     count = job.copies * shares.count
     if shares.count > 1:
@@ -64,7 +64,7 @@ def plan_product(s: Structure, job: Operands, scratch: Scratch, target: Target) 
         carries = scratch.array((count, job.block_height, job.width), dtype_holding(type))
         shares = shares._replace(cuts=cuts.buffer, carries=carries.buffer)
     if target.is_gpu:
-        lanes = Fixed(max(parts, item_lanes(target, type.bytes, job.width)))
+        lanes = Fixed(larger(parts, item_lanes(target, type.bytes, job.width)))
         tile = Tile(_tile_rows(job.block_height), lanes, Fixed(1), lanes, None)
         cells = count * job.width
         main = item_each(
@@ -81,8 +81,8 @@ def plan_product(s: Structure, job: Operands, scratch: Scratch, target: Target) 
         tile = _register_tile(s, job, target)
         if isinstance(tile.panel, Fixed) and tile.panel == job.width:
             job = job._replace(width=tile.panel)
-        note = f"{tile.rows} x {tile.vectors} vectors of {tile.lanes}"
-        main = Step.of(multiply_rows, s, job, shares, tile, groups=count, work=work, note=note)
+        main = Step.of(multiply_rows, s, job, shares, tile, groups=count, work=work)
+        main = main.noting("{} x {} vectors of {}", tile.rows, tile.vectors, tile.lanes)
     join = Step.of(join_carries, job, shares, groups=1, work=count * CACHE_LINE)
     return [main, join] if shares.count > 1 else [main]
 
@@ -93,14 +93,16 @@ def _tile_rows(height: int) -> Fixed:
 
 def _register_tile(s: Structure, job: Operands, target: Target) -> Tile:
     type, width, rows = job.reduction.type, job.width, _tile_rows(job.block_height)
-    lanes = min(max(target.lanes(type), job.reduction.least_lanes), 1 << (width.bit_length() - 1))
+    lanes = smaller(
+        larger(target.lanes(type), job.reduction.least_lanes), 1 << (width.bit_length() - 1)
+    )
     registers = 16 if target.isa in ("avx512", "neon") else 8  # half of them
-    panels = ceil_div(width, lanes * max(1, registers // rows))
+    panels = ceil_div(width, lanes * larger(1, registers // rows))
     vectors = ceil_div(width, lanes * panels)
     panel = Fixed(lanes * vectors) if lanes * vectors <= width else width
     row_bytes = width * job.x_element.bytes * job.block_width
     misses = s.all_columns * row_bytes > CACHED_BYTES and row_bytes >= CACHE_LINE // 2
-    ahead = max(2, min(_PREFETCH_BYTES // row_bytes, _MAX_AHEAD)) if misses else None
+    ahead = larger(2, smaller(_PREFETCH_BYTES // row_bytes, _MAX_AHEAD)) if misses else None
     return Tile(rows, Fixed(lanes), Fixed(vectors), panel, ahead)
 
 

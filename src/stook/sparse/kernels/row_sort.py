@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stook.core.operation import Scratch
-from stook.ir import I64, Address, Builder, Operand, Pointer, Size, Step, Type, Value
+from stook.ir import I64, Address, Builder, Operand, Pointer, Size, Step, Type, Value, larger
 from stook.primitives.copying import copy_bytes
 from stook.primitives.loops import ceil_div, task_work
 from stook.primitives.scan import exclusive_scan
@@ -134,8 +134,8 @@ def plan_ordered_rows(
 ) -> list[Step]:
     """`s` and `values` are working memory, with OVERREAD more indices. `out` has room for all."""
     work = (s.count + s.all_rows) * _ENTRY_WORK
-    steps = max(1, task_work(work) // _ENTRY_WORK)
-    tasks = max(1, ceil_div(s.count + s.all_rows, steps))
+    steps = larger(1, task_work(work) // _ENTRY_WORK)
+    tasks = larger(1, ceil_div(s.count + s.all_rows, steps))
     kept = scratch.array((tasks + 1,), np.dtype(np.int64)).buffer
     job = _Job(s, values, value_type, offsets, out, kept, steps)
     return [

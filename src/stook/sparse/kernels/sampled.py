@@ -9,7 +9,19 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from stook.core.operation import CACHE_LINE
-from stook.ir import I64, Address, Builder, Fixed, Pointer, Size, Step, Target, Value
+from stook.ir import (
+    I64,
+    Address,
+    Builder,
+    Fixed,
+    Pointer,
+    Size,
+    Step,
+    Target,
+    Value,
+    larger,
+    smaller,
+)
 from stook.primitives.elements import Element
 from stook.primitives.groups import item_lanes
 from stook.primitives.loops import ceil_div
@@ -49,8 +61,10 @@ def plan_sampled(s: Structure, job: Factors, copies: int, target: Target) -> lis
     if target.is_gpu or job.depth == 0:
         lanes = 2 if job.reduction.is_complex else item_lanes(target, job.element.bytes, job.depth)
         return plan_span(dot_cells, s, job, Fixed(lanes), count=count, work=work, target=target)
-    widest = min(max(target.lanes(job.reduction.type), job.reduction.least_lanes), _MAX_LANES)
-    lanes = min(widest, 1 << (job.depth.bit_length() - 1))
+    widest = smaller(
+        larger(target.lanes(job.reduction.type), job.reduction.least_lanes), _MAX_LANES
+    )
+    lanes = smaller(widest, 1 << (job.depth.bit_length() - 1))
     if job.depth % lanes == 0 and job.depth <= lanes * _UNROLLED_VECTORS:
         job = job._replace(depth=Fixed(job.depth))
     prefetches = s.all_columns * job.block_width * row_bytes > CACHED_BYTES

@@ -8,7 +8,20 @@ from typing import Any, NamedTuple
 from stook.core.operation import DType, Site, View
 from stook.elementwise.map_kernels import plan_conversion
 from stook.indexing.gather_planner import plan_copy
-from stook.ir import I64, U64, Address, Builder, Operand, Pointer, Size, Step, Target, Type, Value
+from stook.ir import (
+    I64,
+    U64,
+    Address,
+    Builder,
+    Operand,
+    Pointer,
+    Size,
+    Step,
+    Target,
+    Type,
+    Value,
+    larger,
+)
 from stook.primitives.groups import item_each
 from stook.primitives.loops import ceil_div, first_where, task_work
 from stook.sparse.layout import Layout
@@ -167,7 +180,7 @@ class Span(NamedTuple):
 
 
 def task_share(count: int, work: int) -> int:
-    return max(1, task_work(work) * count // max(work, 1))
+    return larger(1, task_work(work) * count // larger(work, 1))
 
 
 def plan_span(

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 import torch
 
 from stook.core.operation import DType
 
-_to_torch: dict[DType, torch.dtype] = {}
-_to_numpy: dict[torch.dtype, DType] = {}
+_met: dict[DType, torch.dtype] = {}
 
 
-def to_numpy(dtype: torch.dtype) -> DType:
-    found = _to_numpy.get(dtype)
-    if found is None:
-        found = _translate(str(dtype).removeprefix("torch."), dtype.itemsize)
-        _to_torch[found], _to_numpy[dtype] = dtype, found
+@functools.cache
+def to_numpy(dtype: torch.dtype | DType) -> DType:
+    if isinstance(dtype, np.dtype):
+        return dtype
+    found = _translate(str(dtype).removeprefix("torch."), dtype.itemsize)
+    _met[found] = dtype
     return found
 
 
+@functools.cache
 def to_torch(dtype: DType) -> torch.dtype:
-    found = _to_torch.get(dtype) or getattr(torch, dtype.name, None)
+    found = _met.get(dtype) or getattr(torch, dtype.name, None)
     if not isinstance(found, torch.dtype):
         raise TypeError(f"PyTorch has no dtype like {dtype}")
     return found

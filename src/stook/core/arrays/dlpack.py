@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from stook.core import ndarrays, resident
+from stook.core.arrays import ndarrays, resident
+from stook.core.arrays.resident import Resident
+from stook.core.arrays.storage import Storage
 from stook.core.operation import DType, View, dtype_named
-from stook.core.resident import Resident
-from stook.core.storage import Storage
 from stook.ir import Buffer
 from stook.runtime.cpu.native import python_function
 from stook.runtime.gpu import registry
@@ -97,12 +97,17 @@ def import_cuda(name: str, value: Any, index: int, stream: int) -> Any:
 def borrow(name: str, device: Device, address: int, layout: View, owner: Any) -> Any:
     """An array on memory that `owner` keeps alive."""
     _, shape, strides, dtype = layout
-    if layout.size and address % min(dtype.itemsize & -dtype.itemsize, 8):
-        raise ValueError(f"{name}: an array on {device.name} is not aligned to its dtype; copy it")
+    if layout.size:
+        check_aligned(name, address, dtype.itemsize)
     low, high = layout.span
     return resident.new(
         Storage.borrowed(device, address + low, high - low, owner), -low, shape, strides, dtype
     )
+
+
+def check_aligned(name: str, address: int, itemsize: int) -> None:
+    if address % min(itemsize & -itemsize, 8):
+        raise ValueError(f"{name}: an array on a GPU is not aligned to its dtype; copy it")
 
 
 def _dtype(name: str, record: _Tensor) -> DType:

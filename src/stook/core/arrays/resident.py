@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from stook.core import ndarrays
+from stook.core.arrays import ndarrays
+from stook.core.arrays.storage import Storage
 from stook.core.operation import DType, NDArray, Shape, View
-from stook.core.storage import Storage
 from stook.ir import Buffer
 from stook.runtime.gpu.device import Device, lock
 from stook.runtime.gpu.kernels import no_float64
@@ -86,18 +86,23 @@ def on_cpu(array: NDArray) -> Any:
     return resident
 
 
-def check_storable(name: str, device: Device, layout: View) -> None:
-    if layout.dtype.char in "dD" and not device.driver.properties.has_float64:
+def check_storable(
+    name: str, device: Device, what: Callable[[], str], size: int, dtype: DType
+) -> None:
+    if dtype.char in "dD" and not device.driver.properties.has_float64:
         raise no_float64(name, device.name)
-    device.pool.check_fits(name, f"an array of shape {layout.shape}", layout.nbytes)
+    device.pool.check_fits(name, what, size)
 
 
-def allocator(device: Device, layout: View) -> Callable[[], Any]:
-    nbytes, (_, shape, strides, dtype) = layout.nbytes, layout
+def allocator(
+    device: Device, nbytes: int, shape: Shape, strides: Shape, dtype: DType
+) -> Callable[[], Any]:
     lease = device.pool.lessor(nbytes)
 
     def allocate() -> Any:
-        block = lease()
+        with lock:
+            device.check()
+            block = lease()
         return new(Storage(device, nbytes, block, block.memory), 0, shape, strides, dtype)
 
     return allocate
@@ -112,9 +117,8 @@ def bound_for(name: str, device: Device, array: NDArray) -> Any:
     dtype = array.dtype.newbyteorder("=") if array.dtype.names is None else array.dtype
     order = layout.order
     layout = View.dense(layout.buffer, array.shape, dtype, order)
-    check_storable(name, device, layout)
-    with lock:
-        resident = allocator(device, layout)()
+    check_storable(name, device, lambda: f"an array of shape {array.shape}", layout.nbytes, dtype)
+    resident = allocator(device, layout.nbytes, *layout[1:])()
     dense = np.ascontiguousarray(array.transpose(order), dtype)
     as_bytes = View.dense(layout.buffer, (layout.nbytes,), np.dtype(np.uint8))
     resident._storage.mirror = ndarrays.reinterpret(dense, 0, as_bytes)

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any, Literal
 
-from stook.core import ndarrays
+from stook.core.arrays import ndarrays
 from stook.core.operation import NDArray
 from stook.runtime.gpu.device import Device
 

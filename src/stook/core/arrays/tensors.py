@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, cast
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from stook.core import ndarrays, resident
+from stook.core.arrays import ndarrays, resident, tensor_code
+from stook.core.arrays.kind import Launch
+from stook.core.arrays.resident import Resident
+from stook.core.arrays.tensor_dtypes import to_numpy, to_torch
 from stook.core.operation import Array, DType, NDArray, Shaped, Tensor, View
-from stook.core.public import F
-from stook.core.resident import Resident
-from stook.core.tensor_dtypes import to_numpy, to_torch
 from stook.ir import Buffer
-from stook.runtime.cpu.native import native
 
+F = TypeVar("F", bound=Callable[..., Any])
+
+_any_requires_grad = torch._C._any_requires_grad
+_is_grad_enabled = torch.is_grad_enabled
 _functorch_is_active = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_is_tracing = torch._C._is_tracing
+
+tensor_code.install()
 
 counts_read: ContextVar[list[int]] = ContextVar("counts_read")  # while torch.compile listens
 
@@ -38,18 +43,20 @@ def is_watched() -> bool:
 def hide_from_compiler(function: F) -> F:
     """For callbacks, in which `torch.compile` would trace our planners after a graph break."""
     frames: Any = torch._C._dynamo.eval_frame
-    if not hasattr(frames, "set_code_exec_strategy"):
-        # This loads the compiler, and slows each call.
-        return cast(F, torch.compiler.disable(function))
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
 
 
+def wants_gradient(arrays: Sequence[Array]) -> bool:
+    return _is_grad_enabled() and _any_requires_grad(*arrays)
+
+
 def needs_rules(arrays: Sequence[Array]) -> bool:
     tensors = [array for array in arrays if isinstance(array, torch.Tensor)]
-    wants_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    return bool(tensors) and (wants_gradient or is_watched() or not all(map(has_memory, tensors)))
+    return bool(tensors) and (
+        wants_gradient(tensors) or is_watched() or not all(map(has_memory, tensors))
+    )
 
 
 def is_dispatched(tensors: Sequence[Tensor]) -> bool:
@@ -74,9 +81,9 @@ def as_ndarray(name: str, tensor: Tensor, writable: bool = False) -> NDArray:
     if not has_memory(tensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         raise TypeError(f"{name}: a transformed or traced tensor cannot index a NumPy array")
     with torch._C._DisableFuncTorch():
-        tensor = resolved(tensor)
+        tensor = plain(name, tensor)
     view = view_of(name, 0, tensor)
-    return ndarrays.at_address(tensor, address_of(name, tensor), view, read_only=not writable)
+    return ndarrays.at_address(tensor, tensor.data_ptr(), view, read_only=not writable)
 
 
 def as_tensor(name: str, array: Array) -> Tensor:
@@ -184,31 +191,47 @@ def is_on_gpu(tensor: Tensor) -> bool:
     return bool(tensor.is_cuda) and not torch.version.hip  # ROCm's tensors say "cuda" too
 
 
-def resolved(tensor: Tensor) -> Tensor:
-    """The tensor with its value in its memory, not in a flag."""
+def plain(name: str, tensor: Tensor) -> Tensor:
+    """Of no subclass, with its value in its memory and not in a flag."""
     if tensor._is_zerotensor():
         return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
-    return tensor.resolve_conj().resolve_neg()
-
-
-def address_of(name: str, array: Array) -> int:
-    if type(array) is np.ndarray:
-        return native().address(array)
-    if array.numel():
-        last = sum(
-            (size - 1) * stride for size, stride in zip(array.shape, array.stride(), strict=True)
-        )
-        if (array.storage_offset() + last + 1) * array.itemsize > array.untyped_storage().nbytes():
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        tensor = torch.Tensor._make_subclass(torch.Tensor, tensor)
+    if tensor.numel():
+        axes = zip(tensor.shape, tensor.stride(), strict=True)
+        end = tensor.storage_offset() + sum([(size - 1) * stride for size, stride in axes]) + 1
+        if end * tensor.itemsize > tensor.untyped_storage().nbytes():
             raise ValueError(f"{name}: a tensor's storage has been freed or shrunk")
-    return int(array.data_ptr())
+    return tensor.resolve_conj().resolve_neg() if is_lazy(tensor) else tensor
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    return bool(tensor.is_neg() or tensor.is_conj())
 
 
 def view_of(name: str, slot: int, array: Array) -> View:
     if type(array) is np.ndarray:
         return ndarrays.view(name, slot, array)
+    check_supported(name, array)
     strides = tuple([stride * array.itemsize for stride in array.stride()])
     return View(Buffer(slot), tuple(array.shape), strides, to_numpy(array.dtype))
 
 
-def shaped(tensor: Tensor) -> Shaped:
-    return Shaped(tuple(tensor.shape), to_numpy(tensor.dtype))
+def shaped(array: Array) -> Shaped:
+    return Shaped(tuple(array.shape), to_numpy(array.dtype))
+
+
+def check_out(name: str, out: Array) -> None:
+    if not isinstance(out, torch.Tensor):
+        raise TypeError(f"{name}: out must be a tensor here, not {type(out).__name__}")
+
+
+def counting_writes(launch: Launch) -> Launch:
+    """Or an `out` that autograd has saved would give wrong gradients."""
+
+    def counted(operands: tuple[Array, ...], outs: tuple[Tensor, ...]) -> int:
+        failed = launch(operands, outs)
+        torch.autograd.graph.increment_version(() if failed else outs)
+        return failed
+
+    return counted

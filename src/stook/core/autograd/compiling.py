@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from stook.core import tensors
-from stook.core.public import FUNCTIONS
+from stook.core.arrays import tensors
+
+
+def _body(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls the public function "module:name" without its wrapper."""
+    return pkgutil.resolve_name(name).__wrapped__(*args, **kwargs)
 
 
 def record(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The first argument that is more than a number decides what kind of array comes back."""
     data = [value for value in (*args, *kwargs.values()) if not isinstance(value, int | float)]
-    if any(isinstance(value, torch.Tensor) for value in (data[:1] if args else data)):
+    deciding = (data[:1] if args else data) if torch.compiler.is_dynamo_compiling() else []
+    if any(isinstance(value, torch.Tensor) for value in deciding):
         return _in_graph(name, *args, **kwargs)[0]
-    return outside_graph(FUNCTIONS[name], *args, **kwargs)
+    return outside_graph(_body, name, *args, **kwargs)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -25,7 +31,7 @@ def _in_graph(name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
     counts: list[int] = []
     token = tensors.counts_read.set(counts)
     try:
-        return FUNCTIONS[name](*args, **kwargs), *counts
+        return _body(name, *args, **kwargs), *counts
     finally:
         tensors.counts_read.reset(token)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stook.core import dlpack
+from stook.core.arrays import dlpack
 from stook.core.operation import Array
 
 

@@ -9,24 +9,23 @@ from __future__ import annotations
 import functools
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import torch
 
-from stook.core import tensor_calls, tensors
-from stook.core.operation import Operation, Shaped, Tensor, spelled
-from stook.core.prepared import Prepared, look_up
-from stook.core.tensor_dtypes import to_torch
+from stook.core import placement
+from stook.core.arrays import tensors
+from stook.core.arrays.cpu_tensors import TENSORS
+from stook.core.arrays.tensor_dtypes import to_torch
+from stook.core.call import run
+from stook.core.operation import Array, Operation, Shaped, Tensor, spelled
 from stook.runtime import locks
+from stook.runtime.cpu.native import native
 
 _library = torch.library.Library("stook", "DEF")
 # A result's strides follow the operands', and a CUDA graph would keep our working memory.
-_TAGS = [
-    getattr(torch.Tag, t)
-    for t in ("needs_exact_strides", "cudagraph_unsafe")
-    if hasattr(torch.Tag, t)
-]
+_TAGS = [torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe]
 _operators: dict[str, Any] = {}
 _records: dict[str, Any] = {"builtins.tuple": lambda *items: items}  # those met so far
 _lock = locks.new()
@@ -41,21 +40,22 @@ class Call:
     operation: Operation[Any]
     parameters: Any
 
-    def prepared(self, operands: Sequence[Tensor]) -> Prepared | None:
-        """What `run` has left for such operands, if anything."""
-        key = [spelled(self.name, self.operation), (self.parameters,)]
-        return look_up(key + tensor_calls.layouts_of(operands))  # type: ignore[no-any-return]
+    def run(self, operands: tuple[Array, ...]) -> Any:
+        spelling, options = spelled(self.name, self.operation), (self.parameters,)
+        if (key := native().describe(spelling, options, operands)) is None:
+            return placement.compute(spelling, options, operands, ())
+        return run(TENSORS, key, spelling, options, operands)
 
-    def run(self, operands: Sequence[Tensor]) -> Tensor:
-        arguments = spelled(self.name, self.operation), (self.parameters,), operands
-        result = tensor_calls.repeat(*arguments)
-        return tensor_calls.run(*arguments) if result is None else result
+    def results(self, operands: Sequence[Tensor]) -> Sequence[Shaped]:
+        return self.operation.results(self.parameters, list(map(tensors.shaped, operands)))
 
-    def batch(self, operands: Sequence[Tensor], axes: Sequence[int | None], size: int) -> Tensor:
+    def batch(self, operands: Sequence[Tensor], axes: Sequence[int | None], size: int) -> Any:
+        """The batched results, and where their batch axes are."""
         pairs = zip(operands, axes, strict=True)
         leading = [operand if axis is None else operand.movedim(axis, 0) for operand, axis in pairs]
         batched = [axis is not None for axis in axes]
-        return self.operation.batch(self.parameters, leading, batched, size)
+        result = self.operation.batch(self.parameters, leading, batched, size)
+        return result, (0,) * len(result) if type(result) is tuple else 0
 
 
 def differentiate_with(apply: Callable[..., Tensor]) -> None:
@@ -73,22 +73,23 @@ def as_operator(call: Call, operands: Sequence[Tensor]) -> tuple[Any, tuple[Any,
     numbers: list[int] = []
     shapes = tuple(tuple(operand.shape) for operand in operands)
     form = json.dumps(_encode((call.name, call.parameters, shapes), numbers))
-    name = f"{call.operation.name}_{len(operands)}"
+    results = len(call.results(operands))
+    name = f"{call.operation.name}_{len(operands)}" + f"_{results}" * (results > 1)
     with _lock:
         if name not in _operators:
-            _operators[name] = _define(name, call.operation, len(operands))
+            _operators[name] = _define(name, call.operation, len(operands), results)
     return _operators[name], (*operands, numbers, form)
 
 
-def _define(name: str, operation: Operation[Any], arity: int) -> Any:
+def _define(name: str, operation: Operation[Any], arity: int, results: int) -> Any:
     """One operator for each number of operands: `jacobian` cannot batch a list of tensors."""
 
-    def unpack(arguments: Sequence[Any]) -> tuple[Call, Sequence[Tensor], Any]:
+    def unpack(arguments: Sequence[Any]) -> tuple[Call, tuple[Tensor, ...], Any]:
         *operands, numbers, form = arguments
         public_name, parameters, shapes = _decode(_parse(form), iter(numbers))
-        return Call(public_name, operation, parameters), operands, shapes
+        return Call(public_name, operation, parameters), tuple(operands), shapes
 
-    def run(*arguments: Any) -> Tensor:
+    def compute(*arguments: Any) -> Tensor:
         call, operands, shapes = unpack(arguments)
         given = tuple(tuple(operand.shape) for operand in operands)
         if given != shapes:
@@ -97,33 +98,35 @@ def _define(name: str, operation: Operation[Any], arity: int) -> Any:
 
     def fake(*arguments: Any) -> Tensor:
         call, operands, _ = unpack(arguments)
-        result: Shaped = operation.result(call.parameters, list(map(tensors.shaped, operands)))
-        model, dtype = tensors.leading(operands), to_torch(result.dtype)
-        order = None
+        device, order = tensors.leading(operands).device, None
         if not all(operand.is_contiguous() for operand in operands):
-            order = operation.order(
-                call.parameters, [tensors.view_of(name, 0, t) for t in operands]
+            views = [tensors.view_of(name, 0, operand) for operand in operands]
+            order = operation.order(call.parameters, views)
+        made = tuple(
+            torch.empty_permuted(
+                shape, order or (*range(len(shape)),), dtype=to_torch(dtype), device=device
             )
-        if order is None:
-            return model.new_empty(result.shape, dtype=dtype)
-        return torch.empty_permuted(result.shape, order, dtype=dtype, device=model.device)
+            for shape, dtype in call.results(operands)
+        )
+        return made if results > 1 else made[0]
 
     def differentiate(*arguments: Any) -> Tensor:
         call, operands, shapes = unpack(arguments)
         if all(map(tensors.has_memory, operands)) and not tensors.needs_rules(operands):
-            return run(*arguments)
+            return compute(*arguments)
         if tuple(tuple(operand.shape) for operand in operands) != shapes:
             raise ValueError(f"{call.name}: this was traced for shapes {shapes}")
         return _differentiable[0](call, *operands)
 
-    def batch(info: Any, axes: Sequence[int | None], *arguments: Any) -> tuple[Tensor, int]:
+    def batch(info: Any, axes: Sequence[int | None], *arguments: Any) -> Any:
         call, operands, _ = unpack(arguments)
-        return call.batch(operands, axes[:arity], info.batch_size), 0
+        return call.batch(operands, axes[:arity], info.batch_size)
 
     operands = ", ".join(f"Tensor operand{i}" for i in range(arity))
-    _library.define(f"{name}({operands}, SymInt[] numbers, str form) -> Tensor", tags=_TAGS)
-    _library.impl(name, run, "CPU")
-    _library.impl(name, run, "CUDA")
+    returns = ", ".join(["Tensor"] * results)
+    _library.define(f"{name}({operands}, SymInt[] numbers, str form) -> ({returns})", tags=_TAGS)
+    _library.impl(name, compute, "CPU")
+    _library.impl(name, compute, "CUDA")
     _library.impl(name, differentiate, "Autograd")
     torch.library.register_fake(f"stook::{name}", fake, lib=_library)
     torch.library.register_vmap(f"stook::{name}", batch, lib=_library)
@@ -134,10 +137,11 @@ _parse = functools.lru_cache(1024)(json.loads)
 
 
 def _encode(node: Any, numbers: list[int]) -> Any:
-    if isinstance(node, tuple):
+    if isinstance(node, tuple) or is_dataclass(node):
+        items = node if isinstance(node, tuple) else [getattr(node, f.name) for f in fields(node)]
         name = f"{type(node).__module__}.{type(node).__name__}"
         _records.setdefault(name, type(node))
-        return [name, *[_encode(item, numbers) for item in node]]
+        return [name, *[_encode(item, numbers) for item in items]]
     if node is None or isinstance(node, bool | str):
         return node
     numbers.append(node)

@@ -1,0 +1,95 @@
+"""Tensors on a GPU: used in place, on PyTorch's current stream, with results from its allocator."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from stook.core.arrays import dlpack, tensors
+from stook.core.arrays.device_arrays import DeviceArrays
+from stook.core.arrays.kind import Allocate, Call, Form, Launch
+from stook.core.arrays.tensor_dtypes import to_numpy, to_torch
+from stook.core.operation import Array, DType, Shape, Tensor
+from stook.runtime.gpu import registry
+from stook.runtime.gpu.device import Device
+
+
+def place_of(tensor: Tensor) -> tuple[int, int]:
+    """The GPU's index and its current stream. PyTorch's public way to ask is much slower."""
+    index = tensor.get_device()
+    return index, torch._C._cuda_getCurrentRawStream(index)
+
+
+def device_of(name: str, tensor: Tensor) -> Device:
+    dlpack.check_aligned(name, tensor.data_ptr(), tensor.itemsize)
+    index, stream = place_of(tensor)
+    device = registry.open_device(name, f"cuda:{index}")
+    assert device is not None
+    return registry.on_stream(device, stream)
+
+
+def torch_device(device: Device) -> torch.device:
+    """To PyTorch, "cuda" is the current one."""
+    return torch.device(device.name if ":" in device.name else "cuda:0")
+
+
+def as_resident(name: str, array: Array, writable: bool = False) -> Array:
+    """A tensor on a GPU as a device array, and one on the host as an ndarray."""
+    if not tensors.is_on_gpu(array):
+        return tensors.as_ndarray(name, array, writable)
+    tensor = tensors.plain(name, array)
+    layout = tensors.view_of(name, 0, tensor)
+    return dlpack.borrow(name, device_of(name, tensor), tensor.data_ptr(), layout, tensor)
+
+
+class CudaTensors(DeviceArrays):
+    """Operands may be device arrays too."""
+
+    def layout(self, array: Array) -> tuple[Shape, Shape, DType]:
+        if not isinstance(array, torch.Tensor):
+            return super().layout(array)
+        size = array.itemsize
+        strides = tuple([stride * size for stride in array.stride()])
+        return tuple(array.shape), strides, to_numpy(array.dtype)
+
+    def address(self, array: Array) -> int:
+        return array.data_ptr() if isinstance(array, torch.Tensor) else super().address(array)
+
+    def allocator(
+        self, form: Form, size: int, shape: Shape, strides: Shape, is_fleeting: bool
+    ) -> Allocate:
+        own, where = to_torch(form.dtype), torch_device(self.device)
+
+        def allocate() -> Tensor:
+            try:
+                return torch.empty_strided(shape, strides, dtype=own, device=where)
+            except torch.OutOfMemoryError as error:
+                raise MemoryError(str(error)) from None
+
+        return allocate
+
+    def launcher(self, call: Call, outline: Any, words: bytes, scratch: int) -> Launch:
+        once = super().launcher(call, outline, words, scratch)
+
+        def launch(operands: tuple[Array, ...], result: Array) -> int:
+            try:
+                return once(operands, result)
+            except MemoryError:  # for working memory, which PyTorch's allocator may be holding idle
+                torch.cuda.empty_cache()
+                return once(operands, result)
+
+        return launch
+
+    def writing(self, launch: Launch) -> Launch:
+        return tensors.counting_writes(launch)
+
+    def mark_written(self, results: Sequence[Array]) -> None:
+        """A tensor has no copy on the host."""
+
+
+@functools.lru_cache(256)
+def tensors_on(device: Device) -> CudaTensors:
+    return CudaTensors(device)

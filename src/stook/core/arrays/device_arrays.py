@@ -1,0 +1,135 @@
+"""Arrays on an OpenCL or CUDA device as operands and results: their states, and the launch."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+from numpy import ndarray
+
+from stook.core.arrays import ndarrays, resident
+from stook.core.arrays.kind import Allocate, Call, Form, Key, Kind, Launch
+from stook.core.operation import Array, DType, Shape, Spelling, View
+from stook.ir import Buffer, Immediate, Step, Target
+from stook.runtime.cpu.native import native
+from stook.runtime.gpu.device import Argument, Device, lock
+from stook.runtime.program import Program
+
+
+def is_immediate(array: Array) -> bool:
+    """Whether it is a host scalar, which belongs to no device and is never uploaded."""
+    return type(array) is ndarray and array.ndim == 0 and array.itemsize <= Immediate.BYTES
+
+
+class DeviceArrays(Kind):
+    """Each operand is on this device, or is an immediate."""
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.place = device, device.name
+
+    def describe(self, spelling: Spelling, options: Any, arrays: tuple[Array, ...]) -> Key:
+        layouts = [each.dtype if type(each) is ndarray else self.layout(each) for each in arrays]
+        return native().describe(spelling, (options, self, *layouts), ())  # type: ignore[no-any-return]
+
+    def layout(self, array: Array) -> tuple[Shape, Shape, DType]:
+        return array._shape, array._strides, array._dtype
+
+    def view(self, name: str, slot: int, array: Array) -> View:
+        if type(array) is ndarray:
+            return ndarrays.view(name, slot, array)._replace(buffer=Immediate(slot))
+        return View(Buffer(slot), *self.layout(array))
+
+    def address(self, array: Array) -> int:
+        return 0 if type(array) is ndarray else array._storage.address + array._offset
+
+    def target(self) -> Target:
+        return self.device.kernels.target
+
+    def check_room(self, name: str, what: Callable[[], str], size: int, dtype: DType) -> None:
+        resident.check_storable(name, self.device, what, size, dtype)
+
+    def allocator(
+        self, form: Form, size: int, shape: Shape, strides: Shape, is_fleeting: bool
+    ) -> Allocate:
+        in_bytes = tuple([stride * form.dtype.itemsize for stride in strides])
+        return resident.allocator(self.device, size, shape, in_bytes, form.dtype)
+
+    def encode(self, name: str, program: Program) -> tuple[Any, list[int]]:
+        steps = cast(Sequence[Step], program)  # a device cannot branch without waiting
+        words = [word for step in steps for word in (step.groups, *step.words)]
+        return [(step.kernel, len(step.words)) for step in steps], words
+
+    def launcher(self, call: Call, outline: Any, words: bytes, scratch: int) -> Launch:
+        device, name, given = self.device, call.spelling.name, iter(memoryview(words).cast("q"))
+        steps = [
+            Step(kernel, groups=next(given), words=tuple(itertools.islice(given, size)), work=0)
+            for kernel, size in outline
+        ]
+        with lock:
+            launches = [device.bind(name, step) for step in steps if step.groups]
+        can_fail, lease = any(each.can_fail for each in launches), device.pool.lessor(scratch)
+        views = call.views()[: len(call.arrays) - call.outs] if can_fail else []
+        explain = functools.partial(_failure, call.spelling, call.options, views)
+
+        def launch(operands: tuple[Array, ...], result: Array) -> int:
+            results = result if type(result) is tuple else (result,)
+            with lock:
+                device.check()
+                arguments, crosses_streams = self.arguments(name, operands, results, can_fail)
+                if scratch:
+                    memory = lease()
+                    arguments.append((memory.memory, 0))
+                if crosses_streams:
+                    device.wait(everything=True)
+                device.run(launches, arguments, explain)
+                self.mark_written(results)
+                if crosses_streams:
+                    device.wait(everything=True)
+            return 0
+
+        return launch
+
+    def arguments(
+        self, name: str, operands: Sequence[Array], results: Sequence[Array], can_fail: bool
+    ) -> tuple[list[Argument], bool]:
+        """Brings the arrays up to date on the device. Says if one is of another stream."""
+        arguments: list[Argument] = []
+        is_foreign = crosses_streams = False
+        for slot, array in enumerate((*operands, *results)):
+            if type(array) is ndarray:
+                arguments.append(array.tobytes().ljust(Immediate.BYTES, b"\0"))
+            elif not isinstance(array, resident.Resident):
+                arguments.append((self.address(array), 0))
+                is_foreign = True
+            else:
+                storage = array._storage
+                if storage.holders:
+                    storage.check_not_held(name)
+                if storage.state == "host" and (
+                    slot < len(operands) or can_fail or not resident.covers_storage(array)
+                ):
+                    storage.to_device()
+                is_foreign |= storage.is_shared
+                crosses_streams |= storage.device is not self.device
+                arguments.append((storage.memory, array._offset))
+        if is_foreign:
+            self.device.raise_noticed_failure()
+        return arguments, crosses_streams
+
+    def mark_written(self, results: Sequence[Array]) -> None:
+        for array in results:
+            array._storage.written_on_device()
+
+
+@functools.lru_cache(256)
+def arrays_on(device: Device) -> DeviceArrays:
+    return DeviceArrays(device)
+
+
+def _failure(
+    spelling: Spelling, options: tuple[Any, ...], operands: Sequence[View], evidence: Sequence[int]
+) -> Exception:
+    parameters, _ = spelling.lowered(options, [view.shaped for view in operands])
+    return spelling.operation.device_failure(spelling.name, parameters, operands, evidence)

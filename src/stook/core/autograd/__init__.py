@@ -1,0 +1,1 @@
+"""How PyTorch differentiates, batches, traces and compiles an operation."""
