@@ -61,7 +61,6 @@ class Device:
         self.name, self.driver, self.pool = name, driver, Pool(name, driver)
         self.home: Device = home or self  # itself, unless this is a stream of another library's
         self.kernels: Kernels = home.kernels if home else Kernels(name, driver)
-        self.is_retired = False  # a stream that nobody watches any longer
         self._generation = generation()
         self._status: Block | None = None
         self._is_clear = False
@@ -73,11 +72,6 @@ class Device:
     @property
     def is_usable(self) -> bool:
         return self._generation == len(_forks)
-
-    @property
-    def is_calm(self) -> bool:
-        """Whether work may be queued with no more ado: there is no failure to raise."""
-        return self.is_usable and not (self.is_retired or self._failure or self._alarm)
 
     def check(self) -> None:
         if self._generation != len(_forks):

@@ -9,13 +9,14 @@ from typing import Any
 
 from stook.runtime import environment
 from stook.runtime.gpu.driver import Driver
-from stook.runtime.sizes import rounded_up
 
-_SMALLEST = 512
+_SMALLEST, _KEPT_BITS = 512, 4
 
 
 def size_class(size: int) -> int:
-    return rounded_up(max(size, 1), _SMALLEST)
+    """Rounded up to its leading bits, which adds an eighth at most."""
+    step = max(1 << max(size.bit_length() - _KEPT_BITS, 0), _SMALLEST)
+    return -(-max(size, 1) // step) * step
 
 
 class Block:

@@ -134,7 +134,6 @@ def on_stream(device: Device, stream: int) -> Device:
         if key not in _streams:
             if len(_streams) >= MAX_STREAMS:
                 oldest = _streams.pop(next(iter(_streams)))
-                oldest.is_retired = True
                 oldest.wait()
                 oldest.pool.clear()
                 oldest.raise_failure()
