@@ -6,7 +6,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -224,6 +224,8 @@ class Spelling:
     name: str
     operation: Operation[Any]
     lower: Callable[..., Any] = lambda name, operands, parameters: parameters
+    # Under CUDA's autocast: whether half precision becomes float32, or a spelling that sees to it.
+    widens: bool | Spelling = field(default=False, kw_only=True)
 
     def restated(
         self, options: tuple[Any, ...], operands: Sequence[View]

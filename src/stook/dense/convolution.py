@@ -25,7 +25,7 @@ from stook.core.public import public
 from stook.core.rules import each_of
 from stook.dense import winograd
 from stook.dense.direct import loops_for, plan_direct
-from stook.dense.fused import Fused, Fusion, fusion_of
+from stook.dense.fused import Fused, Fusion, fusion_of, under_autocast
 from stook.dense.geometry import Geometry, as_options, geometry_of
 from stook.dense.gradients import input_gradient, plan_weight_gradient
 from stook.dense.packing import Prepacked
@@ -233,5 +233,6 @@ def conv2d(
 def _conv2d(
     *operands: Array, options: tuple[Any, ...], fused: tuple[Any, ...], out: Array | None
 ) -> Array:
+    operands = under_autocast("conv2d", operands, fused[-1]) if out is None else operands
     checked, rules = as_options("conv2d", *options), rules_for(*operands[:2])
     return invoke(CONV2D, (checked, *fused, rules), operands, out)

@@ -25,7 +25,7 @@ from stook.core.public import public
 from stook.core.rules import each_of, unbroadcast, with_rank
 from stook.dense import choosing
 from stook.dense.contraction import Contraction, axis, loop, reduction
-from stook.dense.fused import Fused, Fusion, fusion_of
+from stook.dense.fused import Fused, Fusion, fusion_of, under_autocast
 from stook.dense.packing import Prepacked
 from stook.dense.planner import plan_contraction
 from stook.dense.schedule import MATMUL_LOOPS, Outline, Schedule, text_of
@@ -276,4 +276,5 @@ def _check_fits(bias: int, a: Any, b: Any) -> None:
 
 @public
 def _matmul(*operands: Array, options: tuple[Any, ...], out: Array | None) -> Array:
+    operands = under_autocast("matmul", operands, options[-1]) if out is None else operands
     return invoke(MATMUL, (*options, rules_for(*operands[:2])), operands, out)

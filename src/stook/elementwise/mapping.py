@@ -36,6 +36,7 @@ from stook.elementwise.promotion import (
     HUGE_INT,
     NUMPY,
     NUMPY_SCALAR,
+    WIDENED,
     Hint,
     UnfitError,
     category,
@@ -47,6 +48,7 @@ from stook.runtime.program import Program
 
 MAX_OPERANDS = 64
 _LINEAR = ("input", "add", "subtract", "negative", "convert", "astype")
+_AUTOCAST = ("exp", "log", "power")  # to float32, on CUDA
 _ON_SIGN_BITS = {"abs": ("bitwise_and", 0x7FFF), "negative": ("bitwise_xor", 0x8000)}
 _BITS = np.dtype(np.uint16)
 _SCALAR_DTYPES = {type: np.dtype(type) for type in (bool, int, float, complex)}
@@ -174,7 +176,9 @@ def _complex_gradient(
 
 
 def spelling_for(name: str, formula: Formula) -> Spelling:
-    return Spelling(name, MAP, functools.partial(_lower, formula))
+    nodes = [n._replace(detail=WIDENED) if n.op in _AUTOCAST else n for n in formula.nodes]
+    wide = Spelling(name, MAP, functools.partial(_lower, Formula(tuple(nodes), formula.results)))
+    return Spelling(name, MAP, functools.partial(_lower, formula), widens=wide)
 
 
 def _lower(

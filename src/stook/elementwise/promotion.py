@@ -18,6 +18,7 @@ from stook.elementwise.formulas import COMPARISONS, Formula, Graph, Node
 from stook.primitives.elements import Element
 
 NUMPY = "numpy"  # as `rules`; PyTorch's are named by its default floating-point dtype
+WIDENED = "widened"  # as a node's detail: it gives float32 in place of half precision
 PYTHON_SCALAR, NUMPY_SCALAR, ZERO_AXES, ARRAY = range(4)
 BOOLEAN, INTEGER, FLOATING, COMPLEX = range(4)
 
@@ -189,6 +190,8 @@ class _Promotion:
             dtype = np.result_type(dtype, np.float64)  # Python's would not wrap, nor round to 0
         if condition and self.rules != NUMPY and max(a.hint.strength for a in args) <= NUMPY_SCALAR:
             dtype = dtype_named(self.rules) if category(dtype) == FLOATING else dtype
+        if node.detail == WIDENED and category(dtype) == FLOATING and dtype.itemsize == 2:
+            dtype = np.dtype(np.float32)
         dtype = self._working_dtype(op, dtype)
         if op in COMPARISONS:
             return self._compare(op, args, dtype, strength)

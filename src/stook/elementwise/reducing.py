@@ -145,7 +145,8 @@ def _lower(name: str, operands: Sequence[Shaped], axis: Any, keepdims: bool, rul
 
 
 _SPELLINGS = {
-    op: Spelling(op, _REDUCE.operation, _lower) for op in ("sum", "mean", "max", "min", "argmax")
+    op: Spelling(op, _REDUCE.operation, _lower, widens=op == "sum")
+    for op in ("sum", "mean", "max", "min", "argmax")
 }
 
 

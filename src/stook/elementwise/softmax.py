@@ -107,7 +107,9 @@ def _lower(name: str, operands: Sequence[Shaped], axis: int, rules: str) -> Norm
 
 
 _AGAIN = Spelling("softmax", Softmax())
-_SOFTMAX, _LOG_SOFTMAX = (Spelling(n, _AGAIN.operation, _lower) for n in ("softmax", "log_softmax"))
+_SOFTMAX, _LOG_SOFTMAX = (
+    Spelling(n, _AGAIN.operation, _lower, widens=True) for n in ("softmax", "log_softmax")
+)
 
 
 def _normalise(spelling: Spelling, x: Array, axis: int) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 
 from stook.core import intake
 from stook.core.arguments import as_int, as_values, broadcast, check_choice
+from stook.core.autograd import autocast
 from stook.core.dispatch import invoke
 from stook.core.operation import Array, DType, Shaped, Spelling
 from stook.core.public import public
@@ -94,6 +95,9 @@ def write(
             updates = intake.like(name, intake.as_array(name, x), updates)
     elif (given := intake.dtype_of(name, array := intake.as_array(name, updates))) != dtype:
         check_castable(name, given, dtype)
+        if out is None and autocast.device_under_autocast((x,)):
+            x, updates = _, array = autocast.cast(name, "widest", (x, array))
+            dtype, given = (intake.dtype_of(name, each) for each in (x, array))
         if not _kernel_converts(given, dtype, reduce):
             updates = intake.astype(array, dtype)
     return invoke(spelling, options, (x, updates, *indices), out)

@@ -11,6 +11,7 @@ import numpy as np
 
 from stook.core import intake
 from stook.core.arguments import as_count, check_choice, holds
+from stook.core.autograd import autocast
 from stook.core.dispatch import invoke
 from stook.core.operation import Array, DType, NDArray, Shaped, Spelling
 from stook.core.public import public
@@ -119,6 +120,8 @@ def _reduce(
     if return_arg and reduce not in ("min", "max"):
         raise ValueError(f"{name}: return_arg needs reduce='min' or 'max', not {reduce!r}")
     check_choice(name, "reduce", reduce, REDUCTIONS)
+    if reduce == "logsumexp":
+        (values,) = autocast.cast(name, "float32", (values,))
     empty = _empty_segment(reduce, intake.dtype_of(name, values))
     indices, segments = _indices(name, ids, segments, count)
     result = invoke(_REDUCE, (segments, reduce, mode), (empty, values, *indices))
@@ -212,7 +215,7 @@ def _lower_ids(name: str, operands: Sequence[Shaped], segments: int) -> int:
 
 
 _REDUCE = Spelling("segment_reduce", SCATTER, _lower_reduce)
-_SOFTMAX = Spelling("segment_softmax", SOFTMAX, _lower_softmax)
+_SOFTMAX = Spelling("segment_softmax", SOFTMAX, _lower_softmax, widens=True)
 _BOUND = Spelling("segment ids", BOUND)
 _GROUP_IDS = Spelling("Segments", GROUP_IDS, _lower_ids)
 _GROUP_OFFSETS = Spelling("Segments.from_offsets", GROUP_OFFSETS)

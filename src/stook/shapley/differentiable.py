@@ -106,5 +106,6 @@ def _predict(network: Network, *parts: Tensor) -> Tensor:
     for number, layer in enumerate(network.constants, 1):
         matrix = _beside(x, layer)
         activation = network.layout.activation if number < len(network.constants) else None
-        x = stook.matmul(x, matrix[:-1], bias=matrix[-1], activation=activation)
+        with torch.autocast(x.device.type, enabled=False):  # as when no gradient is wanted
+            x = stook.matmul(x, matrix[:-1], bias=matrix[-1], activation=activation)
     return x

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stook.core import intake
+from stook.core.autograd import autocast
 from stook.core.dispatch import invoke
 from stook.core.operation import (
     Operation,
@@ -152,7 +153,8 @@ def multiply_sparse(a: Matrices, b: Matrices) -> Matrices:
         raise ValueError(
             f"{_NAME}: shapes {a.shape} and {b.shape} have dense axes; a product needs none"
         )
-    a, b = with_one_batch(_NAME, a, b)
+    values = autocast.cast(_NAME, "lower", (a.values, b.values))
+    a, b = with_one_batch(_NAME, a.holding(values[0]), b.holding(values[1]))
     if a.is_packed:
         left, right = np.asarray(a.sizes), np.asarray(b.sizes)
         sizes = np.stack([left[:, 0], right[:, 1]], axis=1)

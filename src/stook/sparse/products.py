@@ -11,6 +11,7 @@ from numpy import ndarray
 
 from stook.core import intake
 from stook.core.arguments import broadcast, check_choice
+from stook.core.autograd import autocast
 from stook.core.dispatch import invoke
 from stook.core.operation import Array, DType, NDArray, Shape, Shaped, Spelling
 from stook.elementwise.promotion import NUMPY, check_numeric, common_dtype, rules_for
@@ -98,6 +99,9 @@ def _check_inner(columns: int, shape: Shape, is_packed: bool) -> None:
 @traced
 def _multiply(a: Matrices, x: Array, reduce: str) -> Array:
     check_choice(_NAME, "reduce", reduce, REDUCTIONS)
+    if reduce == "sum":  # PyTorch's other reductions keep their dtype
+        values, x = autocast.cast(_NAME, "lower", (a.values, x))
+        a = a if values is a.values else a.holding(values)
     if reduce == "sum" and x.ndim == 2 and _is_one_by_rows(a):  # then all checks are the plan's
         operands = (a.values, x, *a.pattern.operands(a.values, x, may_turn=True))
         return invoke(_DIRECT, (a.pattern.layout, rules_for(a.values, x)), operands)

@@ -14,7 +14,7 @@ from stook.core.arrays.kind import Allocate, Call, Form, Key, Kind, Launch
 from stook.core.operation import CACHE_LINE, MAX_RANK, Array, DType, NDArray, Shape, Spelling, View
 from stook.ir import Buffer, Target
 from stook.runtime import environment, memory_pool
-from stook.runtime.cpu import script, threads
+from stook.runtime.cpu import script
 from stook.runtime.cpu.key_code import MAX_ARRAYS
 from stook.runtime.cpu.native import native
 from stook.runtime.cpu.targets import host_target
@@ -93,8 +93,7 @@ class NDArrays(Kind):
         return None, script.assemble(program)
 
     def launcher(self, call: Call, outline: Any, words: bytes, scratch: int) -> Launch:
-        if script.wants_threads(words):
-            threads.start()
+        script.start_threads(words)
         launch = MethodType(native().launch, words)  # the cheapest way to bind an argument
         if not scratch:
             return launch

@@ -11,7 +11,7 @@ import torch
 
 from stook.ir import I32, I64, POINTER, U8, Pointer, Type, Value
 from stook.ir.host import HostBuilder, trace_host
-from stook.runtime.cpu import native, objects
+from stook.runtime.cpu import native, objects, threads
 from stook.runtime.cpu.key_code import MAX_RANK
 from stook.runtime.cpu.objects import Field
 from stook.runtime.cpu.pool_state import State
@@ -68,6 +68,7 @@ def install() -> None:
     first_field = ctypes.c_void_p.from_address(id(sample) + object.__basicsize__).value
     if first_field != sample._cdata or not all(hasattr(library, name) for name in names):
         raise RuntimeError(f"stook cannot read the tensors of PyTorch {torch.__version__}")
+    threads.get_num_threads()  # from here on, keys hold PyTorch's number
     (native.state[State.READ_TENSOR],) = native.load(
         [trace_host(read_tensor, host_target(), POINTER, POINTER)],
         Tensor=id(torch.Tensor),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -32,12 +33,18 @@ counts_read: ContextVar[list[int]] = ContextVar("counts_read")  # while torch.co
 
 def is_watched() -> bool:
     """Whether a transformation or tracer must see each call. Its tensors can look plain."""
-    return bool(
+    return (
         _functorch_is_active()
         or forward_ad._current_level >= 0
-        or _dispatch_modes()
+        or _dispatch_modes() > 0
         or _jit_is_tracing()
     )
+
+
+def profiled(name: str, operands: Sequence[Array]) -> AbstractContextManager[None]:
+    """An event in `torch.profiler`, like an operator's."""
+    inputs = [operand for operand in operands if isinstance(operand, torch.Tensor)]
+    return torch._C._profiler._RecordFunctionFast(f"stook::{name}", inputs)
 
 
 def hide_from_compiler(function: F) -> F:

@@ -8,18 +8,20 @@ from typing import Any
 
 import torch
 from numpy import ndarray
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 
 from stook.core import cache, placement
 from stook.core.arrays import tensors
 from stook.core.arrays.cpu_tensors import TENSORS
 from stook.core.arrays.kind import Key
-from stook.core.arrays.tensors import is_watched, wants_gradient
-from stook.core.autograd import custom_ops
+from stook.core.arrays.tensors import is_watched, profiled, wants_gradient
+from stook.core.autograd import autocast, custom_ops
 from stook.core.autograd.custom_ops import Call
 from stook.core.call import effect, run
 from stook.core.operation import Array, Saved, Shaped, Spelling, Tensor
 from stook.core.writing import check_outs
+
+_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
 def on_plain_tensors(
@@ -28,8 +30,12 @@ def on_plain_tensors(
     options: tuple[Any, ...],
     operands: tuple[Array, ...],
     outs: tuple[Array, ...],
+    is_named: bool = False,
 ) -> Any:
     """For arrays that have a key on the host, and so need no checks or conversions."""
+    if profiler._is_profiler_enabled and not is_named:
+        with profiled(spelling.name, operands):
+            return on_plain_tensors(key, spelling, options, operands, outs, True)
     if not is_watched():
         if not wants_gradient(operands + outs):
             return run(TENSORS, key, spelling, options, operands, outs)
@@ -38,7 +44,7 @@ def on_plain_tensors(
                 (Lowered, *key), lambda: Lowered(spelling, options, operands)
             )
             return lowered.visible(_record(lowered, *operands))
-    return on_tensors(spelling, options, operands, outs)
+    return _on_tensors(spelling, options, operands, outs)
 
 
 def in_reverse_mode(
@@ -56,6 +62,20 @@ def on_tensors(
     spelling: Spelling, options: tuple[Any, ...], operands: Sequence[Array], outs: Sequence[Any]
 ) -> Any:
     """For any arrays from `intake.as_array`, if the result is a tensor."""
+    if spelling.widens and not outs and autocast.device_under_autocast(operands) == "cuda":
+        if isinstance(spelling.widens, Spelling):
+            spelling = spelling.widens
+        else:
+            operands = autocast.cast(spelling.name, "float32", tuple(operands))
+    if profiler._is_profiler_enabled:
+        with profiled(spelling.name, operands):
+            return _on_tensors(spelling, options, operands, outs)
+    return _on_tensors(spelling, options, operands, outs)
+
+
+def _on_tensors(
+    spelling: Spelling, options: tuple[Any, ...], operands: Sequence[Array], outs: Sequence[Any]
+) -> Any:
     name = spelling.name
     for out in outs:
         tensors.check_out(name, out)
@@ -135,6 +155,9 @@ class Rules(torch.autograd.Function):
     @staticmethod
     @tensors.hide_from_compiler
     def backward(context: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        if _is_any_autocast_enabled():  # the forward pass has chosen the dtypes
+            with torch._C._DisableAutocast():
+                return Rules.backward(context, *gradients)
         call, shapes, found = context.call, context.shapes, ()
         count, gradient = len(shapes), gradients[0] if len(gradients) == 1 else gradients
         if gradients[0] is not None or any(each is not None for each in gradients):
@@ -148,7 +171,7 @@ class Rules(torch.autograd.Function):
         call, count = context.call, len(tangents)
         wanted = [tangent is not None for tangent in tangents]
         # PyTorch turns forward mode off in here, which would hide this rule from an outer `jvp`.
-        with forward_ad._set_fwd_grad_enabled(True):
+        with forward_ad._set_fwd_grad_enabled(True), torch._C._DisableAutocast():
             kept = [
                 t if t is None else forward_ad.unpack_dual(t).primal for t in context.saved_tensors
             ]

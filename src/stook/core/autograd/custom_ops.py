@@ -54,7 +54,8 @@ class Call:
         pairs = zip(operands, axes, strict=True)
         leading = [operand if axis is None else operand.movedim(axis, 0) for operand, axis in pairs]
         batched = [axis is not None for axis in axes]
-        result = self.operation.batch(self.parameters, leading, batched, size)
+        with torch._C._DisableAutocast():
+            result = self.operation.batch(self.parameters, leading, batched, size)
         return result, (0,) * len(result) if type(result) is tuple else 0
 
 
@@ -94,6 +95,9 @@ def _define(name: str, operation: Operation[Any], arity: int, results: int) -> A
         given = tuple(tuple(operand.shape) for operand in operands)
         if given != shapes:
             raise ValueError(f"{call.name}: this was traced for shapes {shapes}, not {given}")
+        if torch.autograd.profiler._is_profiler_enabled:
+            with tensors.profiled(call.name, operands):
+                return call.run(operands)
         return call.run(operands)
 
     def fake(*arguments: Any) -> Tensor:

@@ -24,9 +24,10 @@ _SCRATCH, _ALIGNMENT = 3, 64  # its place among the arguments; a cache line
 class Header(IntEnum):
     FIRST = 0  # the position of the first line
     WORK = 1  # of the longest step
-    THREADED_WORK = 2  # from which a step is shared out, and the GIL released
-    WAKING_WORK = 3  # from which sleeping workers are woken for it
-    SIZE = 4
+    THREADS = 2  # the most that may share a step
+    THREADED_WORK = 3  # from which a step is shared out, and the GIL released
+    WAKING_WORK = 4  # from which sleeping workers are woken for it
+    SIZE = 5
 
 
 class Line(IntEnum):
@@ -82,15 +83,14 @@ def _run_step(
 ) -> Value:
     kernel, groups, words = line[Line.KERNEL], line[Line.GROUPS], line.at(Line.SIZE)
     failed, work = k.var(0), line[Line.WORK]
-    on_pool = k.var(
-        (groups > 1) & (work >= script[Header.THREADED_WORK]) & (state[State.THREADS] > 1)
-    )
+    sharers = k.min(groups, k.min(script[Header.THREADS], state[State.SEATED]))
+    on_pool = k.var((sharers > 1) & (work >= script[Header.THREADED_WORK]))
     with k.when(on_pool):
         # If another caller has the pool, the cores are busy already: work alone.
         on_pool.set(k.atomic("xchg", state.at(State.TAKEN), 1) == 0)
     with k.when(on_pool):
         is_long = work >= script[Header.WAKING_WORK]
-        failed.set(share_out(k, state, kernel, buffers, words, groups, is_long))
+        failed.set(share_out(k, state, kernel, buffers, words, groups, sharers, is_long))
         k.atomic("xchg", state.at(State.TAKEN), 0)
     with k.otherwise():
         for group in k.range(0, groups):

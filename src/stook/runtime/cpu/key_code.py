@@ -2,7 +2,8 @@
 
 The key is `(first_tensor, form, *leaves, numbers)`. `numbers` holds, as int64, every `int` in the
 nested tuples of `options`, and then each array's sizes and strides. The rest is the call's
-structure: the other objects among the options, the dtypes, and in `form` how all of them nest.
+structure: the other objects among the options, the dtypes, and in `form` how all of them nest, and
+PyTorch's number of threads if plans follow it.
 `first_tensor` counts from 1, and is 0 if all the arrays are ndarrays.
 """
 
@@ -12,6 +13,7 @@ from stook.ir import I32, I64, POINTER, U8, Operand, Pointer, Value
 from stook.ir.host import HostBuilder
 from stook.runtime.cpu import objects
 from stook.runtime.cpu.objects import Field
+from stook.runtime.cpu.pool_state import MAX_THREADS, State
 
 MAX_ARRAYS = 80
 MAX_RANK = 64  # NumPy's
@@ -31,7 +33,7 @@ class _List:
 def describe(k: HostBuilder, state_array: Value, arguments: Value, count: Value) -> Value:
     """None unless each array is exactly an ndarray, or a plain tensor on the CPU."""
     spelling, options, arrays = (Pointer(arguments, POINTER)[i] for i in range(3))
-    form = _List(k, k.local(3 * _MAX_OPTIONS + 2 * MAX_ARRAYS, U8))
+    form = _List(k, k.local(3 * _MAX_OPTIONS + 2 * MAX_ARRAYS + 1, U8))
     leaves = _List(k, k.local(2 + _MAX_OPTIONS + MAX_ARRAYS, POINTER))
     numbers = _List(k, k.local(_MAX_OPTIONS + 2 * MAX_RANK * MAX_ARRAYS, I64))
     leaves.append(spelling)
@@ -40,9 +42,11 @@ def describe(k: HostBuilder, state_array: Value, arguments: Value, count: Value)
 
     k.return_if(~objects.is_a(k, arrays, "PyTuple_Type"), objects.none)
     k.return_if(objects.length(arrays) > MAX_ARRAYS, objects.none)
-    array, first_tensor = k.local(Field.SIZE, I64), k.var(0)
+    state, array, first_tensor = objects.array_data(state_array), k.local(Field.SIZE, I64), k.var(0)
+    followed = state[State.FOLLOWED]
+    with k.when(followed != 0):
+        form.append(k.min(k.call(followed, I32), MAX_THREADS).to(U8))
     for slot in k.range(0, objects.length(arrays)):
-        state = objects.array_data(state_array)
         is_read = objects.read_array(k, state, objects.items(arrays)[slot], array)
         k.return_if(~is_read, objects.none)
         is_tensor, rank = array[Field.DTYPE] == 0, array[Field.RANK]

@@ -32,10 +32,10 @@ def share_out(
     buffers: Pointer,
     words: Pointer,
     groups: Value,
+    sharers: Value,
     is_long: Value,
 ) -> Value:
     """Run a step on the pool, which the caller has taken. Returns nonzero if a group failed."""
-    sharers = k.clamp(state[State.THREADS], 1, groups)
     state[State.KERNEL] = kernel
     state[State.BUFFERS] = buffers.to_integer()
     state[State.WORDS] = words.to_integer()

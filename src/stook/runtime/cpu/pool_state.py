@@ -8,7 +8,7 @@ MAX_THREADS = 256
 class State(IntEnum):
     """Words that different threads write are 128 bytes apart."""
 
-    THREADS = 0  # seats in use, the caller's included
+    SEATED = 0  # threads with a seat, the caller included
     TAKEN = 1  # 1 while some caller owns the pool
     LAUNCHES = 2
     HELPED = 4  # whether a worker took part in the last job
@@ -21,6 +21,7 @@ class State(IntEnum):
     PTHREAD_GETCPUCLOCKID = 11
     LAST_END = 12  # when the last job ended, in nanoseconds
     READ_TENSOR = 13  # the address of that function, once a tensor has been met
+    FOLLOWED = 14  # the address of PyTorch's `get_num_threads`, while it decides ours
     JOB = 16  # counts jobs; workers wait for it to change
     SHARERS = 17
     KERNEL = 18

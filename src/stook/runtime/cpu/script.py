@@ -17,22 +17,23 @@ THREADED_WORK = 384 << 10
 # About 50 us. Below this, a worker that has gone to sleep would arrive too late.
 WAKING_WORK = 3 << 20
 
-_read_word = struct.Struct("q").unpack_from
-_WORK_AT = 8 * Header.WORK
+_read_work_and_threads = struct.Struct(f"{8 * Header.WORK}x2q").unpack_from
 
 
 def is_threaded(step: Step) -> bool:
     return step.groups > 1 and step.work >= THREADED_WORK
 
 
-def wants_threads(script: bytes) -> bool:
-    return _read_word(script, _WORK_AT)[0] >= THREADED_WORK  # type: ignore[no-any-return]
+def start_threads(script: bytes) -> None:
+    work, count = _read_work_and_threads(script)
+    if work >= THREADED_WORK:
+        threads.start(count)
 
 
 def assemble(program: Program) -> list[int]:
     """Compile what `program` needs, and lay it out last step first, so every jump is known."""
     work = larger(0, *[step.work for step in all_steps(program)])
-    words = [DONE, work, THREADED_WORK, WAKING_WORK]
+    words = [DONE, work, threads.get_num_threads(), THREADED_WORK, WAKING_WORK]
 
     def add_step(step: Step, following: int, on_failure: int) -> int:
         position, address = len(words), compiler.kernel_address(step.kernel)
@@ -57,6 +58,5 @@ def assemble(program: Program) -> list[int]:
 def launcher(program: Program) -> Callable[..., int]:
     """For a program that belongs to no operation. Given the arrays, it runs and gives 0."""
     script = array("q", assemble(program)).tobytes()
-    if wants_threads(script):
-        threads.start()
+    start_threads(script)
     return lambda *arrays: native().launch(script, arrays)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import operator
 import os
 import sys
@@ -10,13 +11,13 @@ from collections.abc import Callable
 
 from stook.runtime import environment
 from stook.runtime.cpu import llvm_library, openmp
-from stook.runtime.cpu.native import native, python_function, state
+from stook.runtime.cpu.native import address_in, native, python_function, state
 from stook.runtime.cpu.pool_state import MAX_THREADS, Seat, State
 
 _START_FAILED = ctypes.c_ulong(-1).value
+_TORCH_COUNT = "_ZN2at15get_num_threadsEv"  # at::get_num_threads
 
 _chosen: int | None = None
-_default: int | None = None
 _seated = 0  # threads with a seat, the caller included
 _is_started: bool | None = None  # None if not; else whether PyTorch's team has been offered too
 
@@ -25,13 +26,18 @@ on_change: list[Callable[[], None]] = []
 
 
 def get_num_threads() -> int:
-    """The most threads that one operation uses, the calling thread included."""
-    global _default
-    if _chosen is not None:
-        return _chosen
-    if _default is None:
-        _default = _default_count()
-    return _default
+    """The most threads that one operation uses, the calling thread included.
+
+    Once PyTorch is imported this follows `torch.set_num_threads`, unless `set_num_threads` or
+    `STOOK_NUM_THREADS` has chosen a number.
+    """
+    if chosen := _chosen or _from_environment():
+        return chosen
+    default, most = _default_and_most()
+    if not hasattr(torch := sys.modules.get("torch"), "get_num_threads"):
+        return default
+    state[State.FOLLOWED] = _address_of_torch_count()
+    return min(int(torch.get_num_threads()), most)  # type: ignore[union-attr]
 
 
 def set_num_threads(n: int) -> None:
@@ -44,24 +50,23 @@ def set_num_threads(n: int) -> None:
     if not 1 <= count <= MAX_THREADS:
         raise ValueError(f"set_num_threads: n is {count}, but must be from 1 to {MAX_THREADS}")
     with llvm_library.lock:
-        _chosen = count
-        state[State.THREADS] = min(count, _seated)
+        _chosen, state[State.FOLLOWED] = count, 0
         _announce()
 
 
-def start() -> None:
-    """Have the workers running. If the system refuses some, those we have do the work."""
+def start(wanted: int) -> None:
+    """Have that many threads running. If the system refuses some, those we have do the work."""
     global _is_started
     has_torch = "torch" in sys.modules
-    if _is_started is has_torch:
+    if _is_started is has_torch and wanted <= _seated:
         return
     is_offered = openmp.offer_team()
     with llvm_library.lock:
-        wanted = get_num_threads()
+        _is_started = None
         while _seated < wanted and _add_seat():
             pass
-        state[State.THREADS] = min(wanted, _seated)
-        _is_started = has_torch if is_offered == has_torch and _seated >= wanted else None
+        state[State.SEATED] = _seated
+        _is_started = has_torch if is_offered == has_torch else None
 
 
 def _add_seat() -> bool:
@@ -81,16 +86,25 @@ def _add_seat() -> bool:
     return True
 
 
-def _default_count() -> int:
-    if count := environment.integer_setting("STOOK_NUM_THREADS", 1, MAX_THREADS):
-        return count
-    loader = sys.modules.get("torch.utils.data")
-    if loader is not None and loader.get_worker_info() is not None:
-        return 1
+@functools.cache
+def _from_environment() -> int | None:
+    return environment.integer_setting("STOOK_NUM_THREADS", 1, MAX_THREADS)
+
+
+@functools.cache
+def _default_and_most() -> tuple[int, int]:
+    """The second bounds PyTorch's count, whose default knows nothing of a container's quota."""
     # OpenMP's variable lists a count for each level of nesting, and is not ours to reject.
     outermost = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    count = int(outermost) if outermost.isdecimal() else 0
-    return min(count or environment.usable_cpus(), MAX_THREADS)
+    count, cpus = int(outermost) if outermost.isdecimal() else 0, environment.usable_cpus()
+    return min(count or cpus, MAX_THREADS), min(max(count, cpus), MAX_THREADS)
+
+
+@functools.cache
+def _address_of_torch_count() -> int:
+    """Each thread has its own count, so it is part of every call's key (see `key_code`)."""
+    library = ctypes.CDLL(sys.modules["torch"]._C.__file__)
+    return address_in(library, _TORCH_COUNT) if hasattr(library, _TORCH_COUNT) else 0
 
 
 def _announce() -> None:
@@ -101,10 +115,12 @@ def _announce() -> None:
 
 
 def _forget_workers() -> None:
-    """A forked child has none of its parent's threads, and may be a DataLoader worker."""
-    global _seated, _default
-    _seated, _default = 0, None
-    state[[State.THREADS, State.TAKEN, State.TEAM_OWNER]] = 0
+    """A forked child has none of its parent's threads, and may have other settings."""
+    global _seated
+    _seated = 0
+    _from_environment.cache_clear()
+    _default_and_most.cache_clear()
+    state[[State.SEATED, State.TAKEN, State.TEAM_OWNER]] = 0
     state[State.JOB :] = 0
     _announce()
 
