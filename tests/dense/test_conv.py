@@ -223,6 +223,32 @@ def test_auto_stays_within_its_error_past_an_activation_and_an_underflow(
     assert relative_error(*results) < 1e-5
 
 
+@pytest.mark.parametrize(("dtype", "groups"), [("f4", 1), ("f4", 2), ("f8", 1)])
+@pytest.mark.parametrize("outlier", [1e3, 1e5, 1e7])
+def test_an_outlier_spoils_no_window_that_lacks_it(rng, outlier, dtype, groups):
+    x, w = normal(rng, 1, 28, 28, 64 * groups, dtype=dtype), normal(rng, 3, 3, 64, 64 * groups)
+    x[..., 64:] *= 1e7  # another group must not hide it
+    options = {"padding": ((1, 1), (1, 1)), "groups": groups}
+    assert "Winograd" in str(stook.plan(stook.conv2d, x, w, **options))
+    expected = oracle.conv2d(x, w, **options)[0, ..., :64]
+    usual = np.abs(stook.conv2d(x, w, **options)[0, ..., :64] - expected).max()
+    x[0, 13, 14, 5] = outlier
+    errors = np.abs(stook.conv2d(x, w, **options)[0, ..., :64] - expected)
+    errors[12:15, 13:16] = 0
+    assert errors.max() < 2 * usual
+
+
+def test_an_outlier_in_a_gradient_spoils_no_other_window(layer):
+    torch = pytest.importorskip("torch")
+    gradient, w = map(torch.from_numpy, layer)
+    x = torch.zeros(gradient.shape, requires_grad=True)
+    (usual,) = torch.autograd.grad(stook.conv2d(x, w, padding=1), x, gradient)
+    gradient[0, 13, 14] = 1e7
+    errors = (torch.autograd.grad(stook.conv2d(x, w, padding=1), x, gradient)[0] - usual).abs()
+    errors[0, 12:15, 13:16] = 0
+    assert errors.max() < 1e-3
+
+
 def test_what_relu_surely_zeroes_does_not_count_against_winograd(layer):
     (x, w), bias = layer, np.where(np.arange(64) % 16, -1000, 0).astype(np.float32)
     result, forced = (
@@ -255,7 +281,7 @@ def test_a_strided_gradient_is_copied_once():
 
 def test_auto_stays_within_its_error_where_the_transforms_magnify_most(rng, tune):
     tune(winograd, OUTPUTS=(4,), _STEPS_COST=-(10**9))
-    x, w = np.zeros((1, 16, 16, 1024), np.float32), np.zeros((3, 3, 1024, 16), np.float32)
+    x, w = normal(rng, 1, 16, 16, 1024) / 12, np.zeros((3, 3, 1024, 16), np.float32)
     x[:, 2::4, 2::4], w[0, 0] = normal(rng, 4, 4, 1024), normal(rng, 1024, 16)
     assert 1e-6 < relative_error(stook.conv2d(x, w), oracle.conv2d(x, w)) < 1e-5
 

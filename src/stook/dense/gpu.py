@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from stook.dense.activations import activate
 from stook.dense.contraction import BIAS, OUT, STREAMS, A, Axis, B, Contraction, size_of
+from stook.dense.long_sums import LONGEST_CHAIN
 from stook.dense.tile import accumulate
 from stook.ir import (
+    F32,
     I64,
     Address,
     Builder,
@@ -21,10 +24,10 @@ from stook.ir import (
     Target,
     Type,
     Value,
-    Variable,
     larger,
     smaller,
 )
+from stook.primitives.chains import CHAIN, chained, settle
 from stook.primitives.groups import Space, item_each, own_position
 from stook.primitives.loops import Loop, ceil_div
 
@@ -44,6 +47,7 @@ class _Code:
     items: int = 1
     tile: int = 1
     is_contiguous: tuple[bool, ...] = ()  # whether a, and b, are along the sum
+    is_long: bool = False  # the sums are compensated, which takes twice the registers
 
     @property
     def side(self) -> int:
@@ -108,7 +112,8 @@ def plan(contraction: Contraction, target: Target) -> Step:
         abs(terms[s].loops[-1].strides[0]) < abs(side.strides[s])
         for s, side in ((A, rows), (B, columns))
     )
-    code = _Code(type, contraction.activation, *chosen, is_contiguous)
+    is_long = type == F32 and bool(contraction.depth > LONGEST_CHAIN)
+    code = _Code(type, contraction.activation, *chosen, is_contiguous, is_long)
     counts = [ceil_div(side.extent, code.side) for side in (rows, columns)]
     sides = _Sides(_space(contraction.batches), _space([rows]), _space([columns]), terms, *counts)
     step = Step.of(
@@ -143,16 +148,30 @@ def contract_each(
 ) -> None:
     """A work-item for each result."""
 
-    def add(total: Variable, loops: Sequence[Loop], a: Pointer, b: Pointer) -> None:
+    def terms(loops: Sequence[Loop], a: Pointer, b: Pointer) -> Iterator[tuple[Value, Value]]:
         if not loops:
-            accumulate(k, total, a.of(code.type).load(), b.of(code.type).load())
+            yield a.of(code.type).load(), b.of(code.type).load()
             return
-        for turn in k.range(0, loops[0].extent):
-            add(total, loops[1:], a + turn * loops[0].strides[A], b + turn * loops[0].strides[B])
+        (extent, strides), *inner = loops
+        for turn in k.range(0, extent):
+            yield from terms(inner, a + turn * strides[A], b + turn * strides[B])
 
     for position in own_position(k, places.size):
         offsets, total = places.offsets(k, position), k.var(k.constant(0, code.type))
-        add(total, sums, buffers[A] + offsets[A], buffers[B] + offsets[B])
+        a, b = buffers[A] + offsets[A], buffers[B] + offsets[B]
+        depth = math.prod((each.extent for each in sums), start=k.constant(1))
+        with k.when((depth <= CHAIN) | (code.type != F32)):
+            for factors in terms(sums, a, b):
+                accumulate(k, total, *factors)
+        if code.type == F32:
+            with k.otherwise():
+                settled, count = k.var(total), k.var(0)
+                for factors in terms(sums, a, b):
+                    accumulate(k, total, *factors)
+                    count += 1
+                    with k.when(count & CHAIN - 1 == 0, likely=False):
+                        settle(k, settled, total)
+                total += settled
         _finish(k, code, buffers, offsets, total.get())
 
 
@@ -170,7 +189,12 @@ def contract_tiles(k: Builder, code: _Code, buffers: Sequence[Address], sides: _
             lines[stream][k.item] = base[stream] + space.offsets(k, line)[stream]
 
     sums = [[k.var(k.constant(0, code.type)) for _ in range(tile)] for _ in range(tile)]
-    for start in k.range(0, sides.terms[A].size, depth):
+    loop = (
+        partial(chained, k, [*itertools.chain(*sums)], turns=CHAIN // depth)
+        if code.is_long
+        else k.range
+    )
+    for start in loop(0, sides.terms[A].size, depth):
         k.barrier()
         for s in (A, B):
             _fill(k, code, s, slabs[s], buffers[s], lines[s], sides.terms[s], start)

@@ -1,18 +1,21 @@
 """A long sum with a small result, cut into parts that tasks take whole, and then added up.
 
 Tasks that shared the result instead would each read all of one operand, and thin slices of the
-other. The cut depends on the shapes alone.
+other. The cut depends on the shapes alone. A float32 sum that would drift is cut too, whatever
+its result.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from stook.dense.activations import activate
 from stook.dense.choosing import PACKING_COLUMNS
-from stook.dense.contraction import BIAS, OUT, A, B, Contraction, axis, loop, size_of
+from stook.dense.contraction import BIAS, MARGINS, OUT, A, B, Contraction, axis, loop, size_of
 from stook.dense.costs import work_of
 from stook.ir import Address, Buffer, Builder, Fixed, Size, Step, Target, Type, larger, smaller
+from stook.primitives.chains import CHAIN, chained
 from stook.primitives.groups import Space
 from stook.primitives.loops import Loop, ceil_div, merge
 
@@ -21,6 +24,10 @@ RESULT_BYTES = 1 << 20
 # and be few beside what it reads and computes, since they are written and read once more.
 READ_PER_RESULT, PART_TERMS, PART_WORK = 4, 128, 1 << 20
 MAX_PARTS = 16
+# Additions in a row that keep a float32 sum within 1e-4: of any terms of one sign, and of equal
+# terms. The second is for where a shorter chain would cost time.
+SAFE_CHAIN, LONGEST_CHAIN = 3 * CHAIN // 2, 4 * CHAIN
+_SETTLED_PARTS = 2 * MAX_PARTS
 _RUN = 4096  # results that one task adds up
 
 
@@ -56,7 +63,19 @@ def cut_for(contraction: Contraction, target: Target) -> Cut | None:
     parts, extents = 1 << most.bit_length() - 1, [each.extent for each in contraction.reductions]
     # The outermost reduction that gives parts of about one length.
     even = (n for n in extents if n >= 4 * parts or n % parts == 0)
-    extent = next(even, max(extents))
+    return _cut(extents, next(even, max(extents)), parts)
+
+
+def finer_cuts(contraction: Contraction, least: int) -> Iterator[Cut]:
+    """Of the longest reduction, in `least` parts and then in twice as many each time."""
+    extents = [each.extent for each in contraction.reductions]
+    while (cut := _cut(extents, max(extents), least)).length > 1:
+        yield cut
+        least *= 2
+    yield cut
+
+
+def _cut(extents: list[int], extent: int, parts: int) -> Cut:
     length = ceil_div(extent, parts)
     return Cut(extents.index(extent) - len(extents), length, ceil_div(extent, length))
 
@@ -67,13 +86,14 @@ def in_parts(contraction: Contraction, cut: Cut, sums: Buffer) -> Contraction:
     for number in reversed(range(len(contraction.result_axes))):
         parts: list[Loop] = []
         for extent, strides in reversed(axes[number].parts):
-            parts.insert(0, loop(extent, strides[A], strides[B], stride))
+            parts.insert(0, loop(extent, strides[A], strides[B], stride, margins=strides[MARGINS]))
             stride *= extent
         axes[number] = axes[number]._replace(parts=tuple(parts))
     ((extent, strides),) = axes[cut.reduction].parts
     axes[cut.reduction] = axes[cut.reduction]._replace(parts=(Loop(cut.length, strides),))
     last = extent - (cut.parts - 1) * cut.length
-    batch = loop(cut.parts, strides[A] * cut.length, strides[B] * cut.length, stride)
+    a, b, margins = (strides[stream] * cut.length for stream in (A, B, MARGINS))
+    batch = loop(cut.parts, a, b, stride, margins=margins)
     return contraction._replace(
         axes=(axis("(part)", batch), *axes),
         buffers=(*contraction.buffers[:2], sums, None),
@@ -118,7 +138,7 @@ def add_parts(
         span = k.max(first - start, 0), k.min(last - start, line.extent)
         for index, lanes in k.strips(*span, vector.lanes):
             total = k.var(k.constant(0, type.vector(lanes)))
-            for part in k.range(0, parts):
+            for part in chained(k, [total], 0, parts, turns=_SETTLED_PARTS):
                 total += sums.of(type).at(part * results + start + index).load(lanes)
             if bias is not None:
                 first_bias = (bias + (offsets[1] + index * line.strides[1])).of(type)

@@ -62,6 +62,11 @@ class Nest(NamedTuple):
     def lanes(self) -> int:
         return self.vector.lanes if self.vector else 1
 
+    def chain(self, axes: Sequence[Axis]) -> int:
+        """The most additions that a term goes through: in registers, and then in the result."""
+        visits = math.prod(level.turns for level in self.serial if axes[level.axis].is_reduction)
+        return math.prod(level.turns for level in self.summed) + visits
+
     def side(self, axis: int) -> Side | None:
         return next((side for side in self.tile if side.axis == axis), None)
 

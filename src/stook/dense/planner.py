@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from stook.dense import choosing, cpu, gpu, long_sums
 from stook.dense.contraction import (
@@ -21,7 +23,7 @@ from stook.dense.packing import Panels, Prepacked, in_panels, plan_packing
 from stook.dense.schedule import Directive
 from stook.dense.tile import STAGED_BYTES
 from stook.dense.workspace import Workspace
-from stook.ir import Buffer, Target
+from stook.ir import F32, Buffer, Target
 
 PREFETCH_BYTES = 128
 
@@ -54,13 +56,34 @@ def plan_contraction(
     if directives is None and ready is None and choosing.is_better_mirrored(contraction):
         contraction = mirrored(contraction)
         cut = cut or long_sums.Cut(-1, contraction.axes[-1].extent, 1)  # adding up turns it back
+    cut = _with_short_chains(work, contraction, directives, ready, cut)
     if cut is None:
         _plan_tiles(work, contraction, directives, ready, lambda whole: whole)
         return
     results = size_of(contraction.result_axes)
     sums = work.array((cut.parts, results), contraction.dtype).buffer
-    _plan_tiles(work, contraction, None, ready, lambda whole: long_sums.in_parts(whole, cut, sums))
+    in_parts = partial(long_sums.in_parts, cut=cut, sums=sums)
+    _plan_tiles(work, contraction, directives, ready, in_parts)
     work.steps.append(long_sums.plan_total(contraction, cut, sums, work.target))
+
+
+def _with_short_chains(
+    work: Workspace,
+    whole: Contraction,
+    directives: Directives,
+    ready: Panels | None,
+    cut: long_sums.Cut | None,
+) -> long_sums.Cut | None:
+    """`cut`, or a finer one if float32 sums would drift under it."""
+    most = long_sums.SAFE_CHAIN if directives is None else long_sums.LONGEST_CHAIN
+    if whole.type != F32 or whole.depth <= long_sums.LONGEST_CHAIN:
+        return cut
+    given, least = cut, long_sums.MAX_PARTS if directives is None else 2  # or a schedule has tasks
+    for cut in itertools.chain([given], long_sums.finer_cuts(whole, least)):
+        run = long_sums.in_parts(whole, cut, Buffer(0)) if cut else whole
+        if nest_for(work.name, run, directives, work.target, ready).chain(run.axes) <= most:
+            break
+    return cut
 
 
 def _plan_tiles(

@@ -158,7 +158,8 @@ def plan_winograd(
 
 def _code(work: Workspace, job: Convolution, outputs: int, image: View) -> kernels.Code:
     type = Element.of(image.dtype).type
-    lanes = smaller(work.target.lanes(type), 1 << image.shape[3].bit_length() - 1)
+    channels = image.shape[3] if image is job.x else job.w.shape[4]
+    lanes = smaller(work.target.lanes(type), 1 << channels.bit_length() - 1)
     if image is job.x:
         return kernels.Code(type, outputs, lanes)
     is_contiguous = job.bias is None or job.bias.strides[0] == image.dtype.itemsize
@@ -179,7 +180,7 @@ def _plan_rounds(work: Workspace, job: Convolution, prepacked: Prepacked) -> tup
     patches, sums = (work.array((pairs * plane // size,), out.dtype).buffer for plane in planes)
     zeros, most = work.array(x.shape[3:], x.dtype), rounds * ceil_div(each, chunk)
     work.clear(zeros)
-    energies = work.array((most, 2), x.dtype).buffer
+    energies = work.array((most, kernels.ENERGIES), x.dtype).buffer
 
     corner = (window.before for window in job.windows)
     source = kernels.Image(x.buffer, x.strides[:3], *x.shape[1:], *corner)
@@ -208,7 +209,8 @@ def _plan_rounds(work: Workspace, job: Convolution, prepacked: Prepacked) -> tup
             target,
             kernels.Patches(sums, planes[1], *own),
             bias,
-            energies.moved(2 * done * size),
+            job.w.shape[4],
+            energies.moved(kernels.ENERGIES * done * size),
             groups=tasks,
             work=4 * pairs * planes[1],
         )

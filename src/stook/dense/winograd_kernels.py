@@ -27,6 +27,10 @@ _POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 _SMALLEST_ENERGY = {32: 1e-25, 64: 1e-290}  # below it, too many of the squares may have underflowed
 # In epsilons of the terms' norm, and fifty times the error: ReLU gives 0 below this, either way.
 _SURELY_NEGATIVE = 256
+# A tile's pixels share its rounding errors, so one with less than this of the energy that the
+# tile's terms suggest would have over 14 times the usual relative error.
+_FAINTEST = 1 / 200
+ENERGIES = 3  # numbers that each task of the last transform leaves
 
 Row = Sequence[float]
 
@@ -230,52 +234,79 @@ def transform_products(
     image: Image,
     patches: Patches,
     bias: tuple[Address, Size] | None,
+    filters: Value,
     energies: Address,
 ) -> None:
-    """Each task also leaves two energies: of its results, and of the terms that can spoil them."""
+    """Each task also leaves the energy of its results, that of the terms that can spoil them, and
+    the least ratio of one pixel's, in a group of `filters`, to what its tile's terms suggest.
+    """
     side, lanes, zero = code.side, code.lanes, k.constant(0, code.type.vector(code.lanes))
     found, terms, shares = k.var(zero), k.var(zero), _error_shares(code.outputs)
+    faintest, squares = k.var(k.constant(1, code.type)), k.local(code.outputs**2, zero.type)
     interpolate = functools.partial(_interpolate, k, code.outputs)
     for place, start, top, left in _own_tiles(k, code, image, patches):
         corner = start + (top * image.strides[1] + left * image.strides[2])
-        for channel in whole_vectors(k, 0, image.channels, lanes):
-            source, exposed = place.at(channel), k.var(zero)
-            offset = None if bias is None else _load(code, bias[0] + channel * bias[1], bias[1])
+        for group in k.range(0, image.channels, filters):
+            behind = k.var(zero)
+            for number in range(code.outputs**2):
+                squares[number] = zero
+            for channel in whole_vectors(k, group, group + filters, lanes):
+                source, exposed = place.at(channel), k.var(zero)
+                offset = None if bias is None else _load(code, bias[0] + channel * bias[1], bias[1])
 
-            def read(number: int, source: Pointer = source, plane: Value = patches.plane) -> Value:
-                return (source + number * plane).load(lanes)
+                def read(
+                    number: int, source: Pointer = source, plane: Value = patches.plane
+                ) -> Value:
+                    return (source + number * plane).load(lanes)
 
-            energy = read(side**2)
-            surely_zero = k.sqrt(energy) * (-_SURELY_NEGATIVE * float(_limits(code).eps))
-            # The patches were stored transposed, and so these come out.
-            for x, y, value in _both_ways(interpolate, side, read):
-                with k.when((top + y < image.height) & (left + x < image.width), likely=True):
-                    value = value if offset is None else value + offset
-                    result = activate(k, code.activation, value)
-                    share = zero + shares[x] * shares[y]
-                    found.set(k.multiply_add(result, result, found))
-                    if code.activation is not None:  # which may hide what is not finite
-                        found.set(k.multiply_add(value, 0, found))
-                    if code.activation == "relu":
-                        share = k.select(value < surely_zero, 0, share)
-                    exposed += share
-                    pixel = corner.at(channel) + (y * image.strides[1] + x * image.strides[2])
-                    pixel.store(result)
-            terms.set(k.multiply_add(energy, k.min(exposed, code.outputs**2), terms))
-    for number, total in enumerate((found, terms)):
-        energies.of(code.type)[2 * k.group + number] = k.fold(Value.__add__, total.get())
+                energy = read(side**2)
+                behind += energy
+                surely_zero = k.sqrt(energy) * (-_SURELY_NEGATIVE * float(_limits(code).eps))
+                # The patches were stored transposed, and so these come out.
+                for x, y, value in _both_ways(interpolate, side, read):
+                    with k.when((top + y < image.height) & (left + x < image.width), likely=True):
+                        own = squares.at(y * code.outputs + x)
+                        own.store(k.multiply_add(value, value, own.load()))
+                        value = value if offset is None else value + offset
+                        result = activate(k, code.activation, value)
+                        share = zero + shares[x] * shares[y]
+                        found.set(k.multiply_add(result, result, found))
+                        if code.activation is not None:  # which may hide what is not finite
+                            found.set(k.multiply_add(value, 0, found))
+                        if code.activation == "relu":
+                            share = k.select(value < surely_zero, 0, share)
+                        exposed += share
+                        pixel = corner.at(channel) + (y * image.strides[1] + x * image.strides[2])
+                        pixel.store(result)
+                terms.set(k.multiply_add(energy, k.min(exposed, code.outputs**2), terms))
+            least = _least_pixel(k, code, squares, image.height - top, image.width - left)
+            faintest.set(k.min(least * side**2 / k.fold(Value.__add__, behind.get()), faintest))
+    for number, total in enumerate((found, terms, faintest)):
+        energies.of(code.type)[ENERGIES * k.group + number] = k.fold(Value.__add__, total.get())
+
+
+def _least_pixel(k: Builder, code: Code, squares: Pointer, height: Value, width: Value) -> Value:
+    """The least energy among those of a tile's pixels that lie inside the image."""
+    least = k.var(k.constant(math.inf, code.type))
+    for y in k.range(0, k.min(height, code.outputs)):
+        for x in k.range(0, k.min(width, code.outputs)):
+            least.set(k.min(k.fold(Value.__add__, squares[y * code.outputs + x]), least))
+    return least.get()
 
 
 def check_accuracy(k: Builder, type: Type, energies: Address, tasks: Size, scale: Value) -> None:
     """Fails if a result is not finite, or is far smaller than its terms would suggest.
 
-    Rounding errors are in proportion to the terms, so such cancellation is what makes them large.
+    Rounding errors are in proportion to the terms, so such cancellation is what makes them large,
+    and for a single pixel, so is a much larger neighbour.
     `scale` is a float64's bits: the least ratio of the results' energy to the terms'.
     """
+    ratio, smallest = scale.to(I64).view(F64), _SMALLEST_ENERGY[type.bits]
     found, terms = (k.var(k.constant(0, F64)) for _ in range(2))
     for task in k.range(0, tasks):
-        found += energies.of(type)[2 * task].to(F64)
-        terms += energies.of(type)[2 * task + 1].to(F64)
-    ratio, smallest = scale.to(I64).view(F64), _SMALLEST_ENERGY[type.bits]
+        own = energies.of(type).at(ENERGIES * task)
+        found += own[0].to(F64)
+        terms += own[1].to(F64)
+        k.fail_if((ratio != 0) & (own[2] < _FAINTEST))
     is_measured = (ratio == 0) | ((terms > smallest) & (found > smallest))
     k.fail_if(~(is_measured & (terms * ratio <= found) & (found < math.inf)))
