@@ -134,10 +134,11 @@ def test_files_keep_everything(rng, tmp_path, format):
     assert list(tmp_path.iterdir()) == [path]
 
 
-def test_version_1_still_loads():
+def test_every_version_still_loads():
     for a in (
         sparse.load(SAVED / "sparse-1.npz"),
         pickle.loads((SAVED / "sparse-1.pickle").read_bytes()),
+        pickle.loads((SAVED / "sparse-2.pickle").read_bytes()),
     ):
         assert (a.format, a.shapes.tolist()) == ("bsc", [[1, 2], [2, 4]])
         assert a[1].to_dense().tolist() == [[0, 0, 3, 4], [5, 0, 0, 0]]
@@ -148,6 +149,43 @@ def test_scipys_files_load(rng, tmp_path, kind):
     _, dense, _ = random_case(rng, "csr", (6, 12))
     scipy.sparse.save_npz(tmp_path / "m.npz", scipy.sparse.csr_array(dense).asformat(kind))
     assert_holds(sparse.load(tmp_path / "m.npz"), dense)
+
+
+def test_open_files(tmp_path):
+    with (tmp_path / "a").open("w+b") as named:
+        for file in (io.BytesIO(), named):
+            file.write(b"header")
+            sparse.save(file, one())
+            with pytest.raises(ValueError, match="rewind it"):
+                sparse.load(file)
+            file.seek(6)
+            assert_holds(sparse.load(file), EYE)
+            file.seek(0, os.SEEK_END)
+            sparse.save(file, batch())
+            file.seek(6)
+            with pytest.raises(ValueError, match="another archive follows"):
+                sparse.load(file)
+    with pytest.raises(TypeError, match="open as text"):
+        sparse.save(io.StringIO(), one())
+
+
+def test_a_pipe():
+    source, sink = os.pipe()
+    with os.fdopen(sink, "wb") as file:
+        sparse.save(file, one())
+    with os.fdopen(source, "rb") as file:
+        assert_holds(sparse.load(file), EYE)
+
+
+def test_a_product_that_cannot_fit_is_not_counted():
+    column = sparse.from_dense(np.ones((1_000_000, 1)))
+    # No row of `bands` is long, but they have no column in common.
+    places = np.arange(4_000_000)
+    bands = sparse.from_coo([places % 20, places], np.ones(len(places)), (20, len(places)))
+    tall = sparse.from_dense(np.ones((100_000, 20)))
+    for a, b in ((column, column.mT), (column.asformat("csc"), column.mT), (tall, bands)):
+        with pytest.raises(MemoryError, match="the product has at least"):
+            a @ b
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):

@@ -95,7 +95,7 @@ def test_half_precision_is_summed_in_float32():
     a = sparse.from_dense(np.full((1, 4), 200, "f2"))
     assert sparse.matmul(a, a.values, reduce="mean").tolist() == [40000]
     a = sparse.from_dense(np.array([[100, 101], [-1, -2]], "i1"))
-    assert sparse.matmul(a, np.ones(2, "i1"), reduce="mean").tolist() == [100, -2]
+    assert sparse.matmul(a, np.ones(2, "i1"), reduce="mean").tolist() == [100.5, -1.5]
 
 
 def test_the_bits_do_not_depend_on_the_threads(rng, threads):

@@ -87,13 +87,16 @@ def test_from_coo_sums_repeats(rng, dtype, dense):
         assert_holds(a, expected, cases.in_blocks(stored, FORMATS[format]))
 
 
-def test_repeats_are_summed_in_the_order_given(rng, threads):
-    coords, values = rng.integers(0, 3, (2, 3000)).astype("u1"), rng.normal(size=3000).astype("f4")
-    expected = np.zeros((3, 3), "f4")
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_repeats_are_summed_in_float64_in_the_order_given(rng, threads, dtype):
+    coords, values = rng.integers(0, 3, (2, 3000)).astype("u1"), rng.normal(size=3000).astype(dtype)
+    expected = np.zeros((3, 3))
     np.add.at(expected, tuple(coords), values)
     for count in (1, 3):
         threads(count)
-        assert_same_bytes(sparse.from_coo(relaid(rng, coords), values, (3, 3)).to_dense(), expected)
+        assert_same_bytes(
+            sparse.from_coo(relaid(rng, coords), values, (3, 3)).to_dense(), expected.astype(dtype)
+        )
 
 
 @pytest.mark.parametrize(("source", "target"), list(itertools.product(FORMATS, FORMATS)))

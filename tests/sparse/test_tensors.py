@@ -1,6 +1,7 @@
 """Sparse arrays of tensors: interchange, gradients, `torch.func` and `torch.compile`."""
 
 import copy
+import io
 import pickle
 
 import numpy as np
@@ -189,6 +190,19 @@ def test_gradients_of_a_huge_matrix_stay_on_its_pattern():
     a = sparse.from_coo([[0, size - 1], [size - 1, 5]], values, (size, size))
     ((a @ a) @ torch.ones(size, dtype=torch.float64)).sum().backward()
     assert values.grad.tolist() == [3, 2]
+
+
+def test_a_checkpoint_opens_with_weights_only():
+    eye = torch.eye(2, dtype=torch.bfloat16)
+    arrays, file = [sparse.from_dense(x) for x in (eye, np.eye(3), np.zeros((2, 2)))], io.BytesIO()
+    torch.save(arrays, file)
+    file.seek(0)
+    with torch.serialization.safe_globals([sparse.SparseArray]):
+        loaded = torch.load(file, weights_only=True)
+    for a, b in zip(arrays, loaded, strict=True):
+        assert (type(a.values), a.dtype) == (type(b.values), b.dtype)
+        assert a.to_dense().tolist() == b.to_dense().tolist()
+        b.values *= 2
 
 
 def test_values_that_are_a_parameter():

@@ -27,7 +27,9 @@ from stook.sparse.selecting import broadcast_to
 from stook.sparse.tracing import traced, untraced
 
 ROWS_AN_ENTRY = 2  # with more, scattering the entries costs less than summing every row
-_SIGNS = {"add": "a + b", "subtract": "a - b", "multiply": "a * b", "divide": "a / b"}
+SIGNS = {"add": "a + b", "subtract": "a - b", "multiply": "a * b", "divide": "a / b"}
+SIGNS |= {"equal": "a == b", "less": "a < b", "less_equal": "a <= b"}
+SIGNS |= {"not_equal": "a != b", "greater": "a > b", "greater_equal": "a >= b"}
 
 
 def with_one_batch(name: str, a: Matrices, b: Matrices) -> tuple[Matrices, Matrices]:
@@ -41,7 +43,7 @@ def with_one_batch(name: str, a: Matrices, b: Matrices) -> tuple[Matrices, Matri
 
 
 def combine(op: str, a: Matrices, b: Matrices) -> Matrices:
-    """In a's format: a sum has the entries of either, and a product those of both."""
+    """In a's format: a product has the entries of both, and anything else those of either."""
     if a.pattern is b.pattern and (a.batch, a.by_columns) == (b.batch, b.by_columns):
         return a.holding(_combine_values(a, op, b.values))
     return _combine_patterns(op, a, b)
@@ -49,19 +51,19 @@ def combine(op: str, a: Matrices, b: Matrices) -> Matrices:
 
 @traced
 def _combine_values(a: Matrices, op: str, values: Array) -> Array:
-    kinds.need_cpu(_SIGNS[op], a.values)
+    kinds.need_cpu(SIGNS[op], a.values)
     _check_dense_axes(op, a, a.holding(values))
     return kinds.compute(op, a.values, values)
 
 
 def _check_dense_axes(op: str, a: Matrices, b: Matrices) -> None:
     if a.dense_shape != b.dense_shape:
-        raise ValueError(f"{_SIGNS[op]}: the dense axes {a.dense_shape} and {b.dense_shape} differ")
+        raise ValueError(f"{SIGNS[op]}: the dense axes {a.dense_shape} and {b.dense_shape} differ")
 
 
 @untraced
 def _combine_patterns(op: str, a: Matrices, b: Matrices) -> Matrices:
-    name = _SIGNS[op]
+    name = SIGNS[op]
     kinds.need_cpu(name, a.values, b.values)
     _check_dense_axes(op, a, b)
     a, b = with_one_batch(name, a, b)
@@ -87,11 +89,11 @@ def scale(op: str, a: Matrices, x: Any) -> Matrices:
     """Each stored element times, or over, the one of `x` that broadcasts to it."""
     if isinstance(x, int | float | complex | np.generic):
         return a.holding(map_values(a, op, x))
-    x = x if intake.is_tensor(x) else kinds.beside(_SIGNS[op], a.values, x)
+    x = x if intake.is_tensor(x) else kinds.beside(SIGNS[op], a.values, x)
     own = (*a.batch, *(a.totals if a.is_packed else a.largest), *a.dense_shape)
     shape, core = broadcast(own, tuple(x.shape)), len(own) - len(a.batch)
     if shape is None or shape[-core:] != own[-core:] or (a.is_packed and shape != own):
-        raise ValueError(f"{_SIGNS[op]}: b of shape {tuple(x.shape)} does not broadcast to {own}")
+        raise ValueError(f"{SIGNS[op]}: b of shape {tuple(x.shape)} does not broadcast to {own}")
     a = a if shape == own else broadcast_to(a, shape[:-core])
     return a.holding(map_values(a, op, x) if x.ndim <= len(a.dense_shape) else _scale(a, op, x))
 

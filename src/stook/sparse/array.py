@@ -16,7 +16,16 @@ from stook.core.arrays import ndarrays
 from stook.core.arrays.resident import Resident
 from stook.core.operation import Array, DType, NDArray, Shape, Tensor
 from stook.indexing.segments import Segments
-from stook.sparse import arithmetic, interchange, kinds, moving, products, selecting, stacking
+from stook.sparse import (
+    arithmetic,
+    comparing,
+    interchange,
+    kinds,
+    moving,
+    products,
+    selecting,
+    stacking,
+)
 from stook.sparse.assembling import reformatted
 from stook.sparse.matrices import Format, Matrices, unravelled, upright
 from stook.sparse.padding import padded
@@ -341,6 +350,37 @@ class SparseArray:
         For a packed stack, to its members' diagonals end to end.
         """
         return self._sparse(arithmetic.with_diagonal(self._matrices, v))
+
+    # Comparisons
+
+    def _compare(self, op: str, other: Any) -> Any:
+        b = as_matrices(arithmetic.SIGNS[op], other)
+        if b is None and not isinstance(other, int | float | complex | np.generic):
+            if not (hasattr(other, "shape") or isinstance(other, list | tuple)):
+                return NotImplemented
+            if getattr(other, "shape", None) != ():
+                return self._dense(comparing.compare_dense(op, self._matrices, other))
+        return self._sparse(comparing.compare(op, self._matrices, other if b is None else b))
+
+    def __eq__(self, other: Any) -> Any:
+        return self._compare("equal", other)
+
+    def __ne__(self, other: Any) -> Any:
+        return self._compare("not_equal", other)
+
+    def __lt__(self, other: Any) -> Any:
+        return self._compare("less", other)
+
+    def __le__(self, other: Any) -> Any:
+        return self._compare("less_equal", other)
+
+    def __gt__(self, other: Any) -> Any:
+        return self._compare("greater", other)
+
+    def __ge__(self, other: Any) -> Any:
+        return self._compare("greater_equal", other)
+
+    __hash__ = object.__hash__  # by identity, as a tensor's is
 
     # Other processes
 

@@ -33,6 +33,7 @@ from stook.core.rules import unbroadcast, with_rank
 from stook.elementwise.map_kernels import plan_conversion
 from stook.indexing.gathering import take
 from stook.ir import Buffer, Fixed, Step
+from stook.primitives.chains import CHAIN
 from stook.primitives.elements import Element, working_dtype
 from stook.primitives.reductions import Reduction
 from stook.runtime.program import Program
@@ -55,6 +56,12 @@ def summed_dtype(dtype: DType) -> DType:
     return dtype if dtype.kind == "c" else working_dtype(dtype)
 
 
+def doubled(dtype: DType) -> DType:
+    """Floats in double precision, in which no sum is long enough to drift."""
+    dtype = summed_dtype(dtype)
+    return np.promote_types(dtype, np.float64) if dtype.kind in "fc" else dtype
+
+
 def reduction_in(dtype: DType, op: str = "sum") -> Reduction:
     return Reduction(op, Element.of(dtype).type, dtype.kind == "c")
 
@@ -67,10 +74,11 @@ def as_gradient(change: Tensor, operand: Shaped) -> Tensor:
 class _Call:
     """Gathers the steps that bring operands into the form that the kernels take."""
 
-    def __init__(self, site: Site, copies: Shape) -> None:
+    def __init__(self, site: Site, copies: Shape, chain: int = 1) -> None:
+        """`chain` is how many terms the kernel must add in one run."""
         self.site, self.copies, self.steps = site, copies, list[Step]()
         result = site.result
-        self.dtype = summed_dtype(result.dtype)
+        self.dtype = (summed_dtype if chain <= CHAIN else doubled)(result.dtype)
         is_direct = self.dtype == result.dtype
         self.out = result if is_direct else site.scratch.array(result.shape, self.dtype)
 
@@ -159,7 +167,7 @@ class Product(_OnOnePattern):
         (values, x, *arrays), layout = site.operands, how.layout
         if site.result.size == 0:
             return []
-        call = _Call(site, self.copies(layout, site.operands))
+        call = _Call(site, self.copies(layout, site.operands), layout.width)
         reduction, x_dtype = reduction_in(call.dtype, how.reduce), call.read_as(x)
         values_at, values_stride = call.operand(values, 1 + len(layout.block), call.dtype)
         x_at, x_stride = call.operand(x, 2, x_dtype)

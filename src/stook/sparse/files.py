@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import os
 import tokenize
@@ -9,7 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -104,13 +105,22 @@ def _text(array: NDArray) -> str:
 
 def write(path: Any, a: Matrices) -> None:
     kinds.need_cpu("save", a.values)
-    write_archive(_as_path("save", path), as_arrays("save", a))
+    arrays: dict[str, Any] = as_arrays("save", a)
+    if _is_file("save", path, "write"):
+        np.savez(path, **arrays)
+    else:
+        write_archive(os.fsdecode(path), arrays)
 
 
 def read(path: Any) -> Matrices:
     """One of our files, or one from SciPy's `save_npz`."""
-    path = _as_path("load", path)
-    name, arrays = f"load: {path}", _read_arrays(path)
+    if _is_file("load", path, "read"):
+        name = f"load: {getattr(path, 'name', 'the file')}"
+        arrays = _read_arrays(name, path if path.seekable() else io.BytesIO(path.read()))
+    else:
+        name = f"load: {os.fsdecode(path)}"
+        with Path(os.fsdecode(path)).open("rb") as file:
+            arrays = _read_arrays(name, file)
     try:
         if _VERSION_KEY in arrays:
             return from_arrays(name, arrays)
@@ -126,19 +136,23 @@ def read(path: Any) -> Matrices:
         raise ValueError(str(error)) from None
 
 
-def _read_arrays(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        if file.read(len(_ZIP_MAGIC)) != _ZIP_MAGIC:
-            raise ValueError(f"load: {path} is not an .npz file")
-        try:
-            with zipfile.ZipFile(file) as archive:
-                return {
-                    member.filename.removesuffix(".npy"): _read_array(archive, member)
-                    for member in archive.infolist()
-                    if member.filename.endswith(".npy")
-                }
-        except _DAMAGE as error:
-            raise ValueError(f"load: {path} is truncated or damaged: {error}") from None
+def _read_arrays(name: str, file: IO[bytes]) -> dict[str, Any]:
+    start = file.tell()
+    if file.read(len(_ZIP_MAGIC)) != _ZIP_MAGIC:
+        where = f" from byte {start:,}, where it stands; rewind it with seek(0)" if start else ""
+        raise ValueError(f"{name} is not an .npz file{where}")
+    try:
+        with zipfile.ZipFile(file) as archive:
+            # A zip file is read from its end, which would give the last of several.
+            if any(member.header_offset != start for member in archive.infolist()[:1]):
+                raise ValueError("another archive follows the first")
+            return {
+                member.filename.removesuffix(".npy"): _read_array(archive, member)
+                for member in archive.infolist()
+                if member.filename.endswith(".npy")
+            }
+    except _DAMAGE as error:
+        raise ValueError(f"{name} is truncated or damaged: {error}") from None
 
 
 def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray:
@@ -156,7 +170,14 @@ def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray:
         return np.lib.format.read_array(file, allow_pickle=False)
 
 
-def _as_path(name: str, path: Any) -> Path:
-    if not isinstance(path, str | bytes | os.PathLike):
-        raise TypeError(f"{name}: path must be a file's name, not {type(path).__name__}")
-    return Path(os.fsdecode(path))
+def _is_file(name: str, path: Any, method: str) -> bool:
+    """Whether it is an open file, rather than the name of one."""
+    if isinstance(path, str | bytes | os.PathLike):
+        return False
+    if not hasattr(path, method):
+        raise TypeError(
+            f"{name}: path must be a file's name or an open file, not {type(path).__name__}"
+        )
+    if hasattr(path, "encoding"):
+        raise TypeError(f"{name}: the file is open as text; open it with '{method[0]}b'")
+    return True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import IO, Any
 
 from stook.core import intake
 from stook.core.operation import Array, Tensor
@@ -119,7 +119,8 @@ def matmul(a: SparseArray, x: Array, *, reduce: str = "sum") -> Any:
     >>> stook.sparse.matmul(a, [[1, 5], [3, 2]], reduce="max").tolist()
     [[3, 5], [0, 0]]
 
-    A row with no entries gives 0. Batches broadcast, as in `np.matmul`.
+    A row with no entries gives 0, and the mean of integers is a float. Batches broadcast, as in
+    `np.matmul`.
     """
     matrices = _sparse("matmul", "a", a)
     if (b := as_matrices("matmul", x)) is None:
@@ -152,13 +153,19 @@ def softmax(a: SparseArray) -> SparseArray:
     return _like(a, matrices.holding(arithmetic.normalised(matrices)))
 
 
-def save(path: str | os.PathLike[str], a: SparseArray) -> None:
-    """Write a versioned `.npz` file with no pickle, atomically, to exactly that path."""
+def save(path: str | os.PathLike[str] | IO[bytes], a: SparseArray) -> None:
+    """Write a versioned `.npz` file with no pickle.
+
+    `path` is a name, which is used as it is and written atomically, or an open binary file.
+    """
     files.write(path, _sparse("save", "a", a))
 
 
-def load(path: str | os.PathLike[str]) -> SparseArray:
-    """Read and check a file from `save`, or from SciPy's `save_npz`. The values are an ndarray."""
+def load(path: str | os.PathLike[str] | IO[bytes]) -> SparseArray:
+    """Read and check a file from `save`, or from SciPy's `save_npz`. The values are an ndarray.
+
+    `path` is a name, or an open binary file, which is read from where it stands.
+    """
     return SparseArray(files.read(path))
 
 

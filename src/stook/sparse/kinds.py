@@ -20,6 +20,7 @@ from stook.elementwise.mapping import apply
 from stook.elementwise.promotion import check_numeric, common_dtype, rules_for
 
 INT64 = np.dtype(np.int64)
+_MIRRORED = {"greater": "less", "greater_equal": "less_equal"}
 
 
 def as_data(name: str, value: Any) -> Array:
@@ -125,6 +126,8 @@ def converted(array: Array, dtype: DType) -> Array:
 
 
 def compute(op: str, *operands: Any) -> Array:
+    if op in _MIRRORED:
+        op, operands = _MIRRORED[op], operands[::-1]
     return apply(spelling_of(op, len(operands)), operands)
 
 

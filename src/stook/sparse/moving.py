@@ -5,7 +5,9 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
+import numpy as np
 from numpy import ndarray
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from stook.core import intake
 from stook.core.arrays import resident
@@ -14,6 +16,8 @@ from stook.runtime.gpu.driver import DeviceError
 from stook.sparse import files, kinds
 from stook.sparse.matrices import Matrices
 from stook.sparse.tracing import untraced
+
+PICKLE_VERSION = 2
 
 
 @untraced
@@ -37,14 +41,30 @@ def moved(a: Matrices, device: str) -> Matrices:
 
 
 def pickled(a: Matrices) -> dict[str, Any]:
-    state: dict[str, Any] = files.as_arrays("pickle", a)
+    """Only built-in types, which `torch.load` accepts with `weights_only`."""
+    arrays = {
+        key: (dtype_to_descr(array.dtype), array.shape, bytearray(array.tobytes()))
+        for key, array in files.as_arrays("pickle", a).items()
+    }
+    state = {"version": PICKLE_VERSION, "arrays": arrays}
     is_leaf = intake.is_tensor(a.values) and a.values.requires_grad
     kind = "tensor" if intake.is_tensor(a.values) else type(a.values).__name__
     return state | {"kind": kind, "device": str(a.values.device), "requires_grad": is_leaf}
 
 
 def unpickled(state: dict[str, Any]) -> Matrices:
-    a = files.from_arrays("unpickle", state)
+    version, arrays = state.get("version", 1), state  # version 1 holds the ndarrays themselves
+    if version > PICKLE_VERSION:
+        raise ValueError(
+            f"unpickle: its version is {version}, but this stook reads up to {PICKLE_VERSION}; "
+            "upgrade stook"
+        )
+    if version > 1:
+        arrays = {
+            key: np.frombuffer(data, descr_to_dtype(descr)).reshape(shape)
+            for key, (descr, shape, data) in state["arrays"].items()
+        }
+    a = files.from_arrays("unpickle", arrays)
     if state["kind"] == "tensor":
         a = a.holding(intake.tensor_support().as_tensor("unpickle", a.values))
     elif state["kind"] != "ndarray":

@@ -24,11 +24,12 @@ from stook.core.operation import (
 )
 from stook.ir import Step, Type
 from stook.primitives.elements import index_dtype
+from stook.runtime import environment
 from stook.runtime.program import Program
 from stook.sparse import kinds
 from stook.sparse.arithmetic import with_one_batch
 from stook.sparse.assembling import reformatted
-from stook.sparse.bilinear import Bilinear, as_gradient, reduction_in, summed_dtype
+from stook.sparse.bilinear import Bilinear, as_gradient, doubled, reduction_in, summed_dtype
 from stook.sparse.kernels.pairs import Triple, plan_contraction, plan_pair_counts, plan_pair_product
 from stook.sparse.kernels.walking import Structure, made_dense
 from stook.sparse.layout import Layout
@@ -179,7 +180,11 @@ def _multiply_rows(frame: Frame, a: Matrices, b: Matrices) -> tuple[Pattern, Ten
         layout = layout._replace(columns=len(used))
         arrays = (arrays[0], narrowed.astype(used.dtype), *arrays[2:])
     how, arrays = Pairing((a.pattern.layout, layout)), a.pattern.arrays + arrays
+    entry_bytes = dtype.itemsize + 4  # or more, with its index
+    room = environment.memory_bytes() // entry_bytes
+    _check_room(_least_entries(a.pattern, b.pattern, room), room)  # counting them might not end
     counted = invoke(_COUNTS, (how,), arrays)
+    _check_room(int(counted[-1]), room)
     how = Pairing(how.layouts, kinds.name_of(summed_dtype(dtype)), int(counted[-1]))
     needs_rules = intake.needs_rules(a.values, b.values)
     data = [
@@ -193,8 +198,31 @@ def _multiply_rows(frame: Frame, a: Matrices, b: Matrices) -> tuple[Pattern, Ten
     if needs_rules:
         patterns = (a.pattern, b.pattern, c)
         tensors = [t for each in patterns for t in each.operands(a.values, b.values)]
-        how = Pairing(tuple(each.layout for each in patterns), how.dtype)
+        how = Pairing(tuple(each.layout for each in patterns), kinds.name_of(doubled(dtype)))
         values = _CONTRACT(how, a.values, b.values, *tensors)
     else:
         values = kinds.as_kind_of(b.values if intake.is_tensor(b.values) else a.values, values)
     return c, kinds.converted(values, dtype)
+
+
+def _least_entries(a: Pattern, b: Pattern, room: int) -> int:
+    """A lower bound on those of a @ b, in linear time; 0 if they surely fit in `room`."""
+    if min(a.layout.all_rows * b.layout.columns, a.count * b.count) <= room:
+        return 0
+    lengths = np.diff(b.offsets)
+    if a.count * int(lengths.max()) <= room:
+        return 0
+    met = lengths[a.coordinates(False, ((0, 0, 1),))[0]]
+    # A row is as long as any row of b that it meets,
+    longest = np.maximum.reduceat(met, a.offsets[:-1][np.diff(a.offsets) > 0]).sum(dtype=float)
+    if longest > room or (terms := met.sum(dtype=float)) <= room:
+        return int(longest)
+    # and no entry has more terms than its column of b has entries.
+    return int(terms // np.unique(b.indices, return_counts=True)[1].max())
+
+
+def _check_room(entries: int, room: int) -> None:
+    if entries > room:
+        raise MemoryError(
+            f"{_NAME}: the product has at least {entries:,} entries, but memory holds {room:,}"
+        )

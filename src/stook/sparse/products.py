@@ -14,7 +14,7 @@ from stook.core.arguments import broadcast, check_choice
 from stook.core.autograd import autocast
 from stook.core.dispatch import invoke
 from stook.core.operation import Array, DType, NDArray, Shape, Shaped, Spelling
-from stook.elementwise.promotion import NUMPY, check_numeric, common_dtype, rules_for
+from stook.elementwise.promotion import NUMPY, check_numeric, common_dtype, floating, rules_for
 from stook.indexing.gathering import take
 from stook.indexing.segments import segment_reduce
 from stook.sparse import kinds
@@ -150,18 +150,14 @@ def _reduce_rows(pattern: Pattern, values: Array, x: Array, reduce: str, dtype: 
 
 
 def _mean(pattern: Pattern, values: Array, x: Array, dtype: DType) -> Array:
-    """Integers round down, as in a scatter."""
-    if dtype.kind == "b":
-        raise TypeError(f"{_NAME}: booleans have no mean")
-    is_whole, layout = dtype.kind in "iu", pattern.layout
-    wide = summed_dtype(dtype) if not is_whole else dtype if dtype.itemsize == 8 else kinds.INT64
+    dtype, layout = floating(dtype, rules_for(values, x)), pattern.layout
+    wide = summed_dtype(dtype)
     sums = _reduce_rows(pattern, values, x, "sum", wide)
     offsets = pattern.operands(values, x)[0]
     counts = kinds.converted(offsets[1:] - offsets[:-1], kinds.INT64) * layout.width
-    real = wide if is_whole else np.dtype(wide.char.lower())
-    counts = kinds.converted(kinds.compute("maximum", counts, 1), real)[:, None, None]
+    counts = kinds.converted(kinds.compute("maximum", counts, 1), np.dtype(wide.char.lower()))
     blocks = sums.reshape((*sums.shape[:-2], layout.all_rows, layout.height, sums.shape[-1]))
-    means = kinds.compute("floor_divide" if is_whole else "divide", blocks, counts)
+    means = kinds.compute("divide", blocks, counts[:, None, None])
     return kinds.converted(means, dtype).reshape(sums.shape)
 
 

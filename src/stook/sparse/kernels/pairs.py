@@ -6,18 +6,32 @@ same order, so the tasks may follow the number of threads.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from stook.core.operation import Scratch
-from stook.ir import I64, Address, Builder, Pointer, Size, Step, Type, Value, larger, smaller
+from stook.ir import (
+    F64,
+    I64,
+    Address,
+    Builder,
+    Pointer,
+    Size,
+    Step,
+    Type,
+    Value,
+    Variable,
+    larger,
+    smaller,
+)
+from stook.primitives.chains import CHAIN
 from stook.primitives.elements import dtype_holding
 from stook.primitives.loops import ceil_div, first_where
 from stook.primitives.reductions import Reduction
 from stook.runtime.cpu.threads import get_num_threads
 from stook.sparse.kernels.compressing import sum_counts
 from stook.sparse.kernels.row_sort import OVERREAD, Run, sort_run
-from stook.sparse.kernels.sums import accumulate
+from stook.sparse.kernels.sums import accumulate, wide
 from stook.sparse.kernels.walking import Structure, at_most
 
 MIN_TASK_PRODUCTS = 1 << 13
@@ -27,6 +41,8 @@ _PRODUCTS_A_COLUMN = 8  # which should be a small part of its work
 # n / 4, or n times this. Otherwise sorting them is faster.
 _SCANNED_SPAN = 128
 _PRODUCT_WORK = 64
+
+Meetings = Callable[[], Iterator[tuple[Value, Value, Value]]]
 
 
 class _Tasks(NamedTuple):
@@ -72,7 +88,7 @@ def plan_pair_counts(
 
 def _pairs_of_rows(
     k: Builder, a: Structure, b: Structure, top: Value, bottom: Value
-) -> Iterator[tuple[Value, Iterator[tuple[Value, Value, Value]]]]:
+) -> Iterator[tuple[Value, Meetings]]:
     """Each row of a, with its entries, and the first and last of b's that each of those meets."""
 
     def meetings() -> Iterator[tuple[Value, Value, Value]]:
@@ -82,14 +98,14 @@ def _pairs_of_rows(
 
     for member in a.members_over(k, top, bottom):
         for row in k.range(member.first, member.last):
-            yield row, meetings()
+            yield row, meetings
 
 
 def count_pairs(k: Builder, a: Structure, b: Structure, own: _Tasks, offsets: Address) -> None:
     marks = own.table(k, own.marks, own.type, fill=-1)
     for row, meetings in _pairs_of_rows(k, a, b, *own.rows(k, a)):
         count, mark = k.var(0), row.to(own.type)
-        for _, first, last in meetings:
+        for _, first, last in meetings():
             for other in k.range(first, last):
                 column = at_most(k, b.index_of(other), b.columns - 1)
                 count += (marks[column] != mark).to(I64)
@@ -116,11 +132,10 @@ class Triple(NamedTuple):
 def plan_pair_product(job: Triple, counted: Address, type: Type, scratch: Scratch) -> list[Step]:
     """Writes all of c, given its offsets as `counted`."""
     own, tasks, work = _plan_tasks(job.a, job.b, type, scratch)
-    sums = scratch.array((tasks, own.size, job.item.lanes), dtype_holding(job.reduction.type))
+    shape, types = (tasks, own.size, job.item.lanes), dict.fromkeys([job.item, wide(job.item)])
+    sums = tuple(scratch.array(shape, dtype_holding(each.scalar)).buffer for each in types)
     lists = [scratch.array((tasks, own.size), dtype_holding(type)).buffer for _ in range(2)]
-    return [
-        Step.of(multiply_pairs, job, own, counted, sums.buffer, *lists, groups=tasks, work=work)
-    ]
+    return [Step.of(multiply_pairs, job, own, counted, sums, *lists, groups=tasks, work=work)]
 
 
 def multiply_pairs(
@@ -128,26 +143,44 @@ def multiply_pairs(
     job: Triple,
     own: _Tasks,
     counted: Address,
-    sums: Address,
+    tables: tuple[Address, ...],
     found: Address,
     ordered: Address,
 ) -> None:
+    """A second of the `tables` is for long rows of float32, which are summed in float64."""
     a, b, c, item = job.a, job.b, job.c, job.item
-    marks, sums = own.table(k, own.marks, own.type, fill=-1), own.table(k, sums, item, fill=0)
+    marks, sums = own.table(k, own.marks, own.type, fill=-1), own.table(k, tables[0], item, fill=0)
     found, ordered = own.table(k, found, own.type), own.table(k, ordered, own.type)
     with k.when(k.group == 0):
         c.offsets.of(c.type)[0] = 0
-    for row, meetings in _pairs_of_rows(k, a, b, *own.rows(k, a)):
-        count, mark = k.var(0), row.to(own.type)
-        for entry, first, last in meetings:
+
+    def terms(
+        meetings: Meetings, count: Variable, mark: Value
+    ) -> Iterator[tuple[Value, Value, Value, Value]]:
+        """Each one's column, whether it is the first there, and its two factors."""
+        for entry, first, last in meetings():
             weight = job.a_values.of(item)[entry]
             for other in k.range(first, last):
                 column = at_most(k, b.index_of(other), b.columns - 1)
                 found[count] = column.to(own.type)  # kept only if it is new
-                count += (marks[column] != mark).to(I64)
+                is_new = marks[column] != mark
+                count += is_new.to(I64)
                 marks[column] = mark
-                value = job.b_values.of(item)[other]
+                yield column, is_new, weight, job.b_values.of(item)[other]
+
+    for row, meetings in _pairs_of_rows(k, a, b, *own.rows(k, a)):
+        count, mark = k.var(0), row.to(own.type)
+        is_short = (a.offset(k, row + 1) - a.offset(k, row) <= CHAIN) | (len(tables) == 1)
+        with k.when(is_short, likely=True):
+            for column, _, weight, value in terms(meetings, count, mark):
                 sums[column] = accumulate(k, job.reduction, sums[column], weight, value)
+        if len(tables) > 1:
+            with k.otherwise():
+                doubles = own.table(k, tables[1], wide(item))
+                for column, is_new, weight, value in terms(meetings, count, mark):
+                    term = accumulate(k, job.reduction, k.constant(0, item), weight, value)
+                    doubles[column] = k.select(is_new, 0, doubles[column]) + term.to(F64)
+                    sums[column] = doubles[column].to(item.scalar)
         begin = at_most(k, counted.of(I64)[row], c.count)
         k.fail_if(begin + count > c.count)
         c.offsets.of(c.type)[row + 1] = (begin + count).to(c.type)
@@ -202,7 +235,7 @@ def contract_triple(k: Builder, job: Triple, wanted: str, steps: Size) -> None:
         values[wanted][place] = 0
     for row, meetings in _pairs_of_rows(k, a, b, top, bottom):
         begin, end = c.offset(k, row), c.offset(k, row + 1)
-        for entry, first, last in meetings:
+        for entry, first, last in meetings():
             for other in k.range(first, last):
                 place = find_index(k, c, begin, end, b.index_of(other))
                 with k.when(place < end):

@@ -8,8 +8,21 @@ from typing import NamedTuple
 import numpy as np
 
 from stook.core.operation import CACHE_LINE, Scratch
-from stook.ir import Builder, Fixed, Operand, Pointer, Size, Step, Target, Value, larger, smaller
+from stook.ir import (
+    F32,
+    Builder,
+    Fixed,
+    Operand,
+    Pointer,
+    Size,
+    Step,
+    Target,
+    Value,
+    larger,
+    smaller,
+)
 from stook.ir.values import Variable
+from stook.primitives.chains import CHAIN
 from stook.primitives.elements import dtype_holding
 from stook.primitives.groups import item_each, item_lanes, own_position
 from stook.primitives.loops import ceil_div, task_work
@@ -56,7 +69,11 @@ def plan_product(s: Structure, job: Operands, scratch: Scratch, target: Target) 
     work = job.copies * steps * step_work
     size = ITEM_SHARE if target.is_gpu else larger(task_work(work) // step_work, MIN_SHARE)
     is_vector = _is_vector_sum(job) and s.count < s.all_rows * LONG_ROWS
-    size = smaller(size, VECTOR_SHARE) if is_vector else size
+    tile = _item_tile(job, target) if target.is_gpu else _register_tile(s, job, target)
+    if is_vector:
+        size = smaller(size, VECTOR_SHARE)
+    elif type == F32:  # a share is as much of a row as is summed without compensation
+        size = smaller(size, larger(CHAIN * _chains(job, tile, target) // job.block_width, 1))
     shares = Shares(ceil_div(steps, size), size, job.out, job.out)
     count = job.copies * shares.count
     if shares.count > 1:
@@ -64,9 +81,7 @@ def plan_product(s: Structure, job: Operands, scratch: Scratch, target: Target) 
         carries = scratch.array((count, job.block_height, job.width), dtype_holding(type))
         shares = shares._replace(cuts=cuts.buffer, carries=carries.buffer)
     if target.is_gpu:
-        lanes = Fixed(larger(parts, item_lanes(target, type.bytes, job.width)))
-        tile = Tile(_tile_rows(job.block_height), lanes, Fixed(1), lanes, None)
-        cells = count * job.width
+        cells, lanes = count * job.width, tile.lanes
         main = item_each(
             multiply_columns, s, job, shares, tile, count=cells // lanes, target=target, work=work
         )
@@ -78,7 +93,6 @@ def plan_product(s: Structure, job: Operands, scratch: Scratch, target: Target) 
         job = job._replace(width=Fixed(1))
         main = Step.of(multiply_vector, s, job, shares, groups=count, work=work)
     else:
-        tile = _register_tile(s, job, target)
         if isinstance(tile.panel, Fixed) and tile.panel == job.width:
             job = job._replace(width=tile.panel)
         main = Step.of(multiply_rows, s, job, shares, tile, groups=count, work=work)
@@ -89,6 +103,18 @@ def plan_product(s: Structure, job: Operands, scratch: Scratch, target: Target) 
 
 def _tile_rows(height: int) -> Fixed:
     return Fixed(max(rows for rows in range(1, _MAX_TILE_ROWS + 1) if height % rows == 0))
+
+
+def _chains(job: Operands, tile: Tile, target: Target) -> int:
+    """The independent sums over which a long row is spread."""
+    chains = 1 if target.is_gpu else max(_CHAINS // (tile.rows * tile.vectors), 1)
+    return _STRIP if chains > 1 and _is_vector_sum(job) else chains
+
+
+def _item_tile(job: Operands, target: Target) -> Tile:
+    reduction = job.reduction
+    lanes = larger(reduction.least_lanes, item_lanes(target, reduction.type.bytes, job.width))
+    return Tile(_tile_rows(job.block_height), Fixed(lanes), Fixed(1), Fixed(lanes), None)
 
 
 def _register_tile(s: Structure, job: Operands, target: Target) -> Tile:
@@ -159,8 +185,8 @@ def _multiply_panel(
 
     for top in _steps(k, job.block_height, tile.rows):
         totals, position = new_totals(), k.var(row.first)
-        chains = 1 if k.target.is_gpu else _CHAINS // (tile.rows * tile.vectors)
-        if chains > 1 and _is_vector_sum(job):
+        chains = _chains(job, tile, k.target)
+        if chains == _STRIP:
             _dot_strips(k, s, job, place, totals[0][0], position)
         elif chains > 1:
             with k.when(row.last - position >= 2 * _CHAINS):

@@ -15,6 +15,7 @@ from stook.ir import I64, Address, Builder, Operand, Pointer, Size, Step, Type, 
 from stook.primitives.copying import copy_bytes
 from stook.primitives.loops import ceil_div, task_work
 from stook.primitives.scan import exclusive_scan
+from stook.sparse.kernels.sums import wide
 from stook.sparse.kernels.walking import Structure
 
 _RANKED_VECTORS = 32  # counting is quadratic: longer runs are merged from runs of so many
@@ -154,7 +155,7 @@ def order_rows(k: Builder, job: _Job) -> None:
         end = k.max(s.offset(k, row + 1), begin)
         job.offsets.of(s.type)[row] = (cursor - first).to(s.type)
         sort_run(k, own.at(begin), spare.at(begin), end - begin, may_repeat=True)
-        previous, total = k.var(k.constant(-1, s.type)), k.var(k.constant(0, job.value_type))
+        previous, total = k.var(k.constant(-1, s.type)), k.var(k.constant(0, wide(job.value_type)))
         for position in k.range(begin, end):
             key = spare.keys[position]
             is_new = (key != previous) | (position == begin)
@@ -162,8 +163,9 @@ def order_rows(k: Builder, job: _Job) -> None:
             own.keys[cursor - 1] = key
             previous.set(key)
             if own.items is not None and spare.items is not None:
-                total.set(k.select(is_new, spare.items[position], total + spare.items[position]))
-                own.items[cursor - 1] = total
+                item = spare.items[position].to(total.type.scalar)
+                total.set(k.select(is_new, item, total + item))
+                own.items[cursor - 1] = total.to(job.value_type.scalar)
         begin.set(end)
     job.kept.of(I64)[k.group] = cursor - first
 

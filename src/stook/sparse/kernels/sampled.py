@@ -6,6 +6,7 @@ Tasks take equal numbers of entries, whatever their rows.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from stook.core.operation import CACHE_LINE
@@ -22,6 +23,7 @@ from stook.ir import (
     larger,
     smaller,
 )
+from stook.primitives.chains import CHAIN, chained
 from stook.primitives.elements import Element
 from stook.primitives.groups import item_lanes
 from stook.primitives.loops import ceil_div
@@ -49,6 +51,7 @@ class Factors(NamedTuple):
     x_stride: Size  # in bytes, from one copy of the pattern to the next
     y_stride: Size
     reduction: Reduction
+    is_long: bool = False  # a lane has more terms than one chain should add
 
     @property
     def cells(self) -> int:
@@ -67,6 +70,7 @@ def plan_sampled(s: Structure, job: Factors, copies: int, target: Target) -> lis
     lanes = smaller(widest, 1 << (job.depth.bit_length() - 1))
     if job.depth % lanes == 0 and job.depth <= lanes * _UNROLLED_VECTORS:
         job = job._replace(depth=Fixed(job.depth))
+    job = job._replace(is_long=bool(job.depth > lanes * CHAIN))
     prefetches = s.all_columns * job.block_width * row_bytes > CACHED_BYTES
     arguments = (s, job, Fixed(lanes), prefetches)
     return plan_span(dot_rows, *arguments, count=count, work=work, target=target)
@@ -82,7 +86,7 @@ def dot_cells(k: Builder, span: Span, s: Structure, job: Factors, lanes: Fixed) 
                 left = s.column(k, member, cell // job.cells) * job.block_width
                 left = left + cell % job.block_width
                 total = k.var(k.constant(0, job.reduction.type.vector(lanes)))
-                for place in k.range(0, job.depth, lanes):
+                for place in chained(k, [total], 0, job.depth, lanes):
                     a = job.element.load(x + (top * job.depth + place) * size, lanes)
                     b = job.element.load(y + (left * job.depth + place) * size, lanes)
                     total.set(accumulate(k, job.reduction, total, a, b))
@@ -144,7 +148,8 @@ def _dot(
 
     vectors_a_line = ceil_div(CACHE_LINE, lanes * size)
     whole = job.depth & -lanes
-    for place in range(0, whole, lanes) if is_unrolled else k.range(0, whole, lanes):
+    loop = partial(chained, k, [total]) if job.is_long else k.range
+    for place in range(0, whole, lanes) if is_unrolled else loop(0, whole, lanes):
         if later is not None and not (is_unrolled and place // lanes % vectors_a_line):
             (later + place * size).prefetch()
         total.set(with_products(place))

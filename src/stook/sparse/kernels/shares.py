@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from stook.ir import I64, Address, Builder, Fixed, Pointer, Size, Value
+from stook.primitives.chains import settle
 from stook.primitives.elements import Element
 from stook.primitives.groups import own_position
 from stook.primitives.reductions import Reduction
@@ -141,9 +142,12 @@ def _join(k: Builder, job: Operands, shares: Shares, share: Value, at: Value, la
     """Adds the carries of one row, in order, to what the share that ended it wrote."""
     reduction, size, cuts = job.reduction, job.block_height * job.width, shares.cuts.of(I64)
     out = job.out.of(reduction.type).at(cuts[share] * size + at)
-    total = k.var(out.load(lanes))
+    total, settled = k.var(out.load(lanes)), k.var(reduction.identity(k, lanes))
+    rounds = reduction.op == "sum" and reduction.type.kind == "float"
     for other in k.range(share, job.copies * shares.count):
         k.break_if(cuts[other] != cuts[share])
         carry = shares.carries.of(reduction.type).at(other * size + at).load(lanes)
         total.set(reduction.combine(k, total, carry))
-    out.store(total)
+        if rounds:
+            settle(k, settled, total)
+    out.store(settled + total if rounds else total)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from stook.ir import Builder, Value
+from stook.ir import F32, F64, Builder, Type, Value
 from stook.primitives.reductions import Reduction
 
 
@@ -15,6 +15,11 @@ def accumulate(k: Builder, reduction: Reduction, total: Value, a: Value, b: Valu
     if reduction.op == "sum" and reduction.type.kind == "float":
         return k.multiply_add(a, b, total)
     return reduction.combine(k, total, a * b)
+
+
+def wide(type: Type) -> Type:
+    """What a sum of any length can be kept in."""
+    return F64.vector(type.lanes) if type.scalar == F32 else type
 
 
 def sum_each(k: Builder, totals: Sequence[Value], unit: int) -> Value:
