@@ -8,6 +8,7 @@ import stook
 from stook.core import cache, planning
 from stook.core.dispatch import invoke
 from stook.core.operation import Operation, Shaped, Spelling
+from tests.processes import run_python
 
 
 @pytest.fixture
@@ -116,6 +117,33 @@ def test_an_error_is_the_same_on_a_first_call_and_a_later_one(name):
         stook.exp(np.broadcast_to(ones(1), (n, 9)))
         stook.exp(torch.ones(n))
     assert error() == error() == error() == first
+
+
+def test_a_call_fits_a_small_stack():
+    printed = run_python("""
+        import threading, numpy as np, stook
+        take = lambda rows: stook.take(np.ones((rows, 2)), np.array([1, 0]), axis=0).shape
+        [take(rows) for rows in range(3, 9)]
+        threading.stack_size(64 << 10)
+        threading.Thread(target=lambda: print(take(9))).start()
+    """)
+    assert printed == "(2, 2)"
+
+
+def test_a_forked_child_forgets_the_dry_runs_of_other_threads():
+    printed = run_python("""
+        import os, threading, numpy as np, stook
+        inside, done = threading.Event(), threading.Event()
+        take = lambda: stook.take(np.arange(7, 10), np.array([2, 0])).tolist()
+        planned = lambda: (inside.set(), done.wait(), take())
+        threading.Thread(target=stook.plan, args=[planned]).start()
+        inside.wait()
+        if not os.fork():
+            thread = threading.Thread(target=lambda: print(take(), flush=True))
+            thread.start(), thread.join(), os._exit(0)
+        os.wait(), done.set()
+    """)
+    assert printed == "[9, 7]"
 
 
 def test_options_too_long_for_a_key_are_still_checked():

@@ -356,3 +356,13 @@ def test_what_the_rules_keep_survives_what_callers_do():
     result = stook.segment_softmax(y, segments)
     y += 1
     assert torch.autograd.grad(result[0], x)[0].tolist() == [0.25, -0.25]
+
+
+def test_compile_leaves_a_first_call_on_ndarrays_alone():
+    table, ids = np.arange(6, dtype=np.float32).reshape(3, 2), np.array([2, 0])
+
+    def step(x):
+        return x + torch.from_numpy(stook.matmul(stook.take(table, ids, axis=0), table[:2]))
+
+    stook.empty_cache()
+    assert torch.compile(step, backend="eager")(torch.ones(2)).tolist() == [[11, 20], [3, 4]]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -95,6 +96,15 @@ def dry_run() -> Iterator[list[Draft]]:
         yield _dry_runs.setdefault(thread, [])
     finally:
         _dry_runs.pop(thread, None)
+
+
+def _forget_other_threads() -> None:
+    """A forked child's new threads may get their ids."""
+    for thread in _dry_runs.keys() - {threading.get_ident()}:
+        del _dry_runs[thread]
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 def _dry_plan(call: Call) -> Plan | None:

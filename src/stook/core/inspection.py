@@ -105,7 +105,7 @@ def _describe(program: Program, target: Target) -> list[str]:
 
 
 def plan(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
-    """What `operation(*args, **kwargs)` would run. Nothing is compiled, and nothing written.
+    """What `operation(*args, **kwargs)` would run. Its kernels are not compiled or run.
 
     >>> print(stook.plan(stook.take, np.zeros((100, 256), np.float32), [3, 1], axis=0).kernel)
     copy_rows

@@ -18,7 +18,8 @@ class Stream(NamedTuple):
 
     @staticmethod
     def of(view: View, lane_stride: int = 0) -> Stream:
-        lanes_are = {0: "same", view.dtype.itemsize: "adjacent"}.get(lane_stride, "apart")
+        is_adjacent = lane_stride == view.dtype.itemsize
+        lanes_are = "adjacent" if is_adjacent else "apart" if lane_stride else "same"
         return Stream(view.buffer, Element.of(view.dtype), view.dtype.kind == "c", lanes_are)
 
     @property

@@ -67,7 +67,12 @@ def item_lanes(target: Target, itemsize: int, dividing: int = 0) -> int:
 
     Fewer where that would not divide a row of `dividing` items.
     """
-    return math.gcd(dividing, larger(1, smaller(target.access_bytes // itemsize, _MOST_LANES)))
+    return _dividing(dividing, larger(1, smaller(target.access_bytes // itemsize, _MOST_LANES)))
+
+
+def _dividing(size: int, power_of_two: int) -> int:
+    """Their greatest common divisor. `math.gcd` would pin the size."""
+    return (size | power_of_two) & -(size | power_of_two)
 
 
 class Runs(NamedTuple):
@@ -83,7 +88,7 @@ class Runs(NamedTuple):
     @staticmethod
     def of(outer: Sequence[Loop], inner: Loop, lanes: int) -> Runs:
         if outer and inner.extent < _RAGGED_RUNS * lanes:
-            lanes = math.gcd(inner.extent, lanes)
+            lanes = _dividing(inner.extent, lanes)
         strides = (*inner.strides, Fixed(1))
         steps = tuple(Fixed(s * lanes) if isinstance(s, Fixed) else s * lanes for s in strides)
         loops = [Loop(extent, (*strides, Fixed(0))) for extent, strides in outer]

@@ -19,6 +19,7 @@ from stook.runtime.cpu.targets import host_target
 
 _GETTERS = "data_ptr device_type dim dtype sizes storage_offset storage_size strides"
 _ITEMSIZE, _CPU = "aoti_torch_dtype_element_size", 0
+_STORAGE = 2  # in words from the start of a TensorImpl
 # at::native::is_neg and is_conj, which the stable interface lacks.
 _FLAGS = ("_ZN2at6native6is_negERKNS_6TensorE", "_ZN2at6native7is_conjERKNS_6TensorE")
 
@@ -38,6 +39,8 @@ def read_tensor(k: HostBuilder, python_object: Value, fields: Value) -> Value:
         ~(objects.is_a(k, python_object, "Tensor") | objects.is_a(k, python_object, "Parameter"))
     )
     tensor, out = objects.fields(python_object).address, Pointer(fields, I64)
+    # Asking for the data of a tensor without storage would cost a C++ exception.
+    refuse_if(Pointer(objects.fields(python_object).of(POINTER)[0], I64)[_STORAGE] == 0)
     refuse_if(get("device_type", I32) != _CPU)
     out[Field.DATA], rank, dtype = get("data_ptr"), get("dim"), get("dtype", I32)
     refuse_if(rank > MAX_RANK)
@@ -66,7 +69,9 @@ def install() -> None:
     names = [*(f"aoti_torch_get_{what}" for what in _GETTERS.split()), _ITEMSIZE, *_FLAGS]
     sample = torch._C._dynamo.guards._empty_strided_cpu((), (), torch.bool)  # type: ignore[attr-defined]
     first_field = ctypes.c_void_p.from_address(id(sample) + object.__basicsize__).value
-    if first_field != sample._cdata or not all(hasattr(library, name) for name in names):
+    storage = ctypes.c_void_p.from_address(sample._cdata + 8 * _STORAGE).value
+    is_as_read = (first_field, storage) == (sample._cdata, sample.untyped_storage()._cdata)
+    if not is_as_read or not all(hasattr(library, name) for name in names):
         raise RuntimeError(f"stook cannot read the tensors of PyTorch {torch.__version__}")
     threads.get_num_threads()  # from here on, keys hold PyTorch's number
     (native.state[State.READ_TENSOR],) = native.load(

@@ -10,6 +10,9 @@ import torch
 
 from stook.core.arrays import tensors
 
+# Functions that call it outside `public` break the graph there, and then call it for real.
+tensors.hide_from_compiler(pkgutil.resolve_name("stook.core.dispatch:invoke"))
+
 
 def _body(name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Calls the public function "module:name" without its wrapper."""

@@ -17,7 +17,8 @@ from stook.runtime.cpu.pool_state import MAX_THREADS, State
 
 MAX_ARRAYS = 80
 MAX_RANK = 64  # NumPy's
-_MAX_OPTIONS = 2048  # with more, a key cannot be hashed, and its call is planned every time
+# With more, a key cannot be hashed, and its call is planned every time. Stacks may be small.
+_MAX_OPTIONS = 512
 _NUMBER, _LEAF, _TUPLE = range(3)  # in the form; a tuple's length follows
 
 
@@ -35,18 +36,20 @@ def describe(k: HostBuilder, state_array: Value, arguments: Value, count: Value)
     spelling, options, arrays = (Pointer(arguments, POINTER)[i] for i in range(3))
     form = _List(k, k.local(3 * _MAX_OPTIONS + 2 * MAX_ARRAYS + 1, U8))
     leaves = _List(k, k.local(2 + _MAX_OPTIONS + MAX_ARRAYS, POINTER))
-    numbers = _List(k, k.local(_MAX_OPTIONS + 2 * MAX_RANK * MAX_ARRAYS, I64))
+    numbers = _List(k, k.local(_MAX_OPTIONS, I64))
     leaves.append(spelling)
     with k.when(~_split(k, options, form, leaves, numbers)):
         leaves.append(state_array)
 
     k.return_if(~objects.is_a(k, arrays, "PyTuple_Type"), objects.none)
     k.return_if(objects.length(arrays) > MAX_ARRAYS, objects.none)
-    state, array, first_tensor = objects.array_data(state_array), k.local(Field.SIZE, I64), k.var(0)
+    state, table = objects.array_data(state_array), k.local(Field.SIZE * MAX_ARRAYS, I64)
+    first_tensor, axes = k.var(0), k.var(0)
     followed = state[State.FOLLOWED]
     with k.when(followed != 0):
         form.append(k.min(k.call(followed, I32), MAX_THREADS).to(U8))
     for slot in k.range(0, objects.length(arrays)):
+        array = table.at(slot * Field.SIZE)
         is_read = objects.read_array(k, state, objects.items(arrays)[slot], array)
         k.return_if(~is_read, objects.none)
         is_tensor, rank = array[Field.DTYPE] == 0, array[Field.RANK]
@@ -56,18 +59,24 @@ def describe(k: HostBuilder, state_array: Value, arguments: Value, count: Value)
             first_tensor.set(k.select(first_tensor == 0, slot + 1, first_tensor))
         with k.otherwise():
             leaves.append(array.of(POINTER)[Field.DTYPE])
-        shape, strides = objects.axes_of(array)
-        for axis in k.range(0, rank):
-            numbers.append(shape[axis])
-        for axis in k.range(0, rank):
-            numbers.append(strides[axis] * array[Field.UNIT])
+        axes += rank
 
-    last = leaves.length + 2
-    ends = [objects.new_bytes(k, form.room, form.length)]
-    ends.append(objects.new_bytes(k, numbers.room, 8 * numbers.length))
+    packed = objects.new_bytes(k, None, 8 * (numbers.length + 2 * axes))
+    words = _List(k, objects.content(packed))
+    for number in k.range(0, numbers.length):
+        words.append(numbers.room[number])
+    for slot in k.range(0, objects.length(arrays)):
+        array = table.at(slot * Field.SIZE)
+        shape, strides = objects.axes_of(array)
+        for axis in k.range(0, array[Field.RANK]):
+            words.append(shape[axis])
+        for axis in k.range(0, array[Field.RANK]):
+            words.append(strides[axis] * array[Field.UNIT])
+
+    last, nesting = leaves.length + 2, objects.new_bytes(k, form.room, form.length)
     key = objects.new_tuple(k, last + 1)
     parts = objects.items(key)
-    parts[0], parts[1], parts[last] = objects.new_int(k, first_tensor), *ends
+    parts[0], parts[1], parts[last] = objects.new_int(k, first_tensor), nesting, packed
     for leaf in k.range(0, leaves.length):
         parts[2 + leaf] = objects.shared(k, leaves.room[leaf])
     return key

@@ -59,9 +59,10 @@ def array_data(array: Value) -> Pointer:
     return Pointer(fields(array).of(POINTER)[_DATA], I64)
 
 
-def new_bytes(k: HostBuilder, source: Pointer, size: Operand) -> Value:
-    """Leaves the function if there is no memory, as `new_tuple` does."""
-    made = k.call("PyBytes_FromStringAndSize", POINTER, source.address, k.coerce(size, I64))
+def new_bytes(k: HostBuilder, source: Pointer | None, size: Operand) -> Value:
+    """Unfilled without a source. Like `new_tuple`, it leaves the function if memory is out."""
+    start = k.constant(0).to(POINTER) if source is None else source.address
+    made = k.call("PyBytes_FromStringAndSize", POINTER, start, k.coerce(size, I64))
     k.return_if(made.to(I64) == 0, lambda k: made)
     return made
 

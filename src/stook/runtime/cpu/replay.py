@@ -16,7 +16,7 @@ from stook.ir.host import HostBuilder
 from stook.ir.recorded import Op, Tape, term_of
 from stook.runtime.cpu import objects
 
-MAX_REGISTERS = 8192
+MAX_REGISTERS = 4096  # they are on the stack
 
 
 class Word(IntEnum):
