@@ -44,7 +44,7 @@ def calls():
         "unpad": lambda: stook.unpad(zeros(4, 5, 6), zeros(4, 5), size=3),
         "sums": lambda: stook.segment_reduce(zeros(10**5, 64), ids(10**5), 10**5),
         "means": lambda: stook.segment_reduce(zeros(10**6), ids(10**6), reduce="mean"),
-        "wide means": lambda: stook.segment_reduce(ids(9), ids(9), 2, reduce="mean"),
+        "wide means": lambda: stook.segment_reduce(ids(9), ids(9), 2, reduce="mean", dtype=int),
         "halves": lambda: stook.at(table)[ids(9)].max(table[0].copy(), out=table),
         "arg": lambda: stook.segment_reduce(zeros(9, 10**5), ids(9), reduce="max", return_arg=True),
         "softmax": lambda: stook.segment_softmax(zeros(999, 3), ids(999), 9),

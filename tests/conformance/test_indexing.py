@@ -99,7 +99,8 @@ def test_reductions_with_a_hot_place(rng, device, reduce, dtype, include_self):
 @pytest.mark.parametrize("dtype", ["i8", "u8"])
 def test_a_mean_of_64_bit_integers_is_exact(rng, device, dtype):
     values, ids = random_bytes(rng, (300,), dtype), rng.integers(0, 3, 300)
-    means = stook.segment_reduce(stook.asarray(values, device=device), ids, reduce="mean")
+    given = stook.asarray(values, device=device)
+    means = stook.segment_reduce(given, ids, reduce="mean", dtype=dtype)
     groups = [values[ids == segment].tolist() for segment in range(3)]
     assert means.tolist() == [sum(group) // len(group) for group in groups]
 

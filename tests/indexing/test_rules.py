@@ -366,3 +366,56 @@ def test_compile_leaves_a_first_call_on_ndarrays_alone():
 
     stook.empty_cache()
     assert torch.compile(step, backend="eager")(torch.ones(2)).tolist() == [[11, 20], [3, 4]]
+
+
+def gradient_of(function, values, dtype=torch.float64):
+    x = torch.tensor(values, dtype=dtype, requires_grad=True)
+    return torch.autograd.grad(function(x), x)[0].tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_gradient_of_logsumexp_at_infinities_and_large_values(dtype):
+    def totals(x):
+        return stook.segment_reduce(x, torch.tensor([0, 0, 1]), 3, reduce="logsumexp")
+
+    inf = float("inf")
+    for first, shares in (([-inf, -inf], [0, 0]), ([inf, 1], [1, 0]), ([inf, inf], [0.5, 0.5])):
+        assert gradient_of(lambda x: totals(x)[1], [*first, 2], dtype) == [0, 0, 1]
+        assert gradient_of(lambda x: totals(x).sum(), [*first, 2], dtype) == [*shares, 1]
+    assert gradient_of(lambda x: totals(x)[0], [1e9, 1e9, 2], dtype) == [0.5, 0.5, 0]
+
+
+@pytest.mark.parametrize("masked", [-float("inf"), float("inf")])
+def test_a_softmax_that_is_nan_stays_out_of_the_gradient_of_others(masked):
+    values, ids = [masked, masked, 1, 1], torch.tensor([0, 0, 1, 1])
+    expected = [0, 0, 0.25, -0.25]
+    assert gradient_of(lambda x: stook.segment_softmax(x, ids)[2], values) == expected
+    assert gradient_of(lambda x: stook.softmax(x.view(2, 2))[1, 0], values) == expected
+    assert gradient_of(lambda x: stook.log_softmax(x.view(2, 2))[1, 0] / 2, values) == expected
+
+
+def test_the_rules_of_softmax_take_no_memory_for_empty_segments():
+    x, ids = torch.linspace(-1, 1, 12).double().view(6, 2), torch.tensor([3, 0, 3, 9, 0, 3])
+
+    def hessian(ids):
+        return torch.func.hessian(lambda x: stook.segment_softmax(x, ids).square().sum())(x)
+
+    torch.testing.assert_close(hessian(ids * 10**12), hessian(ids))
+    assert torch.autograd.gradgradcheck(stook.segment_softmax, (x.requires_grad_(), ids * 10**12))
+
+
+def test_the_gradient_of_take_adds_many_terms_accurately():
+    x = torch.zeros(2, requires_grad=True)
+    (stook.take(x, torch.arange(200_000) % 2) * 0.1).sum().backward()
+    torch.testing.assert_close(x.grad, torch.full((2,), 1e4), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float64])
+def test_tensors_of_integers_get_the_dtypes_of_pytorch(dtype):
+    def both(x, ids):
+        return [stook.segment_reduce(x, ids, 1, reduce=r, dtype=dtype) for r in ("sum", "mean")]
+
+    x, ids = torch.tensor([200, 201], dtype=torch.uint8), torch.tensor([0, 0])
+    expected = [torch.tensor([401], dtype=dtype), torch.tensor([200.5], dtype=dtype)]
+    for function in (both, torch.compile(both, backend="aot_eager", fullgraph=True)):
+        torch.testing.assert_close(function(x, ids), expected)

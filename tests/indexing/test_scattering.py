@@ -194,7 +194,7 @@ def test_a_few_updates_in_place_leave_the_rest_of_a_table_alone(rng, reduce):
         expected = reduce_at(x, indices[:, 0], updates, reduce, False)
         arguments, options = (x, indices, updates, 0), {"reduce": reduce, "include_self": False}
         steps = str(stook.plan(stook.scatter_along_axis, *arguments, **options, out=x))
-        assert "finish_touched" in steps
+        assert "reduce_touched" in steps
         assert "clear_tables" not in steps
         assert_same_values(stook.scatter_along_axis(*arguments, **options, out=x), expected)
 
@@ -298,7 +298,7 @@ def test_the_mean_of_64_bit_integers_does_not_overflow(rng, dtype):
             values[ids == s].astype(object).sum(0) // int((ids == s).sum()) for s in range(40)
         ]
         for order in (np.arange(2000), np.argsort(ids)):
-            result = stook.segment_reduce(values[order], ids[order], reduce="mean")
+            result = stook.segment_reduce(values[order], ids[order], reduce="mean", dtype=dtype)
             assert_same_values(result, np.array(expected, dtype))
 
 
@@ -308,7 +308,7 @@ def test_a_few_updates_of_a_strided_table(rng, layout):
     x, before = whole.T if layout == "transposed" else whole[layout], whole.copy()
     indices, updates = [3, 60, 3], small_numbers(rng, (3, x.shape[1]), "f2")
     expected = reduce_at(x, indices, updates, "sum")
-    assert "finish_touched" in str(stook.plan(stook.at(x)[indices].add, updates, out=x))
+    assert "reduce_touched" in str(stook.plan(stook.at(x)[indices].add, updates, out=x))
     assert_same_values(stook.at(x)[indices].add(updates), expected)
     assert_same_values(stook.at(x)[indices].add(updates, out=x), expected)
     stook.at(x)[indices].add(-updates, out=x)

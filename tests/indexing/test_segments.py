@@ -63,7 +63,9 @@ def test_every_dtype_in_registers(rng, dtype):
         values, ids = small_numbers(rng, (90, *row), dtype, top=2), random_ids(rng, 90, 30, True)
         empty = np.full((30, *row), reduce == "prod", dtype)
         expected = reduce_at(empty, ids, values, reduce, False)
-        assert_same_values(stook.segment_reduce(guarded(values), ids, 30, reduce=reduce), expected)
+        own = None if dtype == ">f8" else dtype
+        result = stook.segment_reduce(guarded(values), ids, 30, reduce=reduce, dtype=own)
+        assert_same_values(result, expected)
 
 
 @pytest.mark.usefixtures("in_registers")
@@ -179,6 +181,49 @@ def test_known_answers():
     assert stook.segment_reduce([1, 2, 4], [-1, 1, 2], 2, mode="drop").tolist() == [0, 2]
     assert stook.segment_reduce([1, 2, 4], [-1, 1, 2], 2, mode="clip").tolist() == [1, 6]
     assert stook.segment_reduce([1, 2], np.uint8([255, 0])).shape == (256,)
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", "i4", "u8"])
+def test_integers_get_the_dtypes_of_numpy(rng, device, dtype):
+    for count in (40, 1500):
+        values, ids = rng.integers(0, 200, (count, 3)).astype(dtype), np.arange(count) % 8
+        for reduce in ("sum", "mean", "prod")[: 2 if dtype == "?" else 3]:
+            expected = getattr(np, reduce)(
+                np.stack([values[ids == s][: count // 8] for s in range(8)]), axis=1
+            )
+            rows = count // 8 * 8
+            given = (stook.asarray(a[:rows], device=device) for a in (values, ids))
+            assert_same_values(np.asarray(stook.segment_reduce(*given, 8, reduce=reduce)), expected)
+
+
+def test_dtype_chooses_the_result():
+    def one(values, reduce, **options):
+        return stook.segment_reduce(values, [0, 0], reduce=reduce, **options)
+
+    assert one([True, True], "sum").tolist() == [2]
+    assert one([True, True], "sum", dtype=bool).tolist() == [True]
+    assert one(np.uint8([200, 200]), "sum").tolist() == [400]
+    assert one(np.uint8([200, 200]), "sum", dtype="uint8").tolist() == [144]
+    assert one([1, 2], "mean").tolist() == [1.5]
+    assert one([1, 2], "mean", dtype=int).tolist() == [1]
+    assert one(np.float16([6e4, 6e4]), "sum", dtype="f4").tolist() == [12e4]
+    assert one([1, 2], "sum", dtype=complex).tolist() == [3]
+    assert [a.tolist() for a in one([1, 2], "max", dtype="f4", return_arg=True)] == [[2], [1]]
+    with pytest.raises(TypeError, match="values of float64 would lose their value"):
+        one([0.5, 0.5], "sum", dtype=int)
+
+
+@pytest.mark.parametrize("spacing", [10**7, 2**59])
+def test_softmax_takes_no_memory_for_empty_segments(rng, device, spacing):
+    for count in (10, 1500):
+        values, ids = rng.standard_normal((count, 64)).astype("f4"), rng.integers(0, 10, count)
+        expected = np.empty_like(values)
+        for segment in np.unique(ids):
+            expected[ids == segment] = scipy.special.softmax(values[ids == segment], axis=0)
+        given = [stook.asarray(a, device=device) for a in (values, ids * spacing)]
+        np.testing.assert_allclose(stook.segment_softmax(*given), expected, rtol=1e-5)
+    with pytest.raises(IndexError, match=f"index {ids.max() * spacing} is out of range"):
+        np.asarray(stook.segment_softmax(*given, ids.max() * spacing))
 
 
 def test_no_rows_no_segments_no_columns():

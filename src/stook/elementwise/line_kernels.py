@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from stook.ir import Address, Buffer, Builder, Size, Step, Target, Value
 from stook.primitives import maths
 from stook.primitives.elements import Element, dtype_holding
 from stook.primitives.loops import Loop, ceil_div, merge
-from stook.primitives.reductions import Reduction
+from stook.primitives.reductions import Reduction, chains
 
 X, OUT, REFERENCE, FIRST = range(4)  # the streams; the last is where a line's part begins
 _LINE_WORK, _EXP_WORK = 32, 16
@@ -208,12 +208,15 @@ def normalise_lines(k: Builder, job: Job, crew: Crew) -> None:
     """Three sweeps over a line that stays in the cache: its maximum, its sum, and the result."""
     type, lanes, stride = job.reduction.type, crew.lanes, job.lane_stride(crew, OUT)
     powers = k.local(_KEPT_BYTES // type.bytes, type) if job.keeps == "stack" else None
-    spacing = 1 if isinstance(crew, Along) else lanes
+    spacing, whole_line = 1 if isinstance(crew, Along) else lanes, (k.constant(0), job.line.extent)
     for line in crew.each_line(k):
 
-        def sweep(line: Line = line) -> Iterator[tuple[Value, Value, Value | None]]:
-            for position, is_new in crew.sweep(k, line, k.constant(0), job.line.extent):
-                yield job.read(k, crew, line, position).to(type), position, is_new
+        def sweep(
+            parts: Iterable[tuple[Value, Value]] = (whole_line,), line: Line = line
+        ) -> Iterator[tuple[Value, Value, Value | None]]:
+            for part in parts:
+                for position, is_new in crew.sweep(k, line, *part):
+                    yield job.read(k, crew, line, position).to(type), position, is_new
 
         def place(position: Value, line: Line = line) -> Value:
             offset: Value = line.offsets[OUT] + position * job.line.strides[OUT]
@@ -227,7 +230,8 @@ def normalise_lines(k: Builder, job: Job, crew: Crew) -> None:
             crew.fold(k, line, largest, running.get()),
             k.var(job.reduction.identity(k, lanes)),
         )
-        for value, position, is_new in sweep():
+        parts = chains(k, job.reduction, [total], *whole_line, lanes)
+        for value, position, is_new in sweep(parts if isinstance(crew, Along) else [whole_line]):
             _take_in(k, job.reduction, total, power := maths.exp(k, value - maximum), is_new)
             if powers is not None:
                 powers.at(position * spacing).store(k.splat(power, lanes))

@@ -12,6 +12,7 @@ from stook.core.arguments import as_int, as_ints, check_axis, holds
 from stook.core.dispatch import invoke
 from stook.core.operation import (
     Array,
+    DType,
     Operation,
     Saved,
     Shape,
@@ -102,7 +103,8 @@ def _among_ties(how: Summary, saved: Saved, change: Tensor) -> Tensor:
     x = saved.operands[0]
     ties = (x == saved.result.reshape(how.kept_shape(x.shape))) | x.isnan()
     count = invoke(_REDUCE, (Summary("sum", how.axes, True, "int64"),), (ties,))
-    return (change / count).to(change.dtype).where(ties, 0)
+    wide = change.float() if change.dtype.itemsize < 4 else change  # a half cannot count far
+    return (wide / count).to(change.dtype).where(ties, 0)
 
 
 def _as_real(view: View) -> View:
@@ -126,6 +128,11 @@ def _counts_in_memory_order(x: View, axes: Sequence[int]) -> bool:
     )
 
 
+def summed(dtype: DType, rules: str) -> DType:
+    """What a sum of integers or booleans has."""
+    return np.dtype(np.uint64 if dtype.kind == "u" and rules == NUMPY else np.int64)
+
+
 def _lower(name: str, operands: Sequence[Shaped], axis: Any, keepdims: bool, rules: str) -> Summary:
     ((shape, dtype),) = operands
     check_numeric(name, dtype)
@@ -135,8 +142,7 @@ def _lower(name: str, operands: Sequence[Shaped], axis: Any, keepdims: bool, rul
         raise ValueError(f"{name}: axis {axis} names an axis twice")
     if name in ("sum", "mean"):
         if dtype.kind in "biu":
-            wide = np.dtype(np.uint64 if dtype.kind == "u" and rules == NUMPY else np.int64)
-            dtype = wide if name == "sum" else floating(dtype, rules)
+            dtype = (summed if name == "sum" else floating)(dtype, rules)
     elif dtype.kind == "c":
         raise TypeError(f"{name}: {dtype} has no order")
     elif not all(holds(shape[each] > 0) for each in axes):

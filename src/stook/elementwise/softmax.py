@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -58,19 +59,29 @@ class Softmax(Operation[Normalising]):
 
     def jvp(self, how: Normalising, saved: Saved, tangents: Sequence[Tensor | None]) -> Tensor:
         change: Tensor = tangents[0]
-        shares = saved.result.exp() if how.form == "log" else saved.result
+        shares = _shares(how, saved)
         centred = change - (shares * change).sum(how.axis, keepdim=True)
         return centred if how.form == "log" else shares * centred
 
     def vjp(self, how: Normalising, saved: Saved, gradient: Tensor) -> Sequence[Tensor | None]:
         if how.form == "log":
-            return [gradient - saved.result.exp() * gradient.sum(how.axis, keepdim=True)]
+            return [gradient - _shares(how, saved) * gradient.sum(how.axis, keepdim=True)]
         return [self.jvp(how, saved, [gradient])]  # the Jacobian is symmetric
 
     def batch(
         self, how: Normalising, operands: Sequence[Tensor], batched: Sequence[bool], size: int
     ) -> Tensor:
         return invoke(_AGAIN, (how._replace(axis=how.axis + 1),), tuple(operands))
+
+
+def _shares(how: Normalising, saved: Saved) -> Tensor:
+    """A line of only -inf is NaN, which must not reach a gradient that ignores it."""
+    result = saved.result
+    return (
+        result.where(result == result, -math.inf).exp()
+        if how.form == "log"
+        else result.nan_to_num()
+    )
 
 
 def _in_three_passes(how: Normalising, site: Site) -> Program:

@@ -216,7 +216,8 @@ def _weights(how: Scattering, saved: Saved, device: Any, conjugate: bool) -> tup
         if access.mode in SKIPPING_MODES:  # a skipped value must not turn its zero into NaN
             updates = updates.where(spread(true.expand(slim.x_shape), slim), 1)
     if how.reduce == "logsumexp":
-        return (lambda x: x * 0), (lambda change: change * (updates - spread(saved.result)).exp())
+        shares = _softmax(updates, spread(saved.result.detach()), total, spread)
+        return (lambda x: x * 0), (lambda change: (change * shares).to(change.dtype))
 
     counts = total(0, true.long(), slim)
     takes_part = (counts == 0) | how.include_self
@@ -245,6 +246,20 @@ def _weights(how: Scattering, saved: Saved, device: Any, conjugate: bool) -> tup
 
 def _unchanged(change: Tensor) -> Tensor:
     return change
+
+
+def _softmax(
+    updates: Tensor, near_top: Tensor, total: Callable[..., Tensor], spread: Weigh
+) -> Tensor:
+    """-inf has no share, even among its like, and +infs share equally.
+
+    `near_top` is a rounded logsumexp, so the powers relative to it do not quite sum to 1.
+    """
+    wide = updates.float() if updates.dtype.itemsize < 4 else updates
+    at_infinite_top = (updates == near_top) & near_top.isinf()
+    powers = (wide - near_top).where(~at_infinite_top, near_top.clamp(max=0)).exp()
+    sums = spread(total(0, powers))
+    return powers / sums.where(sums != 0, 1)
 
 
 def _product_of_others(

@@ -20,11 +20,26 @@ from stook.core.operation import CACHE_LINE
 from stook.indexing.folding import Fold
 from stook.indexing.locating import locate_columns, locate_row
 from stook.indexing.nest import SELECTION, Nest, X
-from stook.ir import BOOL, I64, U8, Address, Builder, Fixed, Operand, Pointer, Size, Type, Value
+from stook.ir import (
+    BOOL,
+    F32,
+    F64,
+    I64,
+    U8,
+    Address,
+    Builder,
+    Fixed,
+    Operand,
+    Pointer,
+    Size,
+    Type,
+    Value,
+)
 from stook.primitives import maths
 from stook.primitives.elements import Element
+from stook.primitives.hashing import Numbering
 from stook.primitives.loops import Tile, Tiling, walk
-from stook.primitives.reductions import Ending, Reduction, finite_or_zero
+from stook.primitives.reductions import CHAIN, Ending, Reduction, carry, finite_or_zero
 
 BLOCK = 1024  # columns located at a time
 MAX_AHEAD = 32
@@ -41,6 +56,7 @@ class Counts(NamedTuple):
     cells: Size
     shift: Size  # a cell has odd << shift bytes
     odd: Size
+    carries: Address | None = None  # the tables again, in float64: each cell's finished chains
 
     def cell_at(self, offset: Value) -> Value:
         """An exact division is a product with the inverse modulo 2**64, which LLVM hoists."""
@@ -50,9 +66,10 @@ class Counts(NamedTuple):
         cell: Value = (offset >> self.shift) * inverse
         return cell
 
-    def add(self, k: Builder, table: Table, cell: Value) -> None:
+    def add(self, k: Builder, table: Table, cell: Value) -> Value:
         tally = self.address.of(self.type).at(k.select(table.spacing == 0, 0, k.group * self.cells))
-        tally[cell] = 1 if self.type == U8 else tally[cell] + 1
+        tally[cell] = count = k.constant(1, U8) if self.type == U8 else tally[cell] + 1
+        return count
 
 
 class Table(NamedTuple):
@@ -129,7 +146,22 @@ def accumulate(k: Builder, job: Job, table: Table, updates: Updates) -> None:
         table.element.store(own + cell.offset + last * size, ending)
         if table.counts is not None:
             with nullcontext() if job.piece is None else k.when(k.group == 0):
-                table.counts.add(k, table, table.counts.cell_at(cell.offset + table.first))
+                count = table.counts.add(k, table, table.counts.cell_at(cell.offset + table.first))
+            if table.counts.carries is not None:
+                with k.when((count & (CHAIN - 1)) == 0, likely=False):
+                    _carry(k, job, table, k.group * table.spacing + cell.offset, count == CHAIN)
+
+
+def _carry(k: Builder, job: Job, table: Table, offset: Value, is_first: Value) -> None:
+    """Ends a cell's chain of additions. The carries of other cells are never touched."""
+    assert table.counts is not None
+    totals, carries = (
+        (job.nest.x + offset).of(F32),
+        table.counts.carries + 2 * (table.first + offset),
+    )
+    for column, lanes in k.strips(0, job.width, job.lanes):
+        carry(k, carries.of(F64).at(column), totals.at(column).load(lanes), is_first)
+        totals.at(column).store(k.constant(-0.0, F32.vector(lanes)))
 
 
 def accumulate_elements(k: Builder, job: Job, table: Table, updates: Updates) -> None:
@@ -193,7 +225,7 @@ def _contribution(
         updates.reference + place * updates.reference_element.bytes, lanes
     )
     if updates.form == "exp":
-        return maths.exp(k, value - finite_or_zero(k, reference))
+        return table.reduction.admit(k, maths.exp(k, value - finite_or_zero(k, reference)))
     matches = (value == reference) | (value != value)
     return k.select(matches, cell.position, table.reduction.identity(k, lanes))
 
@@ -283,26 +315,39 @@ class _Block:
             self.columns.at(self.count).store(k.splat(first, MAX_AHEAD))
 
 
-def reset_touched(k: Builder, job: Job, table: Table) -> None:
-    """With `finish_touched`: a few updates in place cost no time in the rest of a large table."""
-    counts, reduction = table.counts, table.reduction
-    assert counts is not None
-    for cell, _ in _cells(k, job):
-        counts.address.of(counts.type)[counts.cell_at(cell.offset + table.first)] = 0
-        for column, lanes in k.strips(0, job.width, job.lanes, reduction.least_lanes):
-            (job.nest.x + cell.offset).of(reduction.type).at(column).store(
-                reduction.identity(k, lanes)
-            )
+class Touched(NamedTuple):
+    """A count and a row of totals for each cell that gets updates."""
+
+    numbering: Numbering  # of the cells' offsets
+    counts: Address
+    totals: Address
 
 
-def finish_touched(k: Builder, job: Job, table: Table, ending: Ending) -> None:
-    counts, reduction = table.counts, table.reduction
-    assert counts is not None
+def reduce_touched(
+    k: Builder, job: Job, table: Table, updates: Updates, touched: Touched, ending: Ending
+) -> None:
+    """A few updates cost no time or memory in the rest of a large result, the nest's `x`."""
+    reduction, counts = table.reduction, touched.counts.of(I64)
+    cells, vector = touched.numbering.clear(k), (job.lanes, reduction.least_lanes)
+
+    def totals(number: Value, column: Value) -> Pointer:
+        place: Pointer = touched.totals.of(reduction.type).at(number * job.width + column)
+        return place
+
     for cell, _ in _cells(k, job):
-        slot, tally = counts.cell_at(cell.offset + table.first), counts.address.of(counts.type)
-        count = tally[slot].to(I64)
-        with k.when(count != 0):
-            tally[slot] = 0
-            for column, lanes in k.strips(0, job.width, job.lanes, reduction.least_lanes):
-                total = (job.nest.x + cell.offset).of(reduction.type).at(column).load(lanes)
-                ending.write(k, reduction, slot * job.width + column, total, count)
+        known = cells.get()
+        number = touched.numbering.number(k, cell.offset, cells)
+        with k.when(number == known):
+            counts[number] = 0
+            for column, lanes in k.strips(0, job.width, *vector):
+                totals(number, column).store(reduction.identity(k, lanes))
+        counts[number] = counts[number] + 1
+        for column, lanes in k.strips(0, job.width, *vector):
+            value = _contribution(k, job._replace(lanes=Fixed(lanes)), table, updates, cell, column)
+            total = totals(number, column)
+            total.store(reduction.combine(k, total.load(lanes), value))
+    for number in k.range(0, cells):
+        out = job.nest.x + touched.numbering.keys.of(I64)[number]
+        here = ending._replace(out=out, base=out)
+        for column, lanes in k.strips(0, job.width, *vector):
+            here.write(k, reduction, column, totals(number, column).load(lanes), counts[number])

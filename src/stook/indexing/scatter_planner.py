@@ -5,22 +5,51 @@ from __future__ import annotations
 import numpy as np
 
 from stook.core.operation import CACHE_LINE, DType, View
-from stook.indexing import scatter_kernels as kernels
+from stook.indexing import crowding
 from stook.indexing.checking import checks
 from stook.indexing.gather_planner import plan_copy
-from stook.indexing.scatter_kernels import Counts, Job, Table
+from stook.indexing.scatter_kernels import Counts, Job, Table, Touched, Updates, reduce_touched
 from stook.indexing.scatter_request import Request
-from stook.indexing.scatter_tasks import plan_accumulation, private_tables, whole_job
+from stook.indexing.scatter_tasks import (
+    PIECE_BYTES,
+    overlapping_axes,
+    plan_accumulation,
+    private_tables,
+    whole_job,
+)
 from stook.indexing.table_kernels import Tables, clear_tables, finish_tables
-from stook.ir import I32, I64, U8, Step
+from stook.ir import I32, I64, U8, Step, larger
 from stook.primitives.elements import Element, dtype_holding
+from stook.primitives.hashing import Numbering
 from stook.primitives.loops import ceil_div, task_work
+from stook.runtime.program import Branch, Program
 
 SPARSE_SHARE = 8  # updates this much fewer than the elements visit only their own
-MIRRORED_GAPS = 8  # a table for a strided result reserves addresses for its gaps too
+CHAINED_CELL_BYTES = 64  # from here, counting the terms of a cell costs less than widening them
 
 
-def plan_scatter(request: Request) -> list[Step]:
+def plan_scatter(request: Request) -> Program:
+    """A float32 sum pays for accuracy only if some place turns out to get very many terms."""
+    access, scratch, result = request.access, request.scratch, request.result
+    is_short = not request.reduction.drifts or crowding.most_terms(access) < crowding.LONG_SUM
+    if is_short or request.is_idle or result.size == 0:
+        return _plan(request)
+    crowded, job = request._replace(in_float64=True), whole_job(request, result)
+    if overlapping_axes(access):  # a place has terms from many indices, which no probe adds up
+        return _plan(crowded)
+    table = View.dense(result.buffer, result.shape, _table_item(request))
+    cell = whole_job(request, table, counted=True).width * request.reduction.type.bytes
+    if CHAINED_CELL_BYTES <= cell < PIECE_BYTES and not _is_sparse(request):
+        crowded = request._replace(in_chains=True, offsets=None)
+    probe = crowding.plan_probe(request, job.nest)
+    start, plain = scratch.size, _plan(request)
+    end, scratch.size = scratch.size, start  # only one of the two runs
+    wide = _plan(crowded)
+    scratch.size = larger(scratch.size, end)
+    return [Branch([probe], plain, wide)]
+
+
+def _plan(request: Request) -> list[Step]:
     access, x, result = request.access, request.x, request.result
     if result.size * result.dtype.itemsize == 0:
         return checks(access, result, request.indices, request.target)
@@ -32,15 +61,19 @@ def plan_scatter(request: Request) -> list[Step]:
             *_start(request, x, check=False),
         ]
     if request.needs_table:
-        if request.updates.size * SPARSE_SHARE < result.size and _can_mirror(result):
+        if _is_sparse(request):
             check = request.check_first and not request.in_place  # else nothing is written early
-            return [*_start(request, x, check), *_through_touched_cells(request)]
+            return [*_start(request, x, check), _through_touched_cells(request)]
         return _through_tables(request)
     job = whole_job(request, result)
     if private_tables(request, job) > 1:
         return _through_tables(request)
     table = Table(request.elements[0], request.reduction, first=0, spacing=0, counts=None)
     return [*_start(request, x, request.check_first), *plan_accumulation(request, job, table)]
+
+
+def _is_sparse(request: Request) -> bool:
+    return request.updates.size * SPARSE_SHARE < request.result.size
 
 
 def _start(request: Request, x: View, check: bool) -> list[Step]:
@@ -65,7 +98,7 @@ def _through_tables(request: Request) -> list[Step]:
     if offsets is not None:
         width *= result.size // result.shape[0]
     cells = result.size * request.parts // width
-    counts = _new_counts(request, cells, width, count) if counted else None
+    counts = _new_counts(request, cells, width, count, spacing) if counted else None
     if job is None:
         accumulating = checks(request.access, result, request.indices, request.target)
     else:
@@ -89,30 +122,19 @@ def _through_tables(request: Request) -> list[Step]:
     return steps if out is result else steps + plan_copy(out, result, request.target)
 
 
-def _through_touched_cells(request: Request) -> list[Step]:
-    """The table mirrors the result's layout. Only the parts that get updates are ever touched."""
-    result, item = request.result, _table_item(request)
-    size = result.dtype.itemsize
-    span = result.span[1] // size
-    strides = tuple(stride // size * item.itemsize for stride in result.strides)
-    view = View(request.scratch.array((span,), item).buffer, result.shape, strides, item)
-    job = whole_job(request, view, counted=True)
-    cells = ceil_div(span * request.parts, job.width)
-    table = _table(request, job, view, 0, _new_counts(request, cells, job.width, 1))
-    ending = request.ending(request.result, request.result, job.width)
-    *choosing, accumulate = plan_accumulation(request, job, table, flags_every_cell=True)
-    return [
-        Step.of(kernels.reset_touched, job, table, groups=1, work=accumulate.work // 2),
-        *choosing,
-        accumulate,
-        Step.of(kernels.finish_touched, job, table, ending, groups=1, work=accumulate.work // 2),
-    ]
-
-
-def _can_mirror(result: View) -> bool:
-    size = result.dtype.itemsize
-    regular = all(stride >= 0 and stride % size == 0 for stride in result.strides)
-    return regular and result.span[1] - size < MIRRORED_GAPS * result.size * size
+def _through_touched_cells(request: Request) -> Step:
+    """In the result, which holds x already."""
+    result, reduction, scratch = request.result, request.reduction, request.scratch
+    job = whole_job(request, result, bool(overlapping_axes(request.access)))._replace(ahead=None)
+    cells = job.nest.rows * job.nest.inner.extent
+    touched = Touched(
+        Numbering.of(cells, scratch),
+        scratch.array((cells,), dtype_holding(I64)).buffer,
+        scratch.array((cells, job.width), dtype_holding(reduction.type)).buffer,
+    )
+    table, ending = _table(request, job, result, 0, None), request.ending(result, result, job.width)
+    arguments = (job, table, Updates(request.elements[1]), touched, ending)
+    return Step.of(reduce_touched, *arguments, groups=1, work=4 * request.updates.nbytes)
 
 
 def _table_item(request: Request) -> DType:
@@ -124,10 +146,13 @@ def _table(request: Request, job: Job, view: View, spacing: int, counts: Counts 
     return Table(Element.holding(reduction.type), reduction, first, spacing, counts)
 
 
-def _new_counts(request: Request, cells: int, width: int, tables: int) -> Counts:
-    type = U8 if request.reduce != "mean" else I32 if request.updates.size < 2**31 - 1 else I64
+def _new_counts(request: Request, cells: int, width: int, tables: int, spacing: int) -> Counts:
+    only_flags = request.reduce != "mean" and not request.in_chains
+    type = U8 if only_flags else I32 if request.updates.size < 2**31 - 1 else I64
     cells = ceil_div(cells, CACHE_LINE) * CACHE_LINE
     address = request.scratch.array((tables, cells), dtype_holding(type)).buffer
     cell_bytes = width * request.reduction.type.bytes
     shift = (cell_bytes & -cell_bytes).bit_length() - 1
-    return Counts(address, type, cells, shift, cell_bytes >> shift)
+    wide = (tables, 2 * spacing)
+    carries = request.scratch.array(wide, np.dtype(np.uint8)).buffer if request.in_chains else None
+    return Counts(address, type, cells, shift, cell_bytes >> shift, carries)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from stook.core.operation import DType, Scratch, View
 from stook.indexing.access import Access
 from stook.indexing.table_kernels import Offsets
-from stook.ir import I64, I128, Address, Target, Type
+from stook.ir import F64, I64, I128, Address, Target, Type
 from stook.primitives.elements import Element, index_dtype
 from stook.primitives.reductions import Ending, Reduction
 
@@ -59,6 +60,9 @@ class Request(NamedTuple):
     in_place: bool = False
     check_first: bool = False
     offsets: Offsets | None = None  # of the result's rows, if the indices are a `Segments`
+    # Two ways to add very many float32 terms: all in float64, or in chains that are carried to it.
+    in_float64: bool = False
+    in_chains: bool = False
 
     @property
     def elements(self) -> tuple[Element, Element]:
@@ -67,7 +71,8 @@ class Request(NamedTuple):
 
     @property
     def reduction(self) -> Reduction:
-        return _arithmetic(self.reduce, self.result.dtype, self.updates.dtype)[2]
+        reduction = _arithmetic(self.reduce, self.result.dtype, self.updates.dtype)[2]
+        return replace(reduction, type=F64) if self.in_float64 else reduction
 
     @property
     def parts(self) -> int:
@@ -82,7 +87,8 @@ class Request(NamedTuple):
     @property
     def needs_counts(self) -> bool:
         replaces = not self.include_self and self.x is not None
-        return self.reduce == "mean" or (replaces and self.reduce not in ("set", "exp", "arg"))
+        counts_terms = self.reduce == "mean" or self.in_chains
+        return counts_terms or (replaces and self.reduce not in ("set", "exp", "arg"))
 
     @property
     def needs_table(self) -> bool:

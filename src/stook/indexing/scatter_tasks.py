@@ -85,7 +85,7 @@ def whole_job(request: Request, table: View, counted: bool = False) -> Job:
 
 def _ordered(access: Access, loops: Sequence[Loop], terms: Sequence[Term]) -> list[Loop]:
     """In the order of the table's memory, but with the updates of each place in their own."""
-    if windows := _overlapping_axes(access):  # the later index wins, wherever the windows' axes are
+    if windows := overlapping_axes(access):  # the later index wins, wherever the windows' axes are
         return [loops[axis] for axis in sorted(range(len(loops)), key=windows.__contains__)]
 
     def distance(loop: Loop) -> int:
@@ -98,9 +98,7 @@ def _ordered(access: Access, loops: Sequence[Loop], terms: Sequence[Term]) -> li
     return [next(colliding) if loop.strides[X] == 0 else loop for loop in by_distance]
 
 
-def plan_accumulation(
-    request: Request, job: Job, table: Table, tables: int = 1, flags_every_cell: bool = False
-) -> list[Step]:
+def plan_accumulation(request: Request, job: Job, table: Table, tables: int = 1) -> list[Step]:
     updates, reference = Updates(request.elements[1]), request.x
     if reference is not None and request.reduce in ("exp", "arg"):
         assert reference.is_dense
@@ -114,7 +112,7 @@ def plan_accumulation(
     rows, columns, groups, how = job.tiling.rows, job.tiling.columns, None, "in order"
     if tables > 1:
         tiling, how = _even_tiles(rows, columns, tables), "a table for each task"
-    elif work < SHARED_WORK or threads == 1 or _overlapping_axes(request.access):
+    elif work < SHARED_WORK or threads == 1 or overlapping_axes(request.access):
         tiling = job.tiling
     elif (pieces := job.width * table.element.bytes // PIECE_BYTES) > 1:
         tiling, groups, how = job.tiling, pieces, "a piece of every cell for each task"
@@ -129,7 +127,7 @@ def plan_accumulation(
         job = job._replace(bounds=bounds.buffer, same_columns=0)
         steps.append(Step.of(kernels.choose_bounds, job, groups, groups=1, work=0))
     job = _with_short_rows_folded(job._replace(tiling=tiling))
-    is_histogram = _is_histogram(job, table, updates) and not flags_every_cell
+    is_histogram = _is_histogram(job, table, updates)
     kernel = kernels.accumulate_elements if is_histogram else kernels.accumulate
     groups = groups or tiling.tiles
     step = Step.of(kernel, job, table, updates, groups=groups, work=work)
@@ -180,7 +178,7 @@ def private_tables(request: Request, job: Job) -> int:
 
 def _slices(request: Request, job: Job, wanted: int) -> Tiling | None:
     """Tiles that share no cell, if the nest has `wanted` or more, or very wide rows."""
-    if _overlapping_axes(request.access):
+    if overlapping_axes(request.access):
         return None
     nest, slices = job.nest, 1
     for loop in nest.outer:
@@ -204,7 +202,7 @@ def _even_tiles(rows: int, columns: int, count: int) -> Tiling:
     return Tiling.of(rows, columns, rows, ceil_div(columns, count))
 
 
-def _overlapping_axes(access: Access) -> set[int]:
+def overlapping_axes(access: Access) -> set[int]:
     """The selection's axes along which two windows can partly cover each other."""
     wide = [a for a in access.lookups if access.window(a) > 1 and access.limit(a) > 1]
     return {access.walks[lookup.axes[0]].follows for lookup in wide} - {NOWHERE}

@@ -98,7 +98,7 @@ def write(
         if out is None and autocast.device_under_autocast((x,)):
             x, updates = _, array = autocast.cast(name, "widest", (x, array))
             dtype, given = (intake.dtype_of(name, each) for each in (x, array))
-        if not _kernel_converts(given, dtype, reduce):
+        if not kernel_converts(given, dtype, reduce):
             updates = intake.astype(array, dtype)
     return invoke(spelling, options, (x, updates, *indices), out)
 
@@ -128,7 +128,9 @@ def check_reducible(name: str, reduce: str, dtype: DType) -> None:
         raise TypeError(f"{name}: {reduce} needs floating-point values, not {dtype}")
 
 
-def check_castable(name: str, given: DType, wanted: DType) -> None:
+def check_castable(
+    name: str, given: DType, wanted: DType, what: str = "updates", where: str = "x"
+) -> None:
     source, target = Element.find(given), Element.find(wanted)
     if source and target:
         narrower = _GENERALITY[source.kind] <= _GENERALITY[target.kind]
@@ -136,10 +138,10 @@ def check_castable(name: str, given: DType, wanted: DType) -> None:
     else:
         allowed = np.can_cast(given, wanted, "safe" if wanted.kind in "SU" else "same_kind")
     if not allowed:
-        raise TypeError(f"{name}: updates of {given} would lose their value in x of {wanted}")
+        raise TypeError(f"{name}: {what} of {given} would lose their value in {where} of {wanted}")
 
 
-def _kernel_converts(given: DType, wanted: DType, reduce: str) -> bool:
+def kernel_converts(given: DType, wanted: DType, reduce: str) -> bool:
     source, target = Element.find(given), Element.find(wanted)
     if source is None or target is None or (given.kind == "c") != (wanted.kind == "c"):
         return False

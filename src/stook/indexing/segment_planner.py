@@ -79,6 +79,7 @@ def _streams(request: Request, row_bytes: int) -> bool:
 
 def _grouped(request: Request, grouping: Grouping, row_bytes: int, are_short: bool) -> Program:
     offsets, type = grouping.offsets, grouping.type
+    unsorted: Program
     if row_bytes >= ORDERED_ROW_BYTES and not _streams(request, row_bytes):
         unsorted = _in_registers(request, offsets, grouping.order, type)
     else:
@@ -93,15 +94,11 @@ def was_sorted(k: Builder, flag: Address, type: Type) -> None:
     k.fail_if(flag.of(type).load() == 0)
 
 
-def plan_extremes(request: Request, packed: View | None) -> tuple[Program, View]:
-    """Each segment's maximum, -inf if it is empty, in the type that it is computed in."""
+def _logsumexp(request: Request, packed: View | None) -> Program:
+    """First each segment's maximum, -inf if it is empty, in the type that it is computed in."""
     maxima = request.scratch.array(request.result.shape, dtype_holding(request.elements[1].type))
     only_updates = request._replace(reduce="max", include_self=False, x=None, result=maxima)
-    return plan_reduction(only_updates._replace(in_place=False, check_first=False), packed), maxima
-
-
-def _logsumexp(request: Request, packed: View | None) -> Program:
-    steps, maxima = plan_extremes(request, packed)
+    steps = plan_reduction(only_updates._replace(in_place=False, check_first=False), packed)
     return [*steps, *plan_reduction(request._replace(reduce="exp", x=maxima), packed)]
 
 

@@ -10,16 +10,18 @@ from typing import Any, Self
 import numpy as np
 
 from stook.core import intake
-from stook.core.arguments import as_count, check_choice, holds
+from stook.core.arguments import as_count, as_dtype, check_choice, holds
 from stook.core.autograd import autocast
 from stook.core.dispatch import invoke
 from stook.core.operation import Array, DType, NDArray, Shaped, Spelling
 from stook.core.public import public
+from stook.elementwise.promotion import floating, rules_for
+from stook.elementwise.reducing import summed
 from stook.indexing.access import check_integers
 from stook.indexing.grouping import BOUND, GROUP_IDS, GROUP_OFFSETS, by_ids
 from stook.indexing.lowering import as_mode
 from stook.indexing.operations import SCATTER, Scattering
-from stook.indexing.scattering import check_reducible
+from stook.indexing.scattering import check_castable, check_reducible, kernel_converts
 from stook.indexing.softmax import SOFTMAX, Normalising
 
 REDUCTIONS = ("sum", "prod", "mean", "min", "max", "logsumexp")
@@ -72,6 +74,7 @@ def segment_reduce(
     reduce: str = "sum",
     mode: str = "raise",
     return_arg: bool = False,
+    dtype: Any = None,
 ) -> Any:
     """Reduce the rows of `values` that share an id.
 
@@ -83,9 +86,12 @@ def segment_reduce(
     for prod, -inf for logsumexp). `return_arg` adds the first row that holds each minimum or
     maximum, or -1. An id that is negative or too large raises, or is clipped (`"clip"`) or
     skipped (`"drop"`). Without `num_segments`, there is one more than the largest id.
+
+    `dtype` is the result's. By default it is that of `values`, except that integers are summed and
+    multiplied in 64 bits, booleans are counted, and the mean of either is a float.
     """
     ids, segments, count = _unpack("segment_reduce", ids, num_segments)
-    return _reduce(values, ids, segments, count, reduce, mode, return_arg)
+    return _reduce(values, ids, segments, count, reduce, mode, return_arg, dtype)
 
 
 def segment_softmax(values: Array, ids: Array | Segments, num_segments: int | None = None) -> Array:
@@ -115,6 +121,7 @@ def _reduce(
     reduce: str,
     mode: str,
     return_arg: bool,
+    dtype: Any = None,
 ) -> Any:
     name = "segment_reduce"
     if return_arg and reduce not in ("min", "max"):
@@ -122,7 +129,14 @@ def _reduce(
     check_choice(name, "reduce", reduce, REDUCTIONS)
     if reduce == "logsumexp":
         (values,) = autocast.cast(name, "float32", (values,))
-    empty = _empty_segment(reduce, intake.dtype_of(name, values))
+    own = intake.dtype_of(name, values)
+    if dtype is None:
+        dtype = _widened(reduce, own, rules_for(values)) if own.kind in "biu" else own
+    elif (dtype := as_dtype(name, dtype)) != own:
+        check_castable(name, own, dtype, "values", "a result")
+        if reduce not in ("sum", "prod", "mean") or not kernel_converts(own, dtype, reduce):
+            values = intake.astype(intake.as_array(name, values), dtype)
+    empty = _empty_segment(reduce, dtype)
     indices, segments = _indices(name, ids, segments, count)
     result = invoke(_REDUCE, (segments, reduce, mode), (empty, values, *indices))
     if not return_arg:
@@ -153,6 +167,13 @@ def _group_offsets(offsets: Array) -> tuple[Array, int, int]:
         raise ValueError(f"{name}: offsets is empty, but must at least hold 0")
     count = count if holds(count >= 0) else 0  # the kernel will refuse negative offsets
     return invoke(_GROUP_OFFSETS, (count,), (offsets,)), count, offsets.shape[0] - 1
+
+
+def _widened(reduce: str, dtype: DType, rules: str) -> DType:
+    if reduce == "mean":
+        return floating(dtype, rules)
+    may_overflow = reduce == "sum" or (reduce == "prod" and dtype.kind != "b")
+    return summed(dtype, rules) if may_overflow else dtype
 
 
 @functools.cache

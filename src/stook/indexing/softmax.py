@@ -12,24 +12,26 @@ from stook.indexing.checking import checks, index_error
 from stook.indexing.gather_planner import plan_copy
 from stook.indexing.gpu import segments as gpu
 from stook.indexing.grouping import GROUP_IDS, by_ids
-from stook.indexing.operations import Scattering, gather, scatter
 from stook.indexing.scatter_request import Grouping, Request
-from stook.indexing.segment_planner import plan_extremes, plan_reduction
-from stook.ir import Address, Builder, Fixed, Size, Step, Value
+from stook.indexing.segment_planner import plan_reduction
+from stook.ir import I64, Address, Builder, Fixed, Size, Step, Value
 from stook.primitives import maths
 from stook.primitives.copying import copy_bytes, move
-from stook.primitives.elements import Element
+from stook.primitives.elements import Element, dtype_holding
+from stook.primitives.hashing import Numbering
 from stook.primitives.loops import ceil_div, task_work
 from stook.primitives.sort import Keys
 from stook.runtime.program import Program
 
 _BLOCK = 1024  # elements whose segments' values are laid out at a time
 _ELEMENT_WORK = 16
+_SEGMENTS_A_ROW = 4  # with more, most are empty, and the ids are renumbered to leave those out
 
 
 class Normalising(NamedTuple):
     segments: int
     grouped: bool  # the last operand is the array of a `Segments`
+    only_sums: bool = False  # for the rules: each row gets the sum of its segment's values
 
 
 class Softmax(Operation[Normalising]):
@@ -42,28 +44,32 @@ class Softmax(Operation[Normalising]):
 
     def program(self, how: Normalising, site: Site) -> Program:
         (values, ids, *rest), result, scratch = site.operands, site.result, site.scratch
-        access, packed = by_ids(how.segments, values.shape, "raise"), rest[0] if rest else None
-        table, target = View.dense(result.buffer, access.x_shape, values.dtype), site.target
-        if values.size == 0 or how.segments == 0:
-            return checks(access, table, [ids], target)
+        segments, packed, target = how.segments, rest[0] if rest else None, site.target
+        if values.size == 0 or segments == 0:
+            access = by_ids(segments, ids.shape, "raise")
+            return checks(access, View(result.buffer, (segments,), (0,), ids.dtype), [ids], target)
         steps = [] if values.is_dense else plan_copy(values, values := result, target)
-        keys = Keys.of(ids, how.segments)
+        if segments > _SEGMENTS_A_ROW * ids.size:
+            keys, ids = Keys.of(ids, segments), scratch.array(ids.shape, dtype_holding(I64))
+            steps += _plan_renumbering(keys, ids.buffer, site)
+            segments, packed = ids.size, None
+        access, keys = by_ids(segments, values.shape, "raise"), Keys.of(ids, segments)
         if target.is_gpu and packed is None:  # sort once for both scatters
-            packed = scratch.array(*GROUP_IDS.result(how.segments, [Shaped(ids.shape, ids.dtype)]))
-            steps += gpu.plan_grouping(keys, Grouping.of(packed, keys.count, how.segments), site)
-        request = Request(access, "max", False, None, values, [ids], table, scratch, target)
-        finding_maxima, table = plan_extremes(request, packed)
+            packed = scratch.array(*GROUP_IDS.result(segments, [Shaped(ids.shape, ids.dtype)]))
+            steps += gpu.plan_grouping(keys, Grouping.of(packed, keys.count, segments), site)
+        table = scratch.array(access.x_shape, dtype_holding(Element.of(values.dtype).type))
+        request = Request(access, "sum", False, None, values, [ids], table, scratch, target)
+        spread = gpu.plan_spread if target.is_gpu else _plan_spread
+        if how.only_sums:
+            summing = plan_reduction(request, packed)
+            return [*steps, *summing, spread(_total, values, table, keys, result, site)]
         # Half precision keeps its exponentials in float32 until they are divided.
         powers = result if result.dtype == table.dtype else scratch.array(result.shape, table.dtype)
-        summing = plan_reduction(
-            request._replace(reduce="sum", updates=powers, result=table), packed
-        )
-        spread = gpu.plan_spread if target.is_gpu else _plan_spread
         return [
             *steps,
-            *finding_maxima,
+            *plan_reduction(request._replace(reduce="max"), packed),
             spread(_exponentiate, values, table, keys, powers, site),
-            *summing,
+            *plan_reduction(request._replace(updates=powers), packed),
             spread(_divide, powers, table, keys, result, site),
         ]
 
@@ -78,17 +84,20 @@ class Softmax(Operation[Normalising]):
         )
 
     def keeps_result(self, how: Normalising) -> bool:
-        return True
+        return not how.only_sums
 
     def jvp(self, how: Normalising, saved: Saved, tangents: Sequence[Tensor | None]) -> Tensor:
         """p * (t - the segment's sum of p * t)."""
-        access, (_, ids, *packed) = (
-            by_ids(how.segments, saved.shapes[0].shape, "raise"),
-            saved.operands,
-        )
-        weighted = saved.result * tangents[0]
-        sums = scatter(Scattering(access, "sum", True, how.grouped), 0, weighted, [ids, *packed])
-        return weighted - saved.result * gather(access, sums, [ids])
+
+        def sums(values: Tensor) -> Tensor:
+            return invoke(_SOFTMAX, (how._replace(only_sums=True),), (values, *saved.operands[1:]))
+
+        if how.only_sums:
+            return sums(tangents[0])
+        # A segment of only -inf is NaN, which must not reach a gradient that ignores it.
+        shares = saved.result.nan_to_num()
+        weighted = shares * tangents[0]
+        return weighted.addcmul(shares, sums(weighted), value=-1)
 
     def vjp(self, how: Normalising, saved: Saved, gradient: Tensor) -> Sequence[Tensor | None]:
         return [self.jvp(how, saved, [gradient])]  # the Jacobian is symmetric
@@ -105,12 +114,27 @@ class Softmax(Operation[Normalising]):
         own = own.where(
             (ids >= 0) & (ids < how.segments), ids.where(ids < 0, ids + size * how.segments)
         )
-        merged = Normalising(size * how.segments, grouped=False)
+        merged = how._replace(segments=size * how.segments, grouped=False)
         return invoke(_SOFTMAX, (merged,), (values.flatten(0, 1), own.flatten())).view(values.shape)
 
 
 SOFTMAX = Softmax()
 _SOFTMAX = Spelling(SOFTMAX.name, SOFTMAX)
+
+
+def _plan_renumbering(keys: Keys, out: Address, site: Site) -> list[Step]:
+    """int64 ids that are below the number of rows, and equal where the keys are."""
+    if site.target.is_gpu:
+        return gpu.plan_renumbering(keys, out, site)
+    return [Step.of(renumber, keys, Numbering.of(keys.count, site.scratch), out, groups=1, work=0)]
+
+
+def renumber(k: Builder, keys: Keys, numbering: Numbering, out: Address) -> None:
+    count = numbering.clear(k)
+    for row in k.range(0, keys.count):
+        key = keys.read(k, row)
+        k.fail_if(~key.below(keys.limit))
+        out.of(I64)[row] = numbering.number(k, key, count)
 
 
 class Spread(NamedTuple):
@@ -154,6 +178,10 @@ def _plan_spread(
 
 def _exponentiate(k: Builder, value: Value, maximum: Value) -> Value:
     return maths.exp(k, value - maximum)
+
+
+def _total(k: Builder, value: Value, total: Value) -> Value:
+    return total
 
 
 def _divide(k: Builder, value: Value, total: Value) -> Value:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from stook.indexing.scatter_kernels import Counts
-from stook.ir import I32, I64, Address, Builder, Operand, Pointer, Size, Type, Value
-from stook.primitives.reductions import Ending, Reduction
+from stook.ir import F64, I32, I64, Address, Builder, Operand, Pointer, Size, Type, Value
+from stook.primitives.reductions import CHAIN, Ending, Reduction, with_carry
 
 
 class Offsets(NamedTuple):
@@ -37,6 +37,14 @@ class Tables(NamedTuple):
         assert self.counts is not None
         tallies: Pointer = self.counts.address.of(self.counts.type).at(table * self.counts.cells)
         return tallies
+
+    def read(self, k: Builder, table: Operand, cell: Value, position: Value, lanes: int) -> Value:
+        total = k.var(self.totals(table).at(position).load(lanes))
+        if self.counts is not None and self.counts.carries is not None:
+            with k.when(self.tallies(table)[cell] >= CHAIN, likely=False):
+                carries = (self.counts.carries + 2 * table * self.spacing).of(F64)
+                total.set(with_carry(carries.at(position), total))
+        return total.get()
 
 
 def clear_tables(k: Builder, tables: Tables, width: Size, shares: Size) -> None:
@@ -76,9 +84,9 @@ def finish_tables(k: Builder, tables: Tables, ending: Ending, by_cell: bool) -> 
             lambda table: tables.tallies(table).at(cell).load(lanes).to(wide), Value.__add__
         )
 
-    def write(position: Value, lanes: int, count: Value | None) -> None:
+    def write(position: Value, lanes: int, cell: Value, count: Value | None) -> None:
         total = merged(
-            lambda table: tables.totals(table).at(position).load(lanes),
+            lambda table: tables.read(k, table, cell, position, lanes),
             lambda a, b: reduction.combine(k, a, b),
         )
         if count is not None and not by_cell and reduction.op in ("min", "max"):
@@ -91,7 +99,7 @@ def finish_tables(k: Builder, tables: Tables, ending: Ending, by_cell: bool) -> 
         for cell in k.range(first, last):
             count = count_of(cell, 1)
             for position, lanes in k.strips(cell * width, (cell + 1) * width, *vector):
-                write(position, lanes, count)
+                write(position, lanes, cell, count)
     else:
         for position, lanes in k.strips(first * width, last * width, *vector):
-            write(position, lanes, count_of(position, lanes))
+            write(position, lanes, position, count_of(position, lanes))

@@ -30,7 +30,7 @@ from stook.ir import (
 )
 from stook.primitives.elements import Element, dtype_holding
 from stook.primitives.loops import ceil_div, first_where, task_work
-from stook.primitives.reductions import Ending, Reduction
+from stook.primitives.reductions import Ending, Reduction, chains
 
 _MAX_TASKS = 256  # each keeps two partial rows
 _MIN_TASK_ROWS = 32
@@ -140,7 +140,8 @@ def reduce_rows(
         for left in k.range(start, k.min(start + piece, ending.width), lanes * vectors):
             columns = [k.min(left + v * lanes, ending.width - lanes) for v in range(vectors)]
             totals = [k.var(reduction.identity(k, lanes)) for _ in columns]
-            for position in k.range(part.first, part.last):
+            ranges = chains(k, reduction, totals, part.first, part.last)
+            for position in (each for chain in ranges for each in k.range(*chain)):
                 number = rows.number(k, position)
                 row = rows.row(number)
                 upcoming = (
@@ -168,11 +169,12 @@ def reduce_runs(
     lanes, values = k.target.lanes(reduction.type), rows.values.of(rows.element.raw)
     for part in _own_segments(k, rows, shares, k.group):
         total, position = k.var(reduction.identity(k, lanes)), k.var(part.first)
-        with k.loop():
-            k.break_if(part.last - position <= lanes)
-            value = reduction.admit(k, rows.element.load(values.at(position), lanes))
-            total.set(reduction.combine(k, total, value))
-            position += lanes
+        with k.when(part.last - part.first > lanes):
+            position += (part.last - part.first - 1) & -lanes
+            for chain in chains(k, reduction, [total], part.first, position.get(), lanes):
+                for start in k.range(*chain, lanes):
+                    value = reduction.admit(k, rows.element.load(values.at(start), lanes))
+                    total.set(reduction.combine(k, total, value))
         counting = reduction.type.as_kind("int")
         inside = k.iota(lanes, counting) < k.max(part.last - position, 0).to(counting)
         rest = reduction.admit(k, rows.element.decode(k, values.at(position).load(lanes, inside)))

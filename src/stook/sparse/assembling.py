@@ -112,7 +112,7 @@ def _assemble(
         return pattern, take(values, order, 0)
     if Element.find(kinds.dtype_of(values)) is None:
         raise TypeError(f"{name}: some entries repeat, and {values.dtype} cannot be summed")
-    return pattern, segment_reduce(values, places, pattern.count)
+    return pattern, segment_reduce(values, places, pattern.count, dtype=kinds.dtype_of(values))
 
 
 def _is_plain_vector(values: Array) -> bool:

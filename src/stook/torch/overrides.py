@@ -16,6 +16,7 @@ from stook.core.arrays.tensors import hide_from_compiler
 from stook.core.call import effect, run
 from stook.core.operation import Declined, Spelling, Tensor, View, spelled
 from stook.indexing.access import Access
+from stook.indexing.crowding import LONG_SUM, most_terms
 from stook.indexing.operations import GATHER, SCATTER, Scattering
 from stook.indexing.segment_planner import PROBED_IDS
 from stook.ir import larger
@@ -108,4 +109,5 @@ def _has_their_bits(how: Access | Scattering, operands: Sequence[View]) -> bool:
     if isinstance(how, Access) or how.reduce == "set" or operands[0].dtype.kind != "f":
         return True
     is_in_order = all(index.size < PROBED_IDS for index in operands[2:])
+    is_in_order = is_in_order and most_terms(how.access) < LONG_SUM
     return how.reduce == "sum" and how.include_self and is_in_order

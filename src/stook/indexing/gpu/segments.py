@@ -78,6 +78,26 @@ def copy_ids(k: Builder, keys: Keys, grouping: Grouping) -> None:
         grouping.is_sorted.of(grouping.type)[0] = 0
 
 
+def plan_renumbering(keys: Keys, out: Address, site: Site) -> list[Step]:
+    """Each key becomes the rank at which its like begin, once they are sorted."""
+    target, count = site.target, keys.count
+    ids, order, flag = (
+        site.scratch.array((n,), np.dtype(np.int64)).buffer for n in (count, count, 1)
+    )
+    return [
+        item_each(
+            copy_ids, keys, Grouping(ids, order, None, flag, I64), count=count, target=target
+        ),
+        *plan_radix_sort(ids, order, count, keys.limit, I64, site.scratch, target),
+        item_each(rank_ids, Sorted(ids, order, count, I64), out, count=count, target=target),
+    ]
+
+
+def rank_ids(k: Builder, sorted: Sorted, out: Address) -> None:
+    for row in own_position(k, sorted.count):
+        out.of(I64)[row] = sorted.first_above(k, sorted.keys.of(I64)[row] - 1)
+
+
 def plan_expansion(offsets: Keys, grouping: Grouping, site: Site) -> list[Step]:
     rows, target = offsets.limit - 1, site.target
     return [
