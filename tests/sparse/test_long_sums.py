@@ -60,6 +60,9 @@ def test_a_deep_sampled_product(device):
 def test_repeats_and_sparse_products(dtype):
     values = np.full(TERMS, 0.1, dtype)
     assert_near(sparse.from_coo(np.zeros((2, TERMS), int), values, (1, 1)).values, TERMS / 10)
+    pairs = sparse.from_coo(np.zeros((2, TERMS), int), np.stack([values] * 2, 1), (1, 1, 2))
+    assert_near(pairs.values, TERMS / 10)
+    assert_near(sparse.from_dense(values[:, None]).sum(0), TERMS / 10)
     a = sparse.from_dense(np.stack([values, np.arange(TERMS) < 3, values]).astype(dtype))
     dense = a.to_dense().astype("c16")
     assert_near((a @ a.mT).to_dense(), dense @ dense.T)
