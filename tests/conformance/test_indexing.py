@@ -201,6 +201,33 @@ def test_a_failure_waits_for_a_read_and_stops_no_other_call(gpu):
     assert a.tolist() == [0, 1, 2, 0]
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, ids: stook.take(x, ids, 0),
+        lambda x, ids: stook.at(x)[ids].add(x),
+        lambda x, ids: stook.at(x)[ids].set(x),
+        lambda x, ids: stook.segment_reduce(x, ids, 300, reduce="max"),
+        lambda x, ids: stook.segment_softmax(x, ids, 300),
+        lambda x, ids: stook.pad(x, ids, (3, 100)),
+    ],
+)
+def test_the_new_result_of_a_failed_call_is_zero(gpu, call):
+    x, ids = stook.full((300, 3), 7.0, device=gpu), np.arange(300)
+    expected = call(x, ids).tolist()  # and its memory goes back to the pool
+    failed, after = call(x, np.where(ids == 200, 999, ids)), call(x, ids)
+    with pytest.raises(IndexError, match="999"):
+        failed.tolist()
+    assert (np.asarray(failed).any(), after.tolist()) == (False, expected)
+
+
+def test_a_failed_call_leaves_an_out_that_overlaps_its_input(gpu):
+    x = stook.arange(1, 9, device=gpu)
+    with pytest.raises(IndexError, match="index 8"):
+        stook.take(x, [0, 8], out=x[:2]).tolist()
+    assert x.tolist() == list(range(1, 9))
+
+
 def test_nothing_moves_but_host_indices(rng, gpu):
     a, ids = (
         stook.asarray(array, device=gpu) for array in (rng.random((9, 4), "f4"), np.arange(9) % 3)

@@ -113,15 +113,23 @@ def test_a_retired_stream_s_calls_become_quick_again(shim, to_gpu, monkeypatch):
 
 
 @pytest.mark.parametrize("on_host", [True, False])
-def test_a_bad_index_in_a_tensor_is_raised_by_a_later_call(to_gpu, on_host):
+def test_a_bad_index_in_a_tensor_is_raised_by_the_call_itself(to_gpu, on_host):
     x, good, bad = to_gpu(torch.ones(3)), [0], [3]
     if not on_host:
         good, bad = (to_gpu(torch.tensor(each)) for each in (good, bad))
     for _ in range(2):
-        stook.take(x, bad).cpu()
         with pytest.raises(IndexError, match="take: index 3 is out of range"):
-            stook.take(x, good)
+            stook.take(x, bad)
+        with pytest.raises(IndexError, match="at: index 3 is out of range"):
+            stook.at(x)[bad].add(x[:1].clone().requires_grad_(), out=x)
         assert stook.take(x, good).tolist() == [1]
+
+
+def test_a_failed_result_is_not_handed_to_another_library_unnoticed(shim):
+    result = stook.take(stook.arange(3, device="cuda"), [3])
+    with pytest.raises(IndexError, match="take: index 3 is out of range"):
+        host_view(result)
+    assert host_view(result).tolist() == [0]
 
 
 class CupyArray:

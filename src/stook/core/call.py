@@ -70,11 +70,14 @@ def _run_apart(
     outs: tuple[Array, ...],
     slot: int,
 ) -> tuple[Array, ...]:
-    """The operand at `slot` overlaps an `out`, so the smaller of the two is copied."""
+    """The operand at `slot` overlaps an `out`, so the smaller of the two is copied.
+
+    On a device that is always the operand: a new result might be that of a failed call.
+    """
     if slot >= len(operands):
         raise ValueError(f"{spelling.name}: two of the arrays in out may share memory")
     shared, given = operands[slot], outs
-    if len(outs) > 1 or math.prod(shared.shape) <= math.prod(outs[0].shape):
+    if len(outs) > 1 or kind.place != "cpu" or math.prod(shared.shape) <= math.prod(outs[0].shape):
         copy = shared.clone() if hasattr(shared, "clone") else shared.copy()
         operands = (*operands[:slot], copy, *operands[slot + 1 :])
     else:

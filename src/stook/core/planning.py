@@ -98,9 +98,10 @@ def compiled(
         return Refusal(), []
     program, scratch = draft.program(kind.target())
     kind.check_room(name, lambda: "the working memory", scratch, _BYTE)
-    outline, words = kind.encode(name, program)
+    new = () if call.outs else draft.results
+    outline, words = kind.encode(name, program, new)
     sizes, results = [scratch, *(n for bounds in draft.hazards.values() for n in bounds)], []
-    for view in () if call.outs else draft.results:
+    for view in new:
         start, rank = len(sizes), len(view.shape)
         sizes += view.nbytes, *view.shape, *dense_strides(view.shape, 1, draft.order)
         axes = slice(start + 1, start + 1 + rank), slice(start + 1 + rank, len(sizes))

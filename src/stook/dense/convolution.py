@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from stook.core.autograd import autocast
 from stook.core.dispatch import invoke
 from stook.core.operation import (
     Array,
@@ -25,7 +26,7 @@ from stook.core.public import public
 from stook.core.rules import each_of
 from stook.dense import winograd
 from stook.dense.direct import loops_for, plan_direct
-from stook.dense.fused import Fused, Fusion, fusion_of, under_autocast
+from stook.dense.fused import Fused, Fusion, fusion_of
 from stook.dense.geometry import Geometry, as_options, geometry_of
 from stook.dense.gradients import input_gradient, plan_weight_gradient
 from stook.dense.packing import Prepacked
@@ -233,6 +234,7 @@ def conv2d(
 def _conv2d(
     *operands: Array, options: tuple[Any, ...], fused: tuple[Any, ...], out: Array | None
 ) -> Array:
-    operands = under_autocast("conv2d", operands, fused[-1]) if out is None else operands
+    if out is None:  # panels hold float32 for half precision too
+        operands = autocast.cast("conv2d", "lower", operands, fused[-1] is not None)
     checked, rules = as_options("conv2d", *options), rules_for(*operands[:2])
     return invoke(CONV2D, (checked, *fused, rules), operands, out)

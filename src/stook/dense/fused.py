@@ -12,8 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from stook.core import intake
 from stook.core.arguments import check_choice
-from stook.core.autograd import autocast
-from stook.core.operation import Array, Operation, Saved, Shaped, Site, Tensor
+from stook.core.operation import Operation, Saved, Shaped, Site, Tensor
 from stook.dense import activations
 from stook.dense.schedule import Directive, directives_of
 from stook.elementwise.promotion import (
@@ -64,13 +63,6 @@ def fusion_of(
         if category(dtype) not in kinds:
             raise TypeError(f"{name}: {activation} is not defined for {dtype}; use a real float")
     return Fusion(dtype.name, len(given) > 2, activation, schedule, form)
-
-
-def under_autocast(name: str, operands: tuple[Array, ...], form: str | None) -> tuple[Array, ...]:
-    """Panels stay as they are: those of half precision hold float32 too."""
-    if form is None:
-        return autocast.cast(name, "lower", operands)
-    return (*autocast.cast(name, "lower", operands[:-1]), operands[-1])
 
 
 class Fused(Operation[P]):

@@ -9,6 +9,7 @@ import numpy as np
 from numpy import ndarray
 
 from stook.core.arguments import as_values, broadcast, holds, is_one
+from stook.core.autograd import autocast
 from stook.core.dispatch import invoke
 from stook.core.operation import (
     Array,
@@ -25,7 +26,7 @@ from stook.core.public import public
 from stook.core.rules import each_of, unbroadcast, with_rank
 from stook.dense import choosing
 from stook.dense.contraction import Contraction, axis, loop, reduction
-from stook.dense.fused import Fused, Fusion, fusion_of, under_autocast
+from stook.dense.fused import Fused, Fusion, fusion_of
 from stook.dense.packing import Prepacked
 from stook.dense.planner import plan_contraction
 from stook.dense.schedule import MATMUL_LOOPS, Outline, Schedule, text_of
@@ -276,5 +277,6 @@ def _check_fits(bias: int, a: Any, b: Any) -> None:
 
 @public
 def _matmul(*operands: Array, options: tuple[Any, ...], out: Array | None) -> Array:
-    operands = under_autocast("matmul", operands, options[-1]) if out is None else operands
+    if out is None:  # panels hold float32 for half precision too
+        operands = autocast.cast("matmul", "lower", operands, options[-1] is not None)
     return invoke(MATMUL, (*options, rules_for(*operands[:2])), operands, out)

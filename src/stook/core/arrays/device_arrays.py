@@ -56,8 +56,16 @@ class DeviceArrays(Kind):
         in_bytes = tuple([stride * form.dtype.itemsize for stride in strides])
         return resident.allocator(self.device, size, shape, in_bytes, form.dtype)
 
-    def encode(self, name: str, program: Program) -> tuple[Any, list[int]]:
+    def encode(self, name: str, program: Program, new: Sequence[View]) -> tuple[Any, list[int]]:
         steps = cast(Sequence[Step], program)  # a device cannot branch without waiting
+        with lock:
+            self.device.check()
+            built = [
+                self.device.kernels.get(name, step.kernel) for step in steps if step.groups > 0
+            ]
+        if any(kernel.can_fail for kernel in built):
+            filled = [view for view in new if view.nbytes > 0]
+            steps = [*steps, *(self.device.zeroing(view.buffer, view.nbytes) for view in filled)]
         words = [word for step in steps for word in (step.groups, *step.words)]
         return [(step.kernel, len(step.words)) for step in steps], words
 
@@ -77,7 +85,9 @@ class DeviceArrays(Kind):
             results = result if type(result) is tuple else (result,)
             with lock:
                 device.check()
-                arguments, crosses_streams = self.arguments(name, operands, results, can_fail)
+                arguments, is_foreign, crosses_streams = self.arguments(
+                    name, operands, results, can_fail
+                )
                 if scratch:
                     memory = lease()
                     arguments.append((memory.memory, 0))
@@ -87,14 +97,16 @@ class DeviceArrays(Kind):
                 self.mark_written(results)
                 if crosses_streams:
                     device.wait(everything=True)
+                if is_foreign:  # its library reads without asking us
+                    device.raise_failure(is_current=True)
             return 0
 
         return launch
 
     def arguments(
         self, name: str, operands: Sequence[Array], results: Sequence[Array], can_fail: bool
-    ) -> tuple[list[Argument], bool]:
-        """Brings the arrays up to date on the device. Says if one is of another stream."""
+    ) -> tuple[list[Argument], bool, bool]:
+        """Brings the arrays up to date on the device. Says if one is foreign, or of another stream."""
         arguments: list[Argument] = []
         is_foreign = crosses_streams = False
         for slot, array in enumerate((*operands, *results)):
@@ -114,9 +126,7 @@ class DeviceArrays(Kind):
                 is_foreign |= storage.is_shared
                 crosses_streams |= storage.device is not self.device
                 arguments.append((storage.memory, array._offset))
-        if is_foreign:
-            self.device.raise_noticed_failure()
-        return arguments, crosses_streams
+        return arguments, is_foreign, crosses_streams
 
     def mark_written(self, results: Sequence[Array]) -> None:
         for array in results:

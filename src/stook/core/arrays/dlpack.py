@@ -64,6 +64,7 @@ def export(array: Resident, stream: int | None, max_version: tuple[int, int] | N
         stand_in = resident.on_host(array)
     else:
         with lock:
+            storage.device.raise_failure()  # the other library would not
             storage.to_device()
             storage.is_shared = True
             storage.written_on_device()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -70,8 +70,11 @@ class Kind(ABC):
         """For new arrays of `size` bytes. These strides count elements."""
 
     @abstractmethod
-    def encode(self, name: str, program: Program) -> tuple[Any, list[int]]:
-        """Compiles it. Gives what is the same for all sizes, and the words that are not."""
+    def encode(self, name: str, program: Program, new: Sequence[View]) -> tuple[Any, list[int]]:
+        """Compiles it. Gives what is the same for all sizes, and the words that are not.
+
+        `new` are the results that are not the caller's `out`.
+        """
 
     @abstractmethod
     def launcher(self, call: Call, outline: Any, words: bytes, scratch: int) -> Launch:

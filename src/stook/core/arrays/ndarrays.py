@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -89,7 +89,7 @@ class NDArrays(Kind):
 
         return partial(memory_pool.lease, _Block, size, wrap)
 
-    def encode(self, name: str, program: Program) -> tuple[Any, list[int]]:
+    def encode(self, name: str, program: Program, new: Sequence[View]) -> tuple[Any, list[int]]:
         return None, script.assemble(program)
 
     def launcher(self, call: Call, outline: Any, words: bytes, scratch: int) -> Launch:

@@ -18,8 +18,10 @@ from stook.core.operation import Array
 Policy = Literal["lower", "float32", "widest"]
 
 
-def cast(name: str, policy: Policy, arrays: tuple[Array, ...]) -> tuple[Array, ...]:
-    """`arrays`, with the dtypes that the call is to see."""
+def cast(
+    name: str, policy: Policy, arrays: tuple[Array, ...], spared: int = 0
+) -> tuple[Array, ...]:
+    """`arrays`, with the dtypes that the call is to see. The last `spared` stay as they are."""
     torch = sys.modules.get("torch")
     if torch is None or not torch._C._is_any_autocast_enabled():
         return arrays
@@ -30,7 +32,7 @@ def cast(name: str, policy: Policy, arrays: tuple[Array, ...]) -> tuple[Array, .
         arrays = tuple(_as_tensor(name, array) for array in arrays)
     eligible = {
         slot: array.dtype
-        for slot, array in enumerate(arrays)
+        for slot, array in enumerate(arrays[: len(arrays) - spared])
         if intake.is_tensor(array)
         and array.is_cuda == (device == "cuda")
         and array.dtype in (torch.float32, torch.float16, torch.bfloat16)

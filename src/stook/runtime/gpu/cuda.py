@@ -127,4 +127,7 @@ class CudaDriver(Driver):
         if everything or self._is_borrowed:  # its owner may have destroyed the stream
             self._call(cu.cuCtxSynchronize)
         else:
-            self._call(cu.cuStreamSynchronize, self._stream)
+            self.finish()
+
+    def finish(self) -> None:
+        self._call(cu.cuStreamSynchronize, self._stream)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from stook.codegen.c import Header, Status
-from stook.ir import IMMEDIATE, POINTER, Immediate, Step
+from stook.ir import I64, IMMEDIATE, POINTER, U8, Address, Buffer, Builder, Immediate, Size, Step
 from stook.runtime import locks
 from stook.runtime.gpu.driver import Bytes, DeviceError, Driver
 from stook.runtime.gpu.kernels import Kernels
@@ -52,6 +52,14 @@ class Launch(NamedTuple):
     words: array[int]
     buffers: Sequence[tuple[int, int, int]]  # the word, the slot and the offset of each
     immediates: Sequence[tuple[int, int]]
+
+
+def zero_if_failed(k: Builder, status: Address, before: Address, out: Address, size: Size) -> None:
+    """One group, so that it costs a call that succeeds no more than the launch."""
+    has_failed = status.of(I64)[int(Status.LATEST)] > before.of(I64).load()
+    k.barrier()  # such a kernel runs even after a failure
+    for byte in k.range(k.item, k.select(has_failed, size, 0), k.group_size):
+        out.of(U8)[byte] = 0
 
 
 class Device:
@@ -109,6 +117,13 @@ class Device:
         bound = self.driver.bind(built.handle, step.groups, step.kernel.group_size, words)
         return Launch(bound, built.can_fail, words, buffers, immediates)
 
+    def zeroing(self, result: Buffer, size: int) -> Step:
+        """A last step for a program that can fail, which would leave `result` unwritten."""
+        status, before, items = Buffer(-2), Immediate(-1), self.kernels.target.group_size
+        return Step.of(
+            zero_if_failed, status, before, result, size, groups=1, work=0, group_size=items
+        )
+
     def run(
         self, launches: Sequence[Launch], arguments: Sequence[Argument], explain: Explain
     ) -> None:
@@ -117,7 +132,8 @@ class Device:
             self.wait()
         status = self._clear_status()
         has_addresses, number, first_fallible = self.driver.dialect.has_addresses, self._launched, 0
-        program, memories = [], []
+        before = number.to_bytes(Immediate.BYTES, "little")
+        arguments, program, memories = [*arguments, (status, 0), before], [], []  # for `zeroing`
         for bound, can_fail, words, buffers, immediates in launches:
             number += 1
             words[_NUMBER], words[_GUARDED_FROM] = number, first_fallible or number
@@ -148,23 +164,22 @@ class Device:
         self._read_status()
         self._seen = self._launched
 
-    def raise_failure(self) -> None:
-        """Raise, once, the error of the first launch that failed. Waits if any still might."""
-        self._read_status()
+    def raise_failure(self, is_current: bool = False) -> None:
+        """Raise, once, the error of the first launch that failed. Waits if any still might.
+
+        `is_current` says that the queue has just been used, and so still exists.
+        """
+        self._read_status(is_current)
         failure, self._failure = self._failure, None
         if failure is not None:
             raise failure
 
-    def raise_noticed_failure(self) -> None:
-        """As `raise_failure`, if there is word of one. Other libraries read without asking us."""
-        if self._failure or self._alarm:
-            self.raise_failure()
-
-    def _read_status(self) -> None:
+    def _read_status(self, is_current: bool = False) -> None:
         if not self._fallible or self._status is None:
             return
         if self._alarm is not None:
-            self.driver.wait()
+            self.driver.finish() if is_current else self.driver.wait()
+            self._seen = self._launched
             if not self._alarm:
                 self._fallible.clear()
                 return

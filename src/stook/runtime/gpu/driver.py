@@ -72,6 +72,10 @@ class Driver(ABC):
     def wait(self, everything: bool = False) -> None:
         """For this queue, or for other libraries' queues on the device too."""
 
+    def finish(self) -> None:
+        """Waits for this queue alone, which must still exist if it is another library's."""
+        self.wait()
+
     def new_alarm(self) -> ctypes.c_int64 | None:
         """A zero on the host that kernels can write to, if the device allows that."""
         return None
