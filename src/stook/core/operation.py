@@ -7,7 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -153,6 +153,11 @@ class Operation(ABC, Generic[P]):
     data_operands: ClassVar[int] = 1  # these come first, and decide the result's kind of array
     in_place_operands: ClassVar[int] = 0  # so many of the first may be exactly a result
     measures: ClassVar[bool] = False  # its result decides a shape, so even `plan` must run it
+    by_name: ClassVar[dict[str, Operation[Any]]] = {}  # for the programs that `torch.export` saved
+
+    def __new__(cls, *arguments: Any) -> Self:
+        Operation.by_name.setdefault(cls.name, operation := super().__new__(cls))
+        return operation
 
     @abstractmethod
     def result(self, parameters: P, operands: Sequence[Shaped]) -> Shaped: ...

@@ -21,4 +21,7 @@ def is_tracked(x: Any, *others: Any, has_categories: bool) -> bool:
 
 def constants(*arrays: NDArray) -> tuple[Array, ...]:
     """Tensors, if PyTorch is loaded: it cannot compile `torch.func.grad` over a NumPy array."""
-    return as_tensors(*arrays) or arrays
+    if (tensors := as_tensors(*arrays)) is None:
+        return arrays
+    # `torch.export.save` fails on an empty tensor from NumPy.
+    return tuple(each if each.numel() else each.clone() for each in tensors)

@@ -1,5 +1,11 @@
-"""Runs PyTorch's own indexing operators on stook's kernels, in unchanged code."""
+"""Runs PyTorch's own indexing operators on stook's kernels, in unchanged code.
 
+Importing it also lets `torch.export.load` open programs that call stook.
+"""
+
+from stook.torch import loading
 from stook.torch.switch import disable, enable
 
 __all__ = ["disable", "enable"]
+
+loading.install()

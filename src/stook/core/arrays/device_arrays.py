@@ -106,7 +106,7 @@ class DeviceArrays(Kind):
     def arguments(
         self, name: str, operands: Sequence[Array], results: Sequence[Array], can_fail: bool
     ) -> tuple[list[Argument], bool, bool]:
-        """Brings the arrays up to date on the device. Says if one is foreign, or of another stream."""
+        """Uploads what is out of date. Says if an array is foreign, and if of another stream."""
         arguments: list[Argument] = []
         is_foreign = crosses_streams = False
         for slot, array in enumerate((*operands, *results)):

@@ -108,6 +108,8 @@ def as_tensor(name: str, array: Array) -> Tensor:
         dtype = to_torch(native_order.dtype)
     except TypeError as error:
         raise TypeError(f"{name}: {error}") from None
+    if not native_order.size:  # `torch.export.save` fails on an empty tensor from NumPy
+        return torch.empty(native_order.shape, dtype=dtype, device="cpu")
     if native_order.dtype.type.__module__ == "numpy":
         return torch.from_numpy(native_order)
     return torch.from_numpy(native_order.view(f"i{dtype.itemsize}")).view(dtype)

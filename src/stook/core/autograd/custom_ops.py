@@ -1,15 +1,13 @@
 """Operations as PyTorch operators, for the tracers that see only what passes its dispatcher.
 
-`stook::gather_2(a, b, numbers, form)` is gather on two operands. `form` is the call as JSON with
-its integers taken out; they travel in `numbers`, where `torch.compile` can keep them symbolic.
+`stook::gather_2(a, b, numbers, form)` is gather on two operands. The last two are the rest of
+the call (see `forms`). A third part of the name counts the results, if there are several.
 """
 
 from __future__ import annotations
 
-import functools
-import json
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,6 +16,7 @@ from stook.core import placement
 from stook.core.arrays import tensors
 from stook.core.arrays.cpu_tensors import TENSORS
 from stook.core.arrays.tensor_dtypes import to_torch
+from stook.core.autograd import forms
 from stook.core.call import run
 from stook.core.operation import Array, Operation, Shaped, Tensor, spelled
 from stook.runtime import locks
@@ -26,8 +25,7 @@ from stook.runtime.cpu.native import native
 _library = torch.library.Library("stook", "DEF")
 # A result's strides follow the operands', and a CUDA graph would keep our working memory.
 _TAGS = [torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe]
-_operators: dict[str, Any] = {}
-_records: dict[str, Any] = {"builtins.tuple": lambda *items: items}  # those met so far
+_names: set[str] = set()
 _lock = locks.new()
 _differentiable: list[Callable[..., Tensor]] = []
 
@@ -71,23 +69,28 @@ def dispatch(call: Call, operands: Sequence[Tensor]) -> Tensor:
 
 
 def as_operator(call: Call, operands: Sequence[Tensor]) -> tuple[Any, tuple[Any, ...]]:
-    numbers: list[int] = []
     shapes = tuple(tuple(operand.shape) for operand in operands)
-    form = json.dumps(_encode((call.name, call.parameters, shapes), numbers))
-    results = len(call.results(operands))
-    name = f"{call.operation.name}_{len(operands)}" + f"_{results}" * (results > 1)
+    name = defined(call.operation, len(operands), len(call.results(operands)))
+    rest = forms.encode((call.name, call.parameters, shapes))
+    return getattr(torch.ops.stook, name).default, (*operands, *rest)
+
+
+def defined(operation: Operation[Any], arity: int, results: int) -> str:
+    """The name of an operator, which exists from now on."""
+    name = f"{operation.name}_{arity}" + f"_{results}" * (results > 1)
     with _lock:
-        if name not in _operators:
-            _operators[name] = _define(name, call.operation, len(operands), results)
-    return _operators[name], (*operands, numbers, form)
+        if name not in _names:
+            _names.add(name)  # first, since PyTorch looks the name up while we define it
+            _define(name, operation, arity, results)
+    return name
 
 
-def _define(name: str, operation: Operation[Any], arity: int, results: int) -> Any:
+def _define(name: str, operation: Operation[Any], arity: int, results: int) -> None:
     """One operator for each number of operands: `jacobian` cannot batch a list of tensors."""
 
     def unpack(arguments: Sequence[Any]) -> tuple[Call, tuple[Tensor, ...], Any]:
         *operands, numbers, form = arguments
-        public_name, parameters, shapes = _decode(_parse(form), iter(numbers))
+        public_name, parameters, shapes = forms.decode(operation, numbers, form)
         return Call(public_name, operation, parameters), tuple(operands), shapes
 
     def compute(*arguments: Any) -> Tensor:
@@ -134,25 +137,3 @@ def _define(name: str, operation: Operation[Any], arity: int, results: int) -> A
     _library.impl(name, differentiate, "Autograd")
     torch.library.register_fake(f"stook::{name}", fake, lib=_library)
     torch.library.register_vmap(f"stook::{name}", batch, lib=_library)
-    return getattr(torch.ops.stook, name).default
-
-
-_parse = functools.lru_cache(1024)(json.loads)
-
-
-def _encode(node: Any, numbers: list[int]) -> Any:
-    if isinstance(node, tuple) or is_dataclass(node):
-        items = node if isinstance(node, tuple) else [getattr(node, f.name) for f in fields(node)]
-        name = f"{type(node).__module__}.{type(node).__name__}"
-        _records.setdefault(name, type(node))
-        return [name, *[_encode(item, numbers) for item in items]]
-    if node is None or isinstance(node, bool | str):
-        return node
-    numbers.append(node)
-    return 0
-
-
-def _decode(node: Any, numbers: Iterator[int]) -> Any:
-    if isinstance(node, list):
-        return _records[node[0]](*[_decode(item, numbers) for item in node[1:]])
-    return next(numbers) if type(node) is int else node
