@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 import threading
 import time
 import tracemalloc
@@ -274,3 +275,24 @@ def test_it_needs_no_other_import_and_makes_none():
         print([name for name in ("torch", "scipy", "ml_dtypes", "pyopencl") if name in sys.modules])
     """)
     assert printed == "[]"
+
+
+def test_threads_that_switch_at_every_instruction_never_share_a_call():
+    """As they may on free-threaded Python."""
+    g, drawn = Generator(0), []
+
+    def switch(frame, event, argument):
+        frame.f_trace_opcodes = True
+        time.sleep(0)
+        return switch if frame.f_globals["__name__"] == "stook.random.streams" else None
+
+    def work():
+        sys.settrace(switch)
+        drawn.extend([(g.permutations(1, 30).tobytes(), g.spawn(1)[0].seed) for _ in range(10)])
+
+    alone = Generator(0)
+    expected = [(alone.permutations(1, 30).tobytes(), alone.spawn(1)[0].seed) for _ in range(40)]
+    workers = [threading.Thread(target=work) for _ in range(4)]
+    [worker.start() for worker in workers], [worker.join() for worker in workers]
+    for part in (0, 1):
+        assert {each[part] for each in drawn} == {each[part] for each in expected}

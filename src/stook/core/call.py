@@ -17,7 +17,7 @@ from stook.core.planning import Draft, Plan
 
 T = TypeVar("T")
 
-_dry_runs: dict[int, list[Draft]] = {}  # by thread
+dry_runs: dict[int, list[Draft]] = {}  # by thread
 
 
 def run(
@@ -41,9 +41,9 @@ def run(
         plan: Plan | None = plans.get(key)
     except TypeError:  # an unhashable option
         plan = None
-    if plan is None or _dry_runs:
+    if plan is None or dry_runs:
         call = Call(kind, spelling, options, operands + outs, len(outs), in_place)
-        plan = (_dry_runs and _dry_plan(call)) or plan or cache.find(key, call)
+        plan = (dry_runs and _dry_plan(call)) or plan or cache.find(key, call)
     allocate, launch, hazards = plan
     for above, (slot, place, may_coincide), below in hazards:
         distance = addresses[slot] - addresses[place]
@@ -93,12 +93,12 @@ def _run_apart(
 def dry_run() -> Iterator[list[Draft]]:
     """Lists this thread's calls, and runs only those whose results decide a shape."""
     thread = threading.get_ident()
-    if thread in _dry_runs:
+    if thread in dry_runs:
         raise RuntimeError("plan: one plan cannot be made inside another")
     try:
-        yield _dry_runs.setdefault(thread, [])
+        yield dry_runs.setdefault(thread, [])
     finally:
-        _dry_runs.pop(thread, None)
+        dry_runs.pop(thread, None)
 
 
 def _forget_other_threads() -> None:
@@ -111,7 +111,7 @@ os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 def _dry_plan(call: Call) -> Plan | None:
-    drafts = _dry_runs.get(threading.get_ident())
+    drafts = dry_runs.get(threading.get_ident())
     if drafts is None:
         return None
     drafts.append(draft := Draft(call, call.options, call.views()))
@@ -122,4 +122,4 @@ def _dry_plan(call: Call) -> Plan | None:
 
 def effect(action: Callable[[], T]) -> T | None:
     """Does something that goes with a launch, and so is left out of a dry run as that is."""
-    return None if _dry_runs and threading.get_ident() in _dry_runs else action()
+    return None if dry_runs and threading.get_ident() in dry_runs else action()

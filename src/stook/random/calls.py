@@ -1,7 +1,8 @@
 """A generator's methods as pure functions, which is what `torch.compile` can record.
 
 Each takes a model of the result's kind of array (None if the generator has no `like`), the call's
-key and the stream's origin, and then the method's own arguments.
+key and the stream's origin, and the method's own arguments in a tuple, which is faster to pass on
+than `*args`.
 """
 
 from __future__ import annotations
@@ -20,30 +21,25 @@ from stook.indexing.gathering import take_along_axis
 from stook.random import lowering
 from stook.random.philox import NARROW_BOUND
 
+Arguments = tuple[Any, ...]
+
 HOST_MODEL = np.empty(1, np.uint8)
 _MOVED_ITEMSIZES = (1, 2, 4, 8, 16)  # which the shuffle moves itself
 
 
-def masks(
-    model: Array,
-    key: Array,
-    origin: Array,
-    rows: int,
-    players: int,
-    paired: bool | None,
-    dtype: Any,
-    first_row: int,
-) -> Array:
+def masks(model: Array, key: Array, origin: Array, args: Arguments) -> Array:
     """Shapley masks, or if `paired` is None, uniform ones."""
+    rows, players, paired, dtype, first_row = args
     spelling = lowering.UNIFORM_MASKS if paired is None else lowering.SHAPLEY_MASKS
-    if not type(rows) is type(players) is int:
+    if not type(rows) is type(players) is type(first_row) is int or first_row:
         rows, players = _integers(spelling, rows=rows, players=players)
-    return draw(spelling, (rows, players, dtype, paired), model, key, origin, first_row)
+        origin = _moved(spelling, origin, first_row)
+    operands = HOST_MODEL if model is None else model, key, origin
+    return invoke(spelling, (rows, players, dtype, paired), operands)
 
 
-def subsets(
-    model: Array, key: Array, origin: Array, sizes: Array, n: int, dtype: Any, first_row: int
-) -> Array:
+def subsets(model: Array, key: Array, origin: Array, args: Arguments) -> Array:
+    sizes, n, dtype, first_row = args
     spelling = lowering.SUBSETS
     try:
         array = intake.as_indices(spelling.name, sizes)
@@ -54,16 +50,17 @@ def subsets(
     return invoke(spelling, options, (_model_for(model, sizes, array), key, origin, array))
 
 
-def permutations(
-    model: Array, key: Array, origin: Array, rows: int, n: int, dtype: Any, first_row: int
-) -> Array:
+def permutations(model: Array, key: Array, origin: Array, args: Arguments) -> Array:
+    rows, n, dtype, first_row = args
     spelling = lowering.PERMUTATIONS
-    if not type(rows) is type(n) is int:
+    if not type(rows) is type(n) is type(first_row) is int or first_row:
         rows, n = _integers(spelling, rows=rows, n=n)
-    return draw(spelling, (rows, n, dtype), model, key, origin, first_row)
+        origin = _moved(spelling, origin, first_row)
+    return invoke(spelling, (rows, n, dtype), (HOST_MODEL if model is None else model, key, origin))
 
 
-def permuted(model: Array, key: Array, origin: Array, x: Array, axis: int, first_row: int) -> Array:
+def permuted(model: Array, key: Array, origin: Array, args: Arguments) -> Array:
+    x, axis, first_row = args
     name = "permuted"
     is_numpy = type(x) is ndarray and (model is None or model is HOST_MODEL)
     is_plain = type(axis) is type(first_row) is int and not first_row
@@ -82,18 +79,8 @@ def permuted(model: Array, key: Array, origin: Array, x: Array, axis: int, first
     return take_along_axis(x, order, axis)
 
 
-def sample(
-    model: Array,
-    key: Array,
-    origin: Array,
-    rows: int,
-    n: int,
-    k: int,
-    p: Array | None,
-    replace: bool,
-    dtype: Any,
-    first_row: int,
-) -> Array:
+def sample(model: Array, key: Array, origin: Array, args: Arguments) -> Array:
+    rows, n, k, p, replace, dtype, first_row = args
     spelling = lowering.DISTINCT
     if not type(rows) is type(n) is type(k) is int:
         rows, n, k = _integers(spelling, rows=rows, n=n, k=k)
@@ -103,30 +90,21 @@ def sample(
         operands = _model_for(model, p, array), key, origin, array
         return invoke(lowering.WEIGHTED, (rows, n, k, dtype, replace), operands)
     if not replace:
-        return draw(spelling, (rows, n, k, dtype), model, key, origin)
+        return _draw(spelling, (rows, n, k, dtype), model, key, origin)
     options = rows, n, k, dtype, bool(n > NARROW_BOUND)
-    return draw(lowering.REPEATING, options, model, key, origin, words=(_word(0), _word(n)))
+    return _draw(lowering.REPEATING, options, model, key, origin, _word(0), _word(n))
 
 
-def reals(
-    model: Array, key: Array, origin: Array, shape: Any, is_normal: bool, dtype: Any, first_row: int
-) -> Array:
+def reals(model: Array, key: Array, origin: Array, args: Arguments) -> Array:
+    shape, is_normal, dtype, first_row = args
     spelling = lowering.NORMAL if is_normal else lowering.RANDOM
     shape = as_shape(spelling.name, shape)
     origin = _moved(spelling, origin, first_row, shape[1:])
-    return draw(spelling, (shape, dtype), model, key, origin)
+    return _draw(spelling, (shape, dtype), model, key, origin)
 
 
-def integers(
-    model: Array,
-    key: Array,
-    origin: Array,
-    low: int,
-    high: int,
-    shape: Any,
-    dtype: Any,
-    first_row: int,
-) -> Array:
+def integers(model: Array, key: Array, origin: Array, args: Arguments) -> Array:
+    low, high, shape, dtype, first_row = args
     spelling = lowering.INTEGERS
     shape, (low, high) = as_shape(spelling.name, shape), _integers(spelling, low=low, high=high)
     if not holds(low < high):
@@ -134,21 +112,11 @@ def integers(
     dtype = lowering.as_integer_dtype(spelling.name, dtype, low, high - 1)
     origin = _moved(spelling, origin, first_row, shape[1:])
     options = shape, dtype, bool(high - low > NARROW_BOUND)
-    return draw(spelling, options, model, key, origin, words=(_word(low), _word(high - low)))
+    return _draw(spelling, options, model, key, origin, _word(low), _word(high - low))
 
 
-def draw(
-    spelling: Spelling,
-    options: tuple[Any, ...],
-    model: Array,
-    key: Array,
-    origin: Array,
-    first_row: Any = 0,
-    words: tuple[Array, ...] = (),
-) -> Array:
-    if type(first_row) is not int or first_row:
-        origin = _moved(spelling, origin, first_row)
-    return invoke(spelling, options, (HOST_MODEL if model is None else model, key, origin, *words))
+def _draw(spelling: Spelling, options: tuple[Any, ...], model: Array, *words: Array) -> Array:
+    return invoke(spelling, options, (HOST_MODEL if model is None else model, *words))
 
 
 def _integers(spelling: Spelling, **values: Any) -> list[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from sys import modules
@@ -12,11 +13,11 @@ import numpy as np
 from stook.core import intake
 from stook.core.arguments import as_count
 from stook.core.arrays.resident import Resident
-from stook.core.call import effect
+from stook.core.call import dry_runs, effect
 from stook.core.operation import Array, Shaped
 from stook.core.placement import empty_like, empty_on
-from stook.core.public import F, is_being_read, never_compiled, outside_graph, refuse_export
-from stook.random import calls, streams
+from stook.core.public import F, is_being_read, never_compiled, outside_graph
+from stook.random import calls, checkpoints, streams
 from stook.random.calls import HOST_MODEL
 from stook.random.streams import Seed, Stream
 from stook.runtime.gpu.driver import DeviceError
@@ -45,9 +46,11 @@ class Generator:
     [1.0, 1.0, 1.0, 1.0, 1.0, 1.0]
 
     `seed` is an int or a tuple of ints, such as `(seed, epoch, index)`. Without one, the generator
-    takes a new one from the system, and another in each process that it is copied to. Results are
-    the kind of array that `like` is, on its device. Without `like` they are the kind that `x`,
-    `sizes` or `p` is, and otherwise NumPy's.
+    takes a new one from the system, and another in each process that it is copied to. With one,
+    its copy in each DataLoader worker of each epoch draws other numbers, the same in every run.
+
+    Results are the kind of array that `like` is, on its device. Without `like` they are the kind
+    that `x`, `sizes` or `p` is, and otherwise NumPy's.
 
     A row depends only on the seed, the number of the call and the number of the row. With
     `first_row=r`, a method gives the rows from r on of what it would have given without.
@@ -66,20 +69,20 @@ class Generator:
     @property
     def seed(self) -> Seed:
         """The seed in use. A generator made with it repeats this one's draws."""
-        return self._stream.seed
+        return self._stream.settled().seed
 
     def permutations(
         self, rows: int, n: int, dtype: Any = np.int64, *, first_row: int = 0
     ) -> Array:
         """(rows, n): in each row, the numbers 0 to n - 1 in an order of its own."""
-        return self._call(calls.permutations, rows, n, dtype, first_row)
+        return self._call(calls.permutations, (rows, n, dtype, first_row))
 
     def permuted(self, x: Array, axis: int = -1, *, first_row: int = 0) -> Array:
         """A copy of `x` with every slice along `axis` shuffled on its own. It is differentiable.
 
         `first_row` counts along the first of the other axes.
         """
-        return self._call(calls.permuted, x, axis, first_row)
+        return self._call(calls.permuted, (x, axis, first_row))
 
     def sample(
         self,
@@ -102,7 +105,7 @@ class Generator:
         2**63, and time and memory follow k.
         """
         replace = replace if type(replace) is bool else _as_flag("sample", "replace", replace)
-        return self._call(calls.sample, rows, n, k, p, replace, dtype, first_row)
+        return self._call(calls.sample, (rows, n, k, p, replace, dtype, first_row))
 
     def subsets(self, sizes: Array, n: int, dtype: Any = bool, *, first_row: int = 0) -> Array:
         """(*sizes.shape, n): row i has exactly sizes[i] ones, all such rows being equally likely.
@@ -110,13 +113,13 @@ class Generator:
         >>> stook.random.Generator(0).subsets([0, 2, 5], 5).sum(1).tolist()
         [0, 2, 5]
         """
-        return self._call(calls.subsets, sizes, n, dtype, first_row)
+        return self._call(calls.subsets, (sizes, n, dtype, first_row))
 
     def uniform_masks(
         self, rows: int, players: int, dtype: Any = np.float32, *, first_row: int = 0
     ) -> Array:
         """(rows, players): subsets whose size is uniform on 0 to `players`."""
-        return self._call(calls.masks, rows, players, None, dtype, first_row)
+        return self._call(calls.masks, (rows, players, None, dtype, first_row))
 
     def shapley_masks(
         self,
@@ -132,19 +135,19 @@ class Generator:
         With `paired`, row 2i + 1 is the complement of row 2i, counting from the unsharded start.
         """
         paired = paired if type(paired) is bool else _as_flag("shapley_masks", "paired", paired)
-        return self._call(calls.masks, rows, players, paired, dtype, first_row)
+        return self._call(calls.masks, (rows, players, paired, dtype, first_row))
 
     def random(
         self, shape: int | Sequence[int], dtype: Any = np.float32, *, first_row: int = 0
     ) -> Array:
         """Uniform numbers from 0 up to, but never, 1."""
-        return self._call(calls.reals, shape, False, dtype, first_row)
+        return self._call(calls.reals, (shape, False, dtype, first_row))
 
     def normal(
         self, shape: int | Sequence[int], dtype: Any = np.float32, *, first_row: int = 0
     ) -> Array:
         """Normal numbers with mean 0 and variance 1."""
-        return self._call(calls.reals, shape, True, dtype, first_row)
+        return self._call(calls.reals, (shape, True, dtype, first_row))
 
     def integers(
         self,
@@ -156,7 +159,7 @@ class Generator:
         first_row: int = 0,
     ) -> Array:
         """Integers from `low` up to, but never, `high`, with no bias at any range."""
-        return self._call(calls.integers, low, high, shape, dtype, first_row)
+        return self._call(calls.integers, (low, high, shape, dtype, first_row))
 
     @_never_compiled
     def spawn(self, n: int) -> list[Generator]:
@@ -175,26 +178,25 @@ class Generator:
         where = "" if kind is None else f", {kind} on {device}"
         return f"<stook.random.Generator: seed {self.seed}, {self._stream.calls} calls made{where}>"
 
-    def _call(self, function: Callable[..., Array], *args: Any) -> Array:
-        stream = self._stream
-        if "torch._dynamo" in modules:
+    def _call(self, function: Callable[..., Array], args: calls.Arguments) -> Array:
+        stream, is_plain = self._stream, not dry_runs
+        if "torch._dynamo" in modules:  # which a checkpoint imports too
             if is_being_read():
                 from stook.random import tracing
 
-                if tracing.can_record(stream, self._model, function, *args):
-                    return tracing.record(stream, self._model, function, *args)
-                return outside_graph(self._call, function, *args)
-            refuse_export(_EXPORT_ERROR)
-        key = effect(stream.take_key)
+                if tracing.can_record(stream, self._model, function, args):
+                    return tracing.record(stream, self._model, function, args)
+                return outside_graph(self._call, function, args)
+            if modules["torch.compiler"]._is_exporting_flag:
+                raise RuntimeError(_EXPORT_ERROR)
+            is_plain = is_plain and not checkpoints.may_be_active()
+        key, origin = stream.take() if is_plain else _take_with_care(stream)
         try:
-            result = function(self._model, stream.key if key is None else key, stream.origin, *args)
-            if self._convert is not None:
-                result = _converted(self._convert, result)
+            result = function(self._model, key, origin, args)
+            return result if self._convert is None else _converted(self._convert, result)
         except Exception:
-            if key is not None:
-                stream.give_back(key)
+            checkpoints.once("a failed draw", functools.partial(stream.give_back, key))
             raise
-        return result
 
     def _follow(self, like: Array) -> None:
         """Keep a model of one element, so that `like` itself may be freed."""
@@ -222,11 +224,13 @@ class Generator:
         return "dlpack" if self._convert else kind, str(model.device)
 
     def __getstate__(self) -> tuple[int, dict[str, Any]]:
-        stream, (kind, device) = self._stream, self._place()
+        stream, (kind, device) = self._stream.settled(), self._place()
+        stream.count_copy()
         return PICKLE_FORMAT, {
             "seed": stream.seed,
             "calls": stream.calls,
             "children": stream.children,
+            "copies": stream.copies,
             "process": None if stream.is_seeded else streams.process_token,
             "kind": kind,
             "device": device,
@@ -241,10 +245,16 @@ class Generator:
             saved["like"] if saved["kind"] == "dlpack" else _like(saved["kind"], saved["device"])
         )
         if saved["process"] in (None, streams.process_token):
-            is_seeded = saved["process"] is None
-            self._stream = Stream(saved["seed"], is_seeded, saved["calls"], saved["children"])
+            counts = saved["calls"], saved["children"], saved.get("copies", 0)
+            self._stream = Stream(saved["seed"], saved["process"] is None, *counts)
         else:
             self._stream = Stream(streams.entropy(), is_seeded=False)
+
+
+def _take_with_care(stream: Stream) -> tuple[Array, Array]:
+    """A dry run takes no key, and a checkpoint that is recomputed takes its first one again."""
+    taken = effect(lambda: checkpoints.once(_NAME, stream.take))
+    return taken or (np.array(stream.key), stream.origin)
 
 
 def _like(kind: str | None, device: str) -> Array:

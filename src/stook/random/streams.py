@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
 import struct
 import sys
@@ -10,17 +11,22 @@ import weakref
 from typing import Any
 
 import numpy as np
-from numpy import array
+from numpy import asarray
 
 from stook.core.arguments import as_int, as_ints
 from stook.core.operation import NDArray
+from stook.random import checkpoints
+from stook.runtime import locks
 
 Seed = int | tuple[int, ...]
 
 _ENTROPY_BYTES = 16
 
-_unseeded: weakref.WeakSet[Stream] = weakref.WeakSet()
-process_token = os.urandom(_ENTROPY_BYTES)  # tells a pickle whether it has left its process
+process_token = os.urandom(_ENTROPY_BYTES)  # tells a stream whether it has left its process
+by_handle: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
+_handles = itertools.count()
+_forks = 0
+_lock = locks.new()
 
 
 def as_seed(name: str, seed: Any) -> Seed:
@@ -48,75 +54,124 @@ def _digest(seed: Seed, purpose: bytes, *more: int) -> bytes:
 class Stream:
     """The seed's hash gives the key of call 0 and the counter of row 0. Both count up from there.
 
-    `key` and `origin` are 0-d arrays, as kernels take them. `tensors` shares their memory, so that
-    a compiled graph can count its own calls.
+    Kernels take the key and `origin` as 0-d arrays. `handle` is a tensor by which a compiled graph
+    finds the stream, or None if PyTorch was not loaded.
     """
 
     __slots__ = (
         "__weakref__",
-        "_counter",
+        "_copies",
         "_first_key",
+        "_keys",
+        "_process",
+        "_unused",
         "children",
+        "handle",
         "is_seeded",
-        "key",
         "origin",
         "seed",
-        "tensors",
     )
 
-    def __init__(self, seed: Seed, is_seeded: bool, calls: int = 0, children: int = 0) -> None:
-        self.key, self.origin = np.empty((), np.int64), np.empty((), np.int64)
-        self._counter = memoryview(self.key.reshape(1))  # type: ignore[arg-type]
-        self.is_seeded, self.tensors = is_seeded, as_tensors(self.key, self.origin)
-        self.restart(seed, calls, children)
-        if not is_seeded:
-            _unseeded.add(self)
+    def __init__(
+        self, seed: Seed, is_seeded: bool, calls: int = 0, children: int = 0, copies: int = 0
+    ) -> None:
+        self.is_seeded, self._copies, self._process = is_seeded, copies - _forks, _known_process()
+        self._start(seed, calls, children)
+        self.handle = None
+        if torch := sys.modules.get("torch"):
+            with _lock:
+                by_handle[number := next(_handles)] = self
+            self.handle = torch.from_numpy(asarray(number))
 
-    def restart(self, seed: Seed, calls: int = 0, children: int = 0) -> None:
+    def _start(self, seed: Seed, calls: int = 0, children: int = 0) -> None:
         key, origin = struct.unpack("<qq", _digest(seed, b"stook stream"))
         # Both leave room to count up in int64. Pairs of rows, and blocks, begin at the origin.
-        self._first_key, self.origin[()] = key >> 1, (origin | -(2**63)) & -4
-        self.seed, self.children, self._counter[0] = seed, children, self._first_key + calls
+        self._first_key, self.origin = key >> 1, asarray((origin | -(2**63)) & -4, np.int64)
+        # `next` on a count is atomic, on free-threaded Python too, and far cheaper than a lock.
+        self._keys, self._unused = itertools.count(self._first_key + calls), list[NDArray]()
+        self.seed, self.children = seed, children
+
+    @property
+    def key(self) -> int:
+        """That of the next call. Only its `repr` shows a count without advancing it."""
+        return int(repr(self._keys).removeprefix("count(")[:-1]) - len(self._unused)
 
     @property
     def calls(self) -> int:
-        calls: int = self._counter[0] - self._first_key
-        return calls
+        return int(self.key - self._first_key)
 
-    # Each count changes in one line with no call in it, where Python never switches threads. A
-    # lock would add a tenth to a small draw.
+    @property
+    def copies(self) -> int:
+        """How many processes have been started with a copy. It numbers a DataLoader's workers."""
+        return self._copies + _forks
 
-    def take_key(self) -> NDArray:
-        following = self._counter[0] = self._counter[0] + 1
-        return array(following - 1)
+    def count_copy(self) -> None:
+        """Call it when pickling, which is how a process that is not forked gets its copy."""
+        context = sys.modules.get("multiprocessing.context")
+        with _lock:
+            self._copies += bool(context and context.get_spawning_popen())
+
+    def settled(self) -> Stream:
+        """At its first use in another process, a copy may take a seed of its own."""
+        with _lock:
+            if self._process is not process_token:
+                data = sys.modules.get("torch.utils.data")
+                if not self.is_seeded and self._process is not None:
+                    self._start(entropy())
+                elif worker := data and data.get_worker_info():
+                    # A global that each spawned worker makes anew cannot have counted them.
+                    place = self.calls, self.children, self.copies or worker.seed, worker.id
+                    self._start(_derived(self.seed, b"stook worker", *place))
+                self._process = _known_process()
+        return self
+
+    def take(self) -> tuple[NDArray, NDArray]:
+        """The key of a new call, and the origin."""
+        if self._process is not process_token:
+            self.settled()
+        if self._unused:
+            with _lock:
+                if self._unused:
+                    return self._unused.pop(), self.origin
+        return asarray(next(self._keys)), self.origin
 
     def give_back(self, key: NDArray) -> None:
         """Leave no trace of a call that drew nothing, unless another has been made since."""
-        following = int(key) + 1
-        self._counter[0] -= self._counter[0] == following
+        with _lock:
+            if self.key == int(key) + 1:
+                self._unused.append(key)
 
     def spawn(self, count: int) -> list[Stream]:
-        last = self.children = self.children + count
-        digests = (_digest(self.seed, b"stook child", i) for i in range(last - count, last))
-        return [Stream(int.from_bytes(digest, "little"), self.is_seeded) for digest in digests]
+        def take() -> tuple[Seed, int]:
+            with _lock:
+                self.settled().children += count
+                return self.seed, self.children
+
+        seed, last = checkpoints.once("spawn", take)
+        seeds = (_derived(seed, b"stook child", i) for i in range(last - count, last))
+        return [Stream(each, self.is_seeded) for each in seeds]
 
 
-def as_tensors(*arrays: NDArray) -> tuple[Any, ...] | None:
-    """On the same memory; None unless PyTorch is loaded."""
-    torch = sys.modules.get("torch")
-    if torch is None:
-        return None
-    if torch.is_inference_mode_enabled():
-        with torch.inference_mode(False):  # or they could be changed only in that mode
-            return as_tensors(*arrays)
-    return tuple(map(torch.from_numpy, arrays))
+def _derived(seed: Seed, purpose: bytes, *more: int) -> int:
+    return int.from_bytes(_digest(seed, purpose, *more), "little")
 
 
-def _after_fork() -> None:
+def _known_process() -> bytes | None:
+    """None while a spawned process starts, since it may yet turn out to be a DataLoader's."""
+    process = sys.modules.get("multiprocessing.process")
+    is_starting = process and getattr(process.current_process(), "_inheriting", False)
+    return None if is_starting else process_token
+
+
+def _before_fork() -> None:
+    global _forks
+    with _lock:
+        _forks += 1
+
+
+def _in_child() -> None:
     global process_token
     process_token = os.urandom(_ENTROPY_BYTES)
-    for stream in _unseeded:
-        stream.restart(entropy())
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(before=_before_fork, after_in_child=_in_child)

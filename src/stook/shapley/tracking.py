@@ -7,7 +7,6 @@ from typing import Any
 
 from stook.core import intake
 from stook.core.operation import Array, NDArray
-from stook.random.streams import as_tensors
 
 
 def is_tracked(x: Any, *others: Any, has_categories: bool) -> bool:
@@ -21,7 +20,8 @@ def is_tracked(x: Any, *others: Any, has_categories: bool) -> bool:
 
 def constants(*arrays: NDArray) -> tuple[Array, ...]:
     """Tensors, if PyTorch is loaded: it cannot compile `torch.func.grad` over a NumPy array."""
-    if (tensors := as_tensors(*arrays)) is None:
+    if (torch := modules.get("torch")) is None:
         return arrays
-    # `torch.export.save` fails on an empty tensor from NumPy.
-    return tuple(each if each.numel() else each.clone() for each in tensors)
+    with torch.inference_mode(False):  # or autograd could not save them
+        # `torch.export.save` fails on an empty tensor from NumPy.
+        return tuple(t if t.numel() else t.clone() for t in map(torch.from_numpy, arrays))
