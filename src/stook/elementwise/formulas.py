@@ -129,6 +129,13 @@ class Operators:
         raise NotImplementedError
 
 
+def _name_of(dtype: Any) -> str:
+    return as_dtype("astype", dtype).name
+
+
+_name_of._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 class Symbol(Operators):
     """Stands for every element of an array at once."""
 
@@ -141,8 +148,7 @@ class Symbol(Operators):
         return self.graph.call(op, *operands)
 
     def astype(self, dtype: Any) -> Symbol:
-        name = as_dtype("astype", dtype).name
-        return Symbol(self.graph, self.graph.add("astype", self.number, dtype=name))
+        return Symbol(self.graph, self.graph.add("astype", self.number, dtype=_name_of(dtype)))
 
     def __bool__(self) -> NoReturn:
         raise TypeError("fuse: a fused function cannot branch on its arguments; use stook.where")
