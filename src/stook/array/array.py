@@ -148,12 +148,16 @@ class Array(Resident, Operators):
             rows: Array = resident.new(self._storage, offset, shape, self._strides, self._dtype)
             rows._ndarray = None if self._ndarray is None else self._ndarray[key]
             return rows
+        if self._dtype.names and keys.names_fields(self, key):
+            return self._view(views.field(_NAME, self._layout, key))
         pattern, arrays = keys.split(_NAME, key, "raise")
         if arrays:
             return get_at(self, key, "raise", 0, None)  # type: ignore[no-any-return]
         return self._view(views.indexed(_NAME, self._layout, pattern))
 
     def __setitem__(self, key: Any, values: Any) -> None:
+        if self._dtype.names and keys.names_fields(self, key):
+            self, key = self[key], ...
         pattern, arrays = keys.split(_NAME, key, "raise")
         target = self if arrays else self._view(views.indexed(_NAME, self._layout, pattern))
         if hasattr(values, "dtype") and not isinstance(values, np.generic):

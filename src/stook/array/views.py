@@ -16,12 +16,23 @@ from stook.primitives.loops import Loop, merge
 def indexed(name: str, x: View, pattern: Sequence[keys.Entry]) -> View:
     """For a key with no arrays. The buffer's offset is relative to `x`."""
     access = keys.lower(name, x.shape, (), pattern, "raise")
-    _check_rank(name, access.shape)
     strides = [0] * len(access.shape)
     for walk, stride in zip(access.walks, x.strides, strict=True):
         if walk.follows != NOWHERE:
             strides[walk.follows] = walk.step * stride
     return View(first_element(access, x), access.shape, tuple(strides), x.dtype)
+
+
+def field(name: str, x: View, key: str | list[str]) -> View:
+    """One field of a structured array. A field that is an array adds its axes."""
+    if not isinstance(key, str):  # a write to such a view would overwrite the other fields
+        raise keys.KeyTypeError(f"{name}: take one field at a time, not {key}")
+    if (fields := x.dtype.fields) is None or key not in fields:
+        raise ValueError(f"{name}: there is no field {key!r}, only {x.dtype.names}")
+    dtype, offset = fields[key][:2]
+    _check_rank(name, shape := x.shape + dtype.shape)
+    strides = x.strides + dense_strides(dtype.shape, dtype.base.itemsize)
+    return View(x.buffer._replace(offset=offset), shape, strides, dtype.base)
 
 
 def resolved_shape(x: Shape, wanted: Sequence[int]) -> Shape:

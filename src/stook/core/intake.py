@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -13,6 +14,8 @@ import numpy as np
 from stook.core.arrays import foreign, resident
 from stook.core.arrays.resident import Resident
 from stook.core.operation import Array, DType, NDArray, Spelling
+
+RENUMBER = "; number the labels from 0 with `labels, ids = np.unique(ids, return_inverse=True)`"
 
 
 def is_tensor(array: object) -> bool:
@@ -50,6 +53,8 @@ def as_array(name: str, value: Any) -> Array:
     masked = sys.modules.get("numpy.ma")
     if masked is not None and isinstance(value, masked.MaskedArray):
         raise TypeError(f"{name}: a masked array would lose its mask; pass its .data or .filled()")
+    if (library := type(value).__module__).startswith(("pyarrow", "scipy.sparse")):
+        value = foreign.without_dlpack(name, library, value)
     if _is_foreign(value):
         return foreign.read(name, value)
     if is_symbolic(value):
@@ -68,14 +73,23 @@ def is_symbolic(value: Any) -> bool:
     return support.counts_read.get(None) is not None and bool(support.is_symbolic(value))
 
 
+def is_index(value: Any) -> bool:
+    """Whether it is no array and no bool, and Python takes it for an integer."""
+    return hasattr(value, "__index__") and not (hasattr(value, "dtype") or type(value) is bool)
+
+
 def as_indices(name: str, value: Any) -> Array:
     """As `as_array`, but an empty list holds integers."""
     array = as_array(name, value)
-    if type(array) is np.ndarray and not hasattr(value, "dtype"):
-        if array.size == 0:
+    if type(array) is np.ndarray and array.dtype.kind not in "biu":
+        if array.size == 0 and not hasattr(value, "dtype"):
             return array.astype(np.int64)
+        if array.dtype.hasobject and is_index(value):
+            array = np.asarray(operator.index(value))
         if array.dtype.hasobject and all(isinstance(item, int) for item in array.flat):
-            raise IndexError(f"{name}: index {max(array.flat, key=abs)} does not fit in 64 bits")
+            index = max(array.flat, key=abs, default=0)
+            if not -(2**63) <= index < 2**63:
+                raise IndexError(f"{name}: index {index} does not fit in 64 bits{RENUMBER}")
     return array
 
 

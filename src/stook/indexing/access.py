@@ -15,12 +15,16 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from stook.core.intake import RENUMBER
 from stook.core.operation import Shape, Shaped
 
 NOWHERE = -1
 ABSENT = 2**63 - 1  # the index of a row that has no place; in int32, the largest of that type
 SKIPPING_MODES = ("skip", "absent")
 ROLLING_MODES = ("roll", "unroll")
+_ADVICE = dict.fromkeys("OSTUM", RENUMBER) | {
+    "f": "; drop or fill any that are missing, and convert the rest to int64"
+}
 
 
 class Walk(NamedTuple):
@@ -110,4 +114,5 @@ def absent_index(bits: int) -> int:
 def check_integers(name: str, what: str, arrays: Sequence[Shaped]) -> None:
     for array in arrays:
         if array.dtype.kind not in "iu":
-            raise TypeError(f"{name}: {what} must be integers, not {array.dtype}")
+            advice = _ADVICE.get(array.dtype.kind, "")
+            raise TypeError(f"{name}: {what} must be integers, not {array.dtype}{advice}")

@@ -84,6 +84,8 @@ def get_at(x: Array, key: Any, mode: str, fill_value: Any, out: Array | None) ->
     may_compact = mode == "raise" and out is None
     if may_compact and type(x) is type(key) is ndarray and key.dtype.kind == "b":
         return _compacted(x, key, ())
+    if keys.names_fields(x, key):
+        x, key = x[key], ...
     pattern, arrays = keys.split("at", key, mode)
     if may_compact and keys.is_leading_mask(pattern) and not intake.needs_rules(x, *arrays):
         return _compacted(x, arrays[0], pattern[1:])
@@ -97,6 +99,11 @@ def _compacted(x: Array, mask: Array, rest: Sequence[Entry]) -> Array:
 
 @public
 def update_at(x: Array, key: Any, updates: Any, reduce: str, mode: str, out: Array | None) -> Array:
+    if keys.names_fields(x, key):
+        field = update_at(x[key], ..., updates, reduce, mode, None)
+        result: Array = x if out is x else get_at(x, ..., "raise", 0, out)
+        result[key] = field
+        return result
     pattern, arrays = keys.split("at", key, mode)
     is_assignment = reduce == "set" and mode == "raise" and out is x
     if is_assignment and type(updates) in (int, float) and _masks_each_word(x, pattern, arrays):

@@ -9,7 +9,7 @@ import numpy as np
 
 from stook.core import intake
 from stook.core.arguments import as_int, broadcast
-from stook.core.operation import Array, Shape, Shaped
+from stook.core.operation import MAX_RANK, Array, Shape, Shaped
 from stook.indexing.access import Access, Lookup, Walk
 from stook.ir import larger, smaller
 from stook.primitives.loops import ceil_div
@@ -39,9 +39,7 @@ def split(name: str, key: Any, mode: str) -> tuple[tuple[Entry, ...], list[Array
             bounds = (item.start, item.stop, item.step)
             checked = [b if b is None else as_int(name, "a slice's bound", b) for b in bounds]
             pattern.append(Entry("slice", tuple(checked)))
-        elif mode == "raise" and (
-            isinstance(item, np.integer) or type(item).__name__ in ("int", "SymInt")
-        ):
+        elif mode == "raise" and (isinstance(item, np.integer) or intake.is_index(item)):
             pattern.append(Entry("int", as_int(name, "an index", item)))
         else:
             array = intake.as_indices(name, item)
@@ -53,11 +51,23 @@ def split(name: str, key: Any, mode: str) -> tuple[tuple[Entry, ...], list[Array
                 )
             pattern.append(Entry("mask", tuple(array.shape)) if dtype.kind == "b" else _ARRAY)
             arrays.append(array)
+        if len(arrays) > MAX_RANK or len(pattern) > 2 * MAX_RANK + 1:
+            raise IndexError(f"{name}: too many indices; a key may hold {MAX_RANK} arrays or bools")
     return tuple(pattern), arrays
+
+
+def names_fields(x: Any, key: Any) -> bool:
+    """Whether `key` is a name, or a list of names, and `x` is a structured array."""
+    first = key[0] if type(key) is list and key else key
+    return isinstance(first, str) and bool(getattr(getattr(x, "dtype", None), "names", None))
 
 
 class KeyTypeError(TypeError, IndexError):
     """A key of the wrong type, for which NumPy raises IndexError."""
+
+
+class KeyRankError(ValueError, IndexError):
+    """A key that makes too many axes, for which NumPy raises IndexError."""
 
 
 def is_leading_mask(pattern: Sequence[Entry]) -> bool:
@@ -107,6 +117,10 @@ def lower(
                 Lookup(len(lookups), tuple(range(axis, axis + entry.axes)), tuple(follows))
             )
             walks += [Walk()] * entry.axes
+    if len(shape) > MAX_RANK:
+        raise KeyRankError(
+            f"{name}: the result would have {len(shape)} axes; the limit is {MAX_RANK}"
+        )
     return Access(x, tuple(shape), tuple(walks), tuple(lookups), mode)
 
 

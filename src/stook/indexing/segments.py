@@ -138,7 +138,10 @@ def _reduce(
             values = intake.astype(intake.as_array(name, values), dtype)
     empty = _empty_segment(reduce, dtype)
     indices, segments = _indices(name, ids, segments, count)
-    result = invoke(_REDUCE, (segments, reduce, mode), (empty, values, *indices))
+    try:
+        result = invoke(_REDUCE, (segments, reduce, mode), (empty, values, *indices))
+    except MemoryError as error:
+        raise MemoryError(f"{error}{intake.RENUMBER}") from None
     if not return_arg:
         return result
     extremes, values = (intake.detached(array) for array in (result, values))
@@ -155,7 +158,10 @@ def _softmax(values: Array, ids: Array, segments: Any, count: int | None) -> Arr
 def _group_ids(ids: Array, segments: Any) -> tuple[Array, int, int]:
     ids = intake.as_indices("Segments", ids)
     _, segments = _indices("Segments", ids, segments, None)
-    return invoke(_GROUP_IDS, (segments,), (ids,)), ids.shape[0], segments
+    try:
+        return invoke(_GROUP_IDS, (segments,), (ids,)), ids.shape[0], segments
+    except MemoryError as error:
+        raise MemoryError(f"{error}{intake.RENUMBER}") from None
 
 
 @public

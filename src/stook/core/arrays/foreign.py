@@ -40,6 +40,30 @@ def _device(value: Any) -> tuple[int, int]:
     return int(kind), index
 
 
+def without_dlpack(name: str, library: str, value: Any) -> Any:
+    """For Arrow's arrays, of which DLPack takes only plain numbers, and SciPy's sparse ones."""
+    if library.startswith("scipy"):
+        raise TypeError(
+            f"{name}: a SciPy {type(value).__name__} is sparse, but this takes dense arrays; "
+            "pass its .toarray(), index it with SciPy, or see stook.sparse.from_scipy"
+        )
+    if not hasattr(value, "null_count"):
+        return value
+    if value.null_count:
+        raise ValueError(
+            f"{name}: {value.null_count} of this Arrow array's values are null; "
+            "use its .fill_null(...) or .drop_null() first"
+        )
+    array = np.asarray(value)  # it copies only what NumPy lays out otherwise, such as booleans
+    if array.dtype.hasobject:
+        raise TypeError(
+            f"{name}: Arrow's {value.type} has no fixed-size dtype in NumPy; for labels, pass "
+            "pyarrow.array(labels).dictionary_encode().indices, and for text, "
+            "np.array(text.to_pylist())"
+        )
+    return array
+
+
 def read(name: str, value: Any) -> Array:
     if not hasattr(value, "__dlpack_device__"):
         raise TypeError(f"{name}: a {type(value).__name__} has no memory to read; is JAX tracing?")
