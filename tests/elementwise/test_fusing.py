@@ -6,6 +6,7 @@ import types
 import numpy as np
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import stook
 from stook.elementwise import fusing
@@ -117,3 +118,28 @@ def test_a_function_of_constants_is_not_run_again():
     reads = reads_of(lambda w: stook.exp(helper(w)).astype(np.float32) * math.sqrt(math.pi))
     assert reads
     assert all(get() is value for get, value in reads)
+
+
+def test_a_compiled_step_may_count_and_checkpoint():
+    def step(w):
+        optimizer.t += 1
+        return checkpoint(lambda w: fused(w), w, use_reentrant=False)
+
+    torch._dynamo.reset()
+    optimizer = Optimizer()
+    fused = stook.fuse(optimizer.step)
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    for _ in range(4):
+        w = torch.ones(2, requires_grad=True)
+        (got := compiled(w)).sum().backward()
+        torch.testing.assert_close((got, w.grad), (optimizer.step(w),) * 2)
+
+
+def test_numpy_arrays_stay_so_under_torch_compile():
+    torch._dynamo.reset()
+    box = [0.0]
+    fused = stook.fuse(lambda w: w * box[0])
+    compiled = torch.compile(lambda w: fused(w), backend="aot_eager")
+    for box[0] in RATES:
+        got = compiled(np.ones(1))
+        assert (type(got), got[0]) == (np.ndarray, box[0])

@@ -147,3 +147,5 @@ def test_export_is_refused_since_it_would_freeze_the_draw():
     g = for_tensors()
     with pytest.raises(RuntimeError, match="would keep one draw for all its runs"):
         torch.export.export(Noise(), (torch.ones(3),), strict=False)
+    with pytest.raises(RuntimeError, match="cannot keep a generator"):
+        torch.export.export(Noise(), (torch.ones(3),), strict=True)

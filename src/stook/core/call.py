@@ -103,8 +103,8 @@ def dry_run() -> Iterator[list[Draft]]:
 
 def _forget_other_threads() -> None:
     """A forked child's new threads may get their ids."""
-    for thread in _dry_runs.keys() - {threading.get_ident()}:
-        del _dry_runs[thread]
+    for thread in dry_runs.keys() - {threading.get_ident()}:
+        del dry_runs[thread]
 
 
 os.register_at_fork(after_in_child=_forget_other_threads)

@@ -13,7 +13,6 @@ from stook.core.dispatch import invoke
 from stook.core.operation import Spelling
 from stook.core.public import is_being_read, outside_graph, public
 from stook.elementwise.formulas import Graph, Symbol
-from stook.elementwise.functions import compiled_graphs
 from stook.elementwise.mapping import MAX_OPERANDS, as_operands, spelling_for
 from stook.elementwise.promotion import UnfitError, hint_for
 from stook.elementwise.reads import NUMBERS, Read, reads_of
@@ -118,17 +117,18 @@ class Fused:
         import torch
         from torch.fx.experimental.symbolic_shapes import has_static_value
 
-        from stook.elementwise import comparing  # noqa: F401
+        from stook.elementwise.compiling import set_graph
 
         values = [*args, *kwargs.values()]
         arrays = [value for value in values if not isinstance(value, (int, float))]
-        if not (torch.compiler.is_dynamo_compiling() and arrays and torch.is_tensor(arrays[0])):
+        has_tensor = bool(arrays) and isinstance(arrays[0], torch.Tensor)
+        if not (has_tensor and torch.compiler.is_dynamo_compiling()):
             return outside_graph(self, *args, out=out, **kwargs)
-        compiled_graphs.append(tape := _Tape())
+        set_graph(tape := _Tape())
         try:  # nor can the graph break in here: the whole call then runs outside it
             steps, numbers = self._on_symbols(tape, len(args), *kwargs)
         finally:
-            compiled_graphs.pop()
+            set_graph(None)
         floats = []
         for slot, value in enumerate(values + numbers):
             if slot >= len(args) + len(kwargs):

@@ -29,6 +29,8 @@ def can_record(stream: Stream, model: Array, function: Callable[..., Array], arg
 
 
 def record(stream: Stream, model: Array, function: Callable[..., Array], args: Any) -> Tensor:
+    if torch.compiler.is_exporting():
+        raise RuntimeError("Generator: torch.export cannot keep a generator in its program")
     *others, dtype, first_row = args
     key, origin = _take_in_graph(stream.handle)
     dtype = dtype if function is calls.permuted else _dtype_name(dtype)

@@ -1,8 +1,4 @@
-"""Lets `torch.compile` compare a symbol with a number that changes. Imported while it traces.
-
-PyTorch 2.13 takes any such comparison with an object for one with `None`, without asking the
-object. These handlers come before its own, and act only on symbols.
-"""
+"""What `torch.compile` needs to read a fused function. Imported only while one is traced."""
 
 from __future__ import annotations
 
@@ -11,12 +7,26 @@ import functools
 import operator
 from typing import Any
 
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 from torch._dynamo.variables import BuiltinVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.tensor import SymNodeVariable
 
-from stook.elementwise.formulas import Symbol
+from stook.elementwise.formulas import Graph, Symbol
+from stook.elementwise.functions import compiled_graphs
 
 _MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "ge": "le", "gt": "lt"}
+
+
+def set_graph(graph: Graph | None) -> None:
+    """The change is always undone, so it is safe where none is allowed, as in a checkpoint."""
+
+    def change() -> None:
+        if graph is None:
+            compiled_graphs.pop()
+        else:
+            compiled_graphs.append(graph)
+
+    _disable_side_effect_safety_checks_for_current_subtracer(change)
 
 
 def _compare(op: str, translator: Any, left: Any, right: Any) -> Any:
@@ -28,6 +38,9 @@ def _compare(op: str, translator: Any, left: Any, right: Any) -> Any:
 
 
 def _register() -> None:
+    """PyTorch 2.13 compares a changing number with any object as if it were `None`, without asking
+    the object. These handlers come before its own, and act only on symbols.
+    """
     kinds = SymNodeVariable, UserDefinedObjectVariable
     for op in _MIRRORED:
         handlers = BuiltinVariable._binop_handlers()[getattr(operator, op)]
