@@ -159,6 +159,8 @@ def test_the_profiler_shows_each_call_once_under_its_name():
     assert events(lambda: stook.take(x, [1], 0)) == [("stook::take", [[4, 3]])]
     assert events(lambda: compiled(x)).count(take) == 1
     assert events(lambda: stook.take(x.numpy(), [1], 0)) == []
+    assert events(lambda: sparse.from_dense(x))[0][0] == "stook::from_dense"
+    assert events(lambda: FITTED["shapley.Surrogate"](x, x))[0][0] == "stook::Surrogate"
     x.requires_grad_()
     both = events(lambda: stook.segment_reduce(x, ids, 3).sum().backward())
     assert [name for name, _ in both] == ["stook::segment_reduce", "stook::gather"]

@@ -47,6 +47,22 @@ def never_compiled(function: F, export_error: str | None = None) -> F:
     return cast(F, call)
 
 
+def profiled_as(name: str) -> Callable[[F], F]:
+    """Names, in `torch.profiler`, a function that hands its kernels tensors as ndarrays."""
+
+    def decorate(function: F) -> F:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not getattr(modules.get("torch.autograd.profiler"), "_is_profiler_enabled", False):
+                return function(*args, **kwargs)
+            with modules["torch._C._profiler"]._RecordFunctionFast(f"stook::{name}"):
+                return function(*args, **kwargs)
+
+        return cast(F, call)
+
+    return decorate
+
+
 def outside_graph(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     from stook.core.autograd import compiling
 

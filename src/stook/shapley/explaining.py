@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from stook.core.arguments import as_int, check_choice
-from stook.core.public import never_compiled
+from stook.core.public import never_compiled, profiled_as
 from stook.primitives.loops import ceil_div
 from stook.random.streams import as_seed, numbers_of
 from stook.shapley.coalitions import all_pairs
@@ -39,6 +39,7 @@ _NAME = "explain"
 
 
 @never_compiled
+@profiled_as("explain")
 def explain(
     model: Any,
     x: Any,

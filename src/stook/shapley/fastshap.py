@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stook.core.operation import Array, NDArray
-from stook.core.public import never_compiled
+from stook.core.public import never_compiled, profiled_as
 from stook.random import Generator
 from stook.random.streams import as_seed, numbers_of
 from stook.shapley import saving, training
@@ -169,6 +169,7 @@ class FastSHAP:
         return differentiable.explanation(fitted, network, own, rows)
 
     @never_compiled
+    @profiled_as("FastSHAP.explain")
     def _on_host(self, name: str, x: Any) -> Explanation:
         network, fitted, units, std_errors, _ = self._ready(name)
         game, rows = SurrogateGame(name, self.surrogate, None), fitted.encoder.as_rows(name, "x", x)

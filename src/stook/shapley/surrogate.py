@@ -10,7 +10,7 @@ import numpy as np
 
 from stook.core.arguments import check_choice
 from stook.core.operation import Array, NDArray, Shape
-from stook.core.public import never_compiled
+from stook.core.public import never_compiled, profiled_as
 from stook.random.streams import as_seed, numbers_of
 from stook.shapley import frames, saving, training
 from stook.shapley.encoding import Encoder, moments
@@ -139,6 +139,7 @@ class Surrogate:
         return differentiable.as_result(fitted, differentiable.worth(fitted, rows, shown))
 
     @never_compiled
+    @profiled_as("Surrogate")
     def _on_host(self, name: str, fitted: Fitted, x: Any, masks: Any) -> Array:
         rows, shown = fitted.encoder.as_rows(name, "x", x), on_host(masks)
         if shown.dtype.kind not in "biufV":

@@ -12,6 +12,7 @@ from stook.core import intake
 from stook.core.arguments import as_shape
 from stook.core.dispatch import invoke
 from stook.core.operation import Array, NDArray, Operation, Shape, Shaped, Site, Spelling, spelled
+from stook.core.public import profiled_as
 from stook.indexing.at import update_at
 from stook.indexing.gathering import take
 from stook.indexing.segments import segment_reduce
@@ -133,6 +134,7 @@ def _run(
 
 
 @untraced
+@profiled_as("from_coo")
 def from_coordinates(name: str, coords: Any, values: Any, shape: Any, format: Format) -> Matrices:
     values, shape = kinds.as_data(name, values), as_shape(name, shape)
     rank = len(shape) - (values.ndim - 1)

@@ -13,6 +13,7 @@ from stook.core.arguments import as_count, broadcast
 from stook.core.dispatch import invoke
 from stook.core.operation import Array, Operation, Shape, Shaped, Site, Spelling, View
 from stook.core.placement import empty_like
+from stook.core.public import profiled_as
 from stook.elementwise.functions import where
 from stook.elementwise.joining import assign
 from stook.indexing.at import get_at
@@ -125,6 +126,7 @@ _TALLY, _COMPRESSION, _MARK_CELLS = (
 
 
 @untraced
+@profiled_as("from_dense")
 def compressed(format: Format, x: Any, dense_dims: Any, mask: Any) -> Matrices:
     x, dense_dims = kinds.as_data(_NAME, x), as_count(_NAME, "dense_dims", dense_dims)
     rank, shape = x.ndim - dense_dims, tuple(x.shape)

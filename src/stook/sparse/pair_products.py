@@ -22,6 +22,7 @@ from stook.core.operation import (
     dtype_named,
     spelled,
 )
+from stook.core.public import profiled_as
 from stook.ir import Step, Type
 from stook.primitives.elements import index_dtype
 from stook.runtime import environment
@@ -147,6 +148,7 @@ _CONTRACT = Contraction()
 
 
 @untraced
+@profiled_as("matmul")
 def multiply_sparse(a: Matrices, b: Matrices) -> Matrices:
     """In a's format. An entry is stored wherever two meet, even if their sum is zero."""
     kinds.need_cpu("a @ b", a.values, b.values)
