@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import re
+import sys
 from typing import Any
-
-import stook
 
 # An operation, its operands and its results. No call has a hundred of either.
 _NAME = re.compile(r"([a-z][a-z0-9_]*?)_([1-9][0-9]?)(?:_([1-9][0-9]?))?")
@@ -31,6 +30,7 @@ def _define(name: str, arity: int, results: int) -> None:
     from stook.core.operation import Operation
 
     if name not in Operation.by_name:  # what is imported never depends on the name
+        stook = sys.modules["stook"]  # which loads a family when one of its names is used
         for public in (*stook.__all__, "sparse", "random"):
             getattr(stook, public)
     if name in Operation.by_name:
