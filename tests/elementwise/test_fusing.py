@@ -143,3 +143,20 @@ def test_numpy_arrays_stay_so_under_torch_compile():
     for box[0] in RATES:
         got = compiled(np.ones(1))
         assert (type(got), got[0]) == (np.ndarray, box[0])
+
+
+def test_defaults_and_subclasses_of_numbers_may_change_too():
+    class Scheduled(float):
+        def __mul__(self, other):
+            return other * box[0]
+
+    def affine(w, scale=2, *, shift=0):
+        return w * scale + shift
+
+    box, rate, w = [2], Scheduled(), np.ones(1)
+    fused = [stook.fuse(affine), stook.fuse(affine), stook.fuse(lambda w: rate * w)]
+    assert [each(w)[0] for each in fused] == [2, 2, 2]
+    affine.__defaults__, box[0] = (3,), 5
+    assert (fused[0](w)[0], fused[2](w)[0]) == (3, 5)
+    affine.__kwdefaults__["shift"] = 1
+    assert fused[1](w)[0] == 4

@@ -105,3 +105,11 @@ def test_labels_are_to_be_numbered(ids):
     for call in (lambda: stook.segment_reduce([1.0, 2.0], ids), lambda: stook.Segments(ids)):
         with pytest.raises((TypeError, IndexError, MemoryError), match=r"np\.unique"):
             call()
+
+
+def test_the_most_arrays_that_a_call_takes():
+    """Each has a place in the native entry's tables."""
+    x, key = np.ones((1,) * 64), (np.zeros((1,) * 64, int),) * 64
+    assert stook.at(x)[key].add(1).sum() == 2
+    running_sums = stook.fuse(lambda *a: tuple(sum(a[i + 1 :], a[i]) for i in range(15)))
+    assert [each[0] for each in running_sums(*np.ones((64, 1)))] == list(range(64, 49, -1))

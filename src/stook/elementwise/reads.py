@@ -36,7 +36,6 @@ def reads_of(function: Any) -> list[Read] | None:
         elif type(value).__module__ == "stook.elementwise.fusing":
             pending.append(value.__wrapped__)
         elif type(value) is FunctionType:
-            pending += value.__defaults__, *(value.__kwdefaults__ or {}).values()
             pending += _loaded(value, value.__code__, found)
         else:
             return None
@@ -45,13 +44,14 @@ def reads_of(function: Any) -> list[Read] | None:
 
 def _is_fixed(value: Any) -> bool:
     """Whether it is a constant, or a function of its arguments alone."""
-    if isinstance(value, FunctionType | BuiltinFunctionType):
-        if value.__module__ in ("math", "stook.elementwise.functions"):
-            return True
-    elif isinstance(value, type) and issubclass(value, np.generic):
-        return True
+    if isinstance(value, FunctionType):
+        return bool(value.__globals__.get("__name__") == "stook.elementwise.functions")
     return (
-        isinstance(value, (*NUMBERS, str, type(None), np.dtype, np.ufunc))
+        type(value) in (bool, int, float, complex, str, type(None))
+        or isinstance(value, np.number | np.bool_ | np.dtype)
+        or (isinstance(value, type) and issubclass(value, np.generic))
+        or (isinstance(value, np.ufunc) and getattr(np, value.__name__, None) is value)
+        or (isinstance(value, BuiltinFunctionType) and value.__module__ == "math")
         or (type(value).__module__, type(value).__name__) == ("torch", "dtype")
         or any(value is each for each in _PURE_BUILTINS)
     )
@@ -67,6 +67,10 @@ def _loaded(
         get = functools.partial(lookup, name, _UNKNOWN)
         return found.setdefault((id(owner), name), (get, get()))[1]
 
+    if function.__defaults__:
+        yield read(function, "__defaults__")
+    for name in function.__kwdefaults__ or ():
+        yield read(function.__kwdefaults__, name)
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     value = None
     for instruction in dis.get_instructions(code):

@@ -114,5 +114,5 @@ def absent_index(bits: int) -> int:
 def check_integers(name: str, what: str, arrays: Sequence[Shaped]) -> None:
     for array in arrays:
         if array.dtype.kind not in "iu":
-            advice = _ADVICE.get(array.dtype.kind, "")
+            advice = _ADVICE.get(array.dtype.kind, "") if what in ("ids", "indices") else ""
             raise TypeError(f"{name}: {what} must be integers, not {array.dtype}{advice}")

@@ -44,7 +44,7 @@ def subsets(model: Array, key: Array, origin: Array, args: Arguments) -> Array:
     try:
         array = intake.as_indices(spelling.name, sizes)
     except IndexError as error:
-        raise ValueError(str(error).replace("index", "size")) from None
+        raise ValueError(str(error).replace("index", "size").partition(";")[0]) from None
     origin = _moved(spelling, origin, first_row, array.shape[1:])
     options = (*_integers(spelling, n=n), dtype)
     return invoke(spelling, options, (_model_for(model, sizes, array), key, origin, array))

@@ -75,7 +75,8 @@ class Stream:
     def __init__(
         self, seed: Seed, is_seeded: bool, calls: int = 0, children: int = 0, copies: int = 0
     ) -> None:
-        self.is_seeded, self._copies, self._process = is_seeded, copies - _forks, _known_process()
+        self.is_seeded, self._copies = is_seeded, copies - _forks
+        self._process = _known_process() if is_seeded else process_token
         self._start(seed, calls, children)
         self.handle = None
         if torch := sys.modules.get("torch"):
@@ -116,13 +117,13 @@ class Stream:
         with _lock:
             if self._process is not process_token:
                 data = sys.modules.get("torch.utils.data")
-                if not self.is_seeded and self._process is not None:
+                if not self.is_seeded:
                     self._start(entropy())
                 elif worker := data and data.get_worker_info():
                     # A global that each spawned worker makes anew cannot have counted them.
                     place = self.calls, self.children, self.copies or worker.seed, worker.id
                     self._start(_derived(self.seed, b"stook worker", *place))
-                self._process = _known_process()
+                self._process = _known_process() if self.is_seeded else process_token
         return self
 
     def take(self) -> tuple[NDArray, NDArray]:
