@@ -13,20 +13,8 @@ from stook.dense.activations import activate
 from stook.dense.contraction import BIAS, OUT, STREAMS, A, Axis, B, Contraction, size_of
 from stook.dense.long_sums import LONGEST_CHAIN
 from stook.dense.tile import accumulate
-from stook.ir import (
-    F32,
-    I64,
-    Address,
-    Builder,
-    Pointer,
-    Size,
-    Step,
-    Target,
-    Type,
-    Value,
-    larger,
-    smaller,
-)
+from stook.ir import F32, I64, Address, Builder, Pointer, Size, Step, Target, Type, Value
+from stook.ir.recorded import larger, smaller
 from stook.primitives.chains import CHAIN, chained, settle
 from stook.primitives.groups import Space, item_each, own_position
 from stook.primitives.loops import Loop, ceil_div

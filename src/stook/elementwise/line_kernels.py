@@ -12,9 +12,10 @@ from stook.elementwise.crews import Across, Along, Crew, Formation, Line
 from stook.elementwise.streams import Stream
 from stook.ir import Address, Buffer, Builder, Size, Step, Target, Value
 from stook.primitives import maths
+from stook.primitives.chains import carried
 from stook.primitives.elements import Element, dtype_holding
 from stook.primitives.loops import Loop, ceil_div, merge
-from stook.primitives.reductions import Reduction, chains
+from stook.primitives.reductions import Reduction
 
 X, OUT, REFERENCE, FIRST = range(4)  # the streams; the last is where a line's part begins
 _LINE_WORK, _EXP_WORK = 32, 16
@@ -230,7 +231,7 @@ def normalise_lines(k: Builder, job: Job, crew: Crew) -> None:
             crew.fold(k, line, largest, running.get()),
             k.var(job.reduction.identity(k, lanes)),
         )
-        parts = chains(k, job.reduction, [total], *whole_line, lanes)
+        parts = carried(k, job.reduction, [total], *whole_line, lanes)
         for value, position, is_new in sweep(parts if isinstance(crew, Along) else [whole_line]):
             _take_in(k, job.reduction, total, power := maths.exp(k, value - maximum), is_new)
             if powers is not None:

@@ -36,10 +36,11 @@ from stook.ir import (
     Value,
 )
 from stook.primitives import maths
+from stook.primitives.chains import CARRIED_CHAIN, carry
 from stook.primitives.elements import Element
 from stook.primitives.hashing import Numbering
 from stook.primitives.loops import Tile, Tiling, walk
-from stook.primitives.reductions import CHAIN, Ending, Reduction, carry, finite_or_zero
+from stook.primitives.reductions import Ending, Reduction, finite_or_zero
 
 BLOCK = 1024  # columns located at a time
 MAX_AHEAD = 32
@@ -148,8 +149,10 @@ def accumulate(k: Builder, job: Job, table: Table, updates: Updates) -> None:
             with nullcontext() if job.piece is None else k.when(k.group == 0):
                 count = table.counts.add(k, table, table.counts.cell_at(cell.offset + table.first))
             if table.counts.carries is not None:
-                with k.when((count & (CHAIN - 1)) == 0, likely=False):
-                    _carry(k, job, table, k.group * table.spacing + cell.offset, count == CHAIN)
+                with k.when((count & (CARRIED_CHAIN - 1)) == 0, likely=False):
+                    _carry(
+                        k, job, table, k.group * table.spacing + cell.offset, count == CARRIED_CHAIN
+                    )
 
 
 def _carry(k: Builder, job: Job, table: Table, offset: Value, is_first: Value) -> None:

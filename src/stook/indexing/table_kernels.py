@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from stook.indexing.scatter_kernels import Counts
 from stook.ir import F64, I32, I64, Address, Builder, Operand, Pointer, Size, Type, Value
-from stook.primitives.reductions import CHAIN, Ending, Reduction, with_carry
+from stook.primitives.chains import CARRIED_CHAIN, with_carry
+from stook.primitives.reductions import Ending, Reduction
 
 
 class Offsets(NamedTuple):
@@ -41,7 +42,7 @@ class Tables(NamedTuple):
     def read(self, k: Builder, table: Operand, cell: Value, position: Value, lanes: int) -> Value:
         total = k.var(self.totals(table).at(position).load(lanes))
         if self.counts is not None and self.counts.carries is not None:
-            with k.when(self.tallies(table)[cell] >= CHAIN, likely=False):
+            with k.when(self.tallies(table)[cell] >= CARRIED_CHAIN, likely=False):
                 carries = (self.counts.carries + 2 * table * self.spacing).of(F64)
                 total.set(with_carry(carries.at(position), total))
         return total.get()

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stook.ir import F32, F64, I64, U64, Address, Builder, Pointer, Size, Type, Value, Variable
+from stook.ir import F32, I64, U64, Address, Builder, Size, Type, Value
 from stook.primitives import maths
 from stook.primitives.elements import Element
-
-CHAIN = 512  # float32 terms that may be added one by one: they lose at most a relative 3e-5
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,47 +55,6 @@ class Reduction:
             return extreme
         # Given `earlier` itself, LLVM would update it with a masked store, which AMD's run slowly.
         return k.select(earlier != earlier, earlier + earlier, extreme)
-
-
-def chains(
-    k: Builder,
-    reduction: Reduction,
-    totals: Sequence[Variable],
-    first: Value,
-    last: Value,
-    step: int = 1,
-) -> Iterator[tuple[Value, Value]]:
-    """Ranges for a loop that adds to `totals` every `step` positions.
-
-    Between ranges the totals move to float64 on the stack, which a short sum never touches.
-    """
-    if not reduction.drifts:
-        yield first, last
-        return
-    lanes, start = totals[0].type.lanes, k.var(first)
-    stack = k.local(len(totals) * lanes, F64)
-    carries = [(total, stack.at(n * lanes)) for n, total in enumerate(totals)]
-    with k.loop():
-        stop = k.min(start + CHAIN * step, last)
-        yield start.get(), stop
-        with k.when(stop < last, likely=False):
-            for total, carried in carries:
-                carry(k, carried, total, start == first)
-                total.set(reduction.identity(k, lanes))
-        k.break_if(stop >= last)
-        start.set(stop)
-    with k.when(start != first, likely=False):
-        for total, carried in carries:
-            total.set(with_carry(carried, total))
-
-
-def carry(k: Builder, carried: Pointer, total: Value, is_first: Value) -> None:
-    """Adds a chain's total to a float64 one, which needs no clearing."""
-    carried.store(total.to(F64) + k.select(is_first, -0.0, carried.load(total.type.lanes)))
-
-
-def with_carry(carried: Pointer, total: Value) -> Value:
-    return (total.to(F64) + carried.load(total.type.lanes)).to(F32)
 
 
 def integer_limits(type: Type) -> tuple[int, int]:

@@ -14,23 +14,12 @@ from typing import NamedTuple
 import numpy as np
 
 from stook.core.operation import CACHE_LINE, Scratch
-from stook.ir import (
-    I64,
-    Address,
-    Builder,
-    Fixed,
-    Pointer,
-    Size,
-    Step,
-    Target,
-    Type,
-    Value,
-    larger,
-    smaller,
-)
+from stook.ir import I64, Address, Builder, Fixed, Pointer, Size, Step, Target, Type, Value
+from stook.ir.recorded import larger, smaller
+from stook.primitives.chains import carried
 from stook.primitives.elements import Element, dtype_holding
 from stook.primitives.loops import ceil_div, first_where, task_work
-from stook.primitives.reductions import Ending, Reduction, chains
+from stook.primitives.reductions import Ending, Reduction
 
 _MAX_TASKS = 256  # each keeps two partial rows
 _MIN_TASK_ROWS = 32
@@ -140,7 +129,7 @@ def reduce_rows(
         for left in k.range(start, k.min(start + piece, ending.width), lanes * vectors):
             columns = [k.min(left + v * lanes, ending.width - lanes) for v in range(vectors)]
             totals = [k.var(reduction.identity(k, lanes)) for _ in columns]
-            ranges = chains(k, reduction, totals, part.first, part.last)
+            ranges = carried(k, reduction, totals, part.first, part.last)
             for position in (each for chain in ranges for each in k.range(*chain)):
                 number = rows.number(k, position)
                 row = rows.row(number)
@@ -171,7 +160,7 @@ def reduce_runs(
         total, position = k.var(reduction.identity(k, lanes)), k.var(part.first)
         with k.when(part.last - part.first > lanes):
             position += (part.last - part.first - 1) & -lanes
-            for chain in chains(k, reduction, [total], part.first, position.get(), lanes):
+            for chain in carried(k, reduction, [total], part.first, position.get(), lanes):
                 for start in k.range(*chain, lanes):
                     value = reduction.admit(k, rows.element.load(values.at(start), lanes))
                     total.set(reduction.combine(k, total, value))

@@ -10,21 +10,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from stook.core.operation import Site, View
-from stook.ir import (
-    F32,
-    I32,
-    I64,
-    U32,
-    Address,
-    Builder,
-    Pointer,
-    Size,
-    Step,
-    Target,
-    Type,
-    Value,
-    larger,
-)
+from stook.ir import F32, I32, I64, U32, Address, Builder, Pointer, Size, Step, Target, Type, Value
+from stook.ir.recorded import larger
 from stook.primitives.workers import NANOSECOND, Crew
 from stook.random import variates
 from stook.random.philox import Philox, Source, block_lanes, halves, in_order

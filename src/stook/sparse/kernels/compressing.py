@@ -10,21 +10,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from stook.core.operation import Scratch
-from stook.ir import (
-    I32,
-    I64,
-    U8,
-    U32,
-    Address,
-    Builder,
-    Pointer,
-    Size,
-    Step,
-    Target,
-    Type,
-    Value,
-    larger,
-)
+from stook.ir import I32, I64, U8, U32, Address, Builder, Pointer, Size, Step, Target, Type, Value
+from stook.ir.recorded import larger
 from stook.ir.values import Variable
 from stook.primitives.copying import copy_bytes
 from stook.primitives.loops import ceil_div

@@ -10,20 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from stook.core.operation import Scratch
-from stook.ir import (
-    F64,
-    I64,
-    Address,
-    Builder,
-    Pointer,
-    Size,
-    Step,
-    Type,
-    Value,
-    Variable,
-    larger,
-    smaller,
-)
+from stook.ir import F64, I64, Address, Builder, Pointer, Size, Step, Type, Value, Variable
+from stook.ir.recorded import larger, smaller
 from stook.primitives.chains import CHAIN
 from stook.primitives.elements import dtype_holding
 from stook.primitives.loops import ceil_div, first_where

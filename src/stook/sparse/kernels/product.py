@@ -8,19 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from stook.core.operation import CACHE_LINE, Scratch
-from stook.ir import (
-    F32,
-    Builder,
-    Fixed,
-    Operand,
-    Pointer,
-    Size,
-    Step,
-    Target,
-    Value,
-    larger,
-    smaller,
-)
+from stook.ir import F32, Builder, Fixed, Operand, Pointer, Size, Step, Target, Value
+from stook.ir.recorded import larger, smaller
 from stook.ir.values import Variable
 from stook.primitives.chains import CHAIN
 from stook.primitives.elements import dtype_holding
@@ -134,7 +123,6 @@ def _register_tile(s: Structure, job: Operands, target: Target) -> Tile:
 
 def multiply_rows(k: Builder, s: Structure, job: Operands, shares: Shares, tile: Tile) -> None:
     """Vectors run across the row, whose totals stay in registers until it ends."""
-    s = s.exact(k)
     share = own_share(k, s, job, shares, k.group, k.item == 0)
     for part in share.parts(k, s, job):
         for row in part.rows(k, s):

@@ -10,19 +10,8 @@ from functools import partial
 from typing import NamedTuple
 
 from stook.core.operation import CACHE_LINE
-from stook.ir import (
-    I64,
-    Address,
-    Builder,
-    Fixed,
-    Pointer,
-    Size,
-    Step,
-    Target,
-    Value,
-    larger,
-    smaller,
-)
+from stook.ir import I64, Address, Builder, Fixed, Pointer, Size, Step, Target, Value
+from stook.ir.recorded import larger, smaller
 from stook.primitives.chains import CHAIN, chained
 from stook.primitives.elements import Element
 from stook.primitives.groups import item_lanes

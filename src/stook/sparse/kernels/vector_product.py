@@ -20,7 +20,7 @@ _LEAD = 64  # entries
 
 
 def multiply_vector(k: Builder, s: Structure, job: Operands, shares: Shares) -> None:
-    s, type = s.exact(k), job.reduction.type
+    type = job.reduction.type
     lanes, counting = k.target.lanes(type), type.as_kind("int")
     share = own_share(k, s, job, shares, k.group, k.item == 0)
     count = at_most(k, share.last - share.first, _ROOM)

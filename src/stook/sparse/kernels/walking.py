@@ -8,20 +8,8 @@ from typing import Any, NamedTuple
 from stook.core.operation import DType, Site, View
 from stook.elementwise.map_kernels import plan_conversion
 from stook.indexing.gather_planner import plan_copy
-from stook.ir import (
-    I64,
-    U64,
-    Address,
-    Builder,
-    Operand,
-    Pointer,
-    Size,
-    Step,
-    Target,
-    Type,
-    Value,
-    larger,
-)
+from stook.ir import I64, U64, Address, Builder, Operand, Pointer, Size, Step, Target, Type, Value
+from stook.ir.recorded import larger
 from stook.primitives.groups import item_each
 from stook.primitives.loops import ceil_div, first_where, task_work
 from stook.sparse.layout import Layout
@@ -76,15 +64,6 @@ class Structure(NamedTuple):
         starts = arrays[2].buffer if layout.is_packed else None
         place = (offsets.buffer, indices.buffer, index_type(indices), starts)
         return Structure(*place, indices.size, *layout[:5])
-
-    def exact(self, k: Builder) -> Structure:
-        """With a packed stack's own sizes, where its plan may have only bounds on them."""
-        if self.starts is None:
-            return self
-        starts = self.starts.of(I64)
-        rows = at_most(k, starts[self.members], self.all_rows)
-        columns = at_most(k, starts[2 * self.members + 1], self.all_columns)
-        return self._replace(count=self.offset(k, rows), all_rows=rows, all_columns=columns)
 
     def offset(self, k: Builder, row: Operand) -> Value:
         return at_most(k, self.offsets.of(self.type.as_kind("uint"))[row], self.count)
