@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import stook
-from stook.torch import overrides, translations
+from stook.torch import gains, translations
 from tests.arrays import pick, random_shape
 from tests.processes import run_python
 
@@ -30,7 +30,7 @@ def _disabled_afterwards():
 
 @pytest.fixture
 def _every_size(tune):
-    tune(overrides, LARGE_WORK=0)
+    tune(gains, WORTHWHILE=0)
     tune(translations, LONG_MASK=0)
 
 
@@ -180,6 +180,19 @@ def test_nothing_shows_but_the_speed(rng, name):
     assert stook.stats().launches - before >= CASES // 10
 
 
+SIZED = {
+    "index_select": lambda x, ids, rows: x.index_select(0, ids),
+    "columns": lambda x, ids, rows: x.view(64, -1).index_select(-1, ids),
+    "gather": lambda x, ids, rows: x.gather(0, ids[:, None].expand_as(rows)),
+    "index": lambda x, ids, rows: x[ids],
+    "index, later axis": lambda x, ids, rows: x.view(64, -1)[:, ids],
+    "index_put": lambda x, ids, rows: x.index_put_((ids,), rows, accumulate=True),
+    "index_add": lambda x, ids, rows: x.index_add_(0, ids, rows),
+    "index_copy": lambda x, ids, rows: x.index_copy_(0, ids, rows),
+    "scatter": lambda x, ids, rows: x.scatter_(0, ids[:, None].expand_as(rows), rows),
+}
+
+
 def launches(function):
     before = stook.stats().launches
     function()
@@ -187,7 +200,7 @@ def launches(function):
 
 
 def test_switching():
-    select = functools.partial(torch.ones(9, 1 << 18).index_select, 0, torch.tensor([1]))
+    select = functools.partial(torch.ones(3, 1 << 21).index_select, 0, torch.tensor([1]))
     with stook.torch.enable():
         with stook.torch.enable():
             stook.torch.disable()
@@ -196,19 +209,16 @@ def test_switching():
     assert launches(select) == 0
     stook.torch.enable()
     result = select()
-    assert result.resize_(2, 1 << 18)[0].sum() == 1 << 18
+    assert result.resize_(2, 1 << 21)[0].sum() == 1 << 21
 
 
-@pytest.mark.parametrize("shape", [(1000, 1), (1000, 100), (30, 4000), (2000, 8)])
-def test_a_small_sum_keeps_pytorch_s_bits(rng, shape):
-    ids, rows = torch.tensor(rng.integers(0, 4, shape[0])), torch.tensor(rng.random(shape, "f4"))
-    start, results = torch.rand(4, shape[1]), []
-    expected = start.index_add(0, ids, rows)
+@pytest.mark.parametrize("name", SIZED)
+def test_only_a_large_call_is_ours_however_large_the_table(name):
+    table = torch.zeros(1 << 15, 64)
     with stook.torch.enable():
-        for add in (start.index_add, lambda *args: start.clone().index_add_(*args)) * 2:
-            count = launches(lambda add=add: results.append(add(0, ids, rows)))
-            assert count == (len(ids) <= 1000)
-    assert all(result.equal(expected) for result in results)
+        for count, is_ours in ((100, False), (len(table), True)):
+            call = functools.partial(SIZED[name], table, torch.arange(count), table[:count] + 1)
+            assert bool(launches(call)) == is_ours
 
 
 def test_it_may_be_switched_while_another_thread_trains():
@@ -271,7 +281,7 @@ def test_it_is_silent_and_works_in_loader_workers():
     printed = run_python("""
         import stook, torch
         stook.torch.enable()
-        table, ids = torch.arange(1 << 20).reshape(4, -1), torch.tensor([3])
+        table, ids = torch.arange(1 << 20).reshape(4, -1), torch.tensor([3] * 8)
         def collate(_):
             before = stook.stats().launches
             found = int(table[ids][0, 0]), int(table.index_select(0, ids)[0, 1])

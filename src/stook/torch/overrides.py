@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -16,16 +15,11 @@ from stook.core.arrays.tensors import hide_from_compiler
 from stook.core.call import effect, run
 from stook.core.operation import Declined, Spelling, Tensor, View, spelled
 from stook.indexing.access import Access
-from stook.indexing.crowding import LONG_SUM, most_terms
-from stook.indexing.operations import GATHER, SCATTER, Scattering
-from stook.indexing.segment_planner import PROBED_IDS
-from stook.ir import larger
+from stook.indexing.operations import GATHER, SCATTER
 from stook.runtime.cpu.native import native
+from stook.torch import gains
 from stook.torch.translations import Operator, Translation
 
-# A sum of fewer elements than this is ours only if it is added in PyTorch's order.
-LARGE_WORK = 1 << 18
-_INDEX_WORK = 7  # it takes as long over an index as over this many elements
 _is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
@@ -44,7 +38,7 @@ class _Translated(Spelling):
         self, options: tuple[Any, ...], operands: Sequence[View]
     ) -> tuple[Spelling, tuple[Any, ...], Sequence[View]]:
         found = self.translate(*options, *operands) if all(map(_suits_us, operands)) else None
-        if found is None or not (_has_their_bits(*found) or _likely_work(operands) >= LARGE_WORK):
+        if found is None:
             raise Declined
         operation = GATHER if isinstance(found.parameters, Access) else SCATTER
         return spelled(self.name, operation), (found.parameters,), found.operands
@@ -66,7 +60,7 @@ def kernel_for(name: str, operator: Operator, is_on: list[bool]) -> Callable[...
         return None
     fall_back = torch.library.get_kernel(theirs, "CPU").call_boxed
     cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
-    _, arguments, translate, in_place, finish = operator
+    _, gain, arguments, translate, in_place, finish = operator
     spelling, describe = _Translated(name, SCATTER, _decline, translate), native().describe
 
     def ours(options: tuple[Any, ...], tensors: tuple[Tensor, ...]) -> Tensor | None:
@@ -85,29 +79,15 @@ def kernel_for(name: str, operator: Operator, is_on: list[bool]) -> Callable[...
 
     @hide_from_compiler
     def kernel(*args: Any, **kwargs: Any) -> Tensor:
-        given = arguments(*args, **kwargs) if is_on[0] else None
-        result = given and effect(functools.partial(ours, *given))
-        return fall_back(cpu, *args, **kwargs) if result is None else result
+        if is_on[0] and gain(*args, **kwargs) >= gains.WORTHWHILE:
+            given = arguments(*args, **kwargs)
+            if given and (result := effect(functools.partial(ours, *given))) is not None:
+                return result
+        return fall_back(cpu, *args, **kwargs)
 
     return kernel
-
-
-def _likely_work(operands: Sequence[View]) -> int:
-    """The last operand is an index, which most often selects rows or elements."""
-    x, index = operands[0], operands[-1]
-    row = math.prod(x.shape[1:]) if len(index.shape) < len(x.shape) else 1
-    distinct = math.prod(n for n, stride in zip(index.shape, index.strides, strict=True) if stride)
-    return larger(index.size * row, operands[1].size) + distinct * _INDEX_WORK
 
 
 def _suits_us(view: View) -> bool:
     """PyTorch has the faster kernels for transposed operands."""
     return view.size > 0 and view.order == tuple(range(len(view.shape)))
-
-
-def _has_their_bits(how: Access | Scattering, operands: Sequence[View]) -> bool:
-    if isinstance(how, Access) or how.reduce == "set" or operands[0].dtype.kind != "f":
-        return True
-    is_in_order = all(index.size < PROBED_IDS for index in operands[2:])
-    is_in_order = is_in_order and most_terms(how.access) < LONG_SUM
-    return how.reduce == "sum" and how.include_self and is_in_order

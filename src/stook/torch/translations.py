@@ -19,6 +19,7 @@ from stook.indexing import keys, lowering, masks
 from stook.indexing.access import Access, Lookup, Walk
 from stook.indexing.keys import Entry
 from stook.indexing.operations import Scattering
+from stook.torch import gains
 
 LONG_MASK = 1 << 14  # a shorter one is faster in PyTorch's one pass
 _REDUCTIONS = {"sum": "sum", "prod": "prod", "mean": "mean", "amax": "max", "amin": "min"}
@@ -36,7 +37,8 @@ class Translation(NamedTuple):
 
 class Operator(NamedTuple):
     parameters: str  # their names; if PyTorch's differ, the operator is left alone
-    arguments: Callable[..., Arguments | None]  # runs on every call
+    gain: Callable[..., int]  # runs on every call
+    arguments: Callable[..., Arguments | None]
     translate: Callable[..., Translation | None]  # takes the options, then a view of each tensor
     in_place: bool = False
     finish: Callable[..., None] | None = None  # takes the result, then the options
@@ -227,17 +229,27 @@ def _updating(name: str, *definition: Any) -> dict[str, Operator]:
 
 # `embedding`, `take_along_dim` and `index_put` reach these through PyTorch's own definitions.
 OPERATORS = {
-    "index_select": Operator("self dim index", lambda x, dim, i: ((dim,), (x, i)), index_select),
-    "gather": Operator(
-        "self dim index sparse_grad", lambda x, dim, i, **_: ((dim,), (x, i)), gather
+    "index_select": Operator(
+        "self dim index", gains.of_selecting, lambda x, dim, i: ((dim,), (x, i)), index_select
     ),
-    "take": Operator("self index", lambda x, i: ((), (x, i)), take),
-    "index.Tensor": Operator("self indices", _index_arguments, index),
+    "gather": Operator(
+        "self dim index sparse_grad",
+        gains.of_elements,
+        lambda x, dim, i, **_: ((dim,), (x, i)),
+        gather,
+    ),
+    "take": Operator("self index", gains.of_taking, lambda x, i: ((), (x, i)), take),
+    "index.Tensor": Operator("self indices", gains.of_key, _index_arguments, index),
     "_index_put_impl_": Operator(
-        "self indices values accumulate unsafe", _index_put_arguments, index_put, in_place=True
+        "self indices values accumulate unsafe",
+        gains.of_key,
+        _index_put_arguments,
+        index_put,
+        in_place=True,
     ),
     "embedding_dense_backward": Operator(
         "grad_output indices num_weights padding_idx scale_grad_by_freq",
+        gains.of_embedding,
         _embedding_arguments,
         embedding_backward,
         finish=_clear_padding,
@@ -245,31 +257,38 @@ OPERATORS = {
     **_updating(
         "index_add",
         "self dim index source alpha",
+        gains.of_slices,
         lambda x, dim, i, source, alpha=1: ((dim,), (x, source, i)) if alpha == 1 else None,
         partial(rows, "sum"),
     ),
     **_updating(
         "index_copy",
         "self dim index source",
+        gains.of_copying,
         lambda x, dim, i, source: ((dim,), (x, source, i)),
         partial(rows, "set"),
     ),
     **_updating(
         "scatter.src",
         "self dim index src",
+        gains.of_setting,
         lambda x, dim, i, source: (("set", True, dim), (x, source, i)),
         scatter,
     ),
-    **_updating("scatter.value", "self dim index value", _value_arguments, scatter),
+    **_updating(
+        "scatter.value", "self dim index value", gains.of_setting, _value_arguments, scatter
+    ),
     **_updating(
         "scatter_add",
         "self dim index src",
+        gains.of_elements,
         lambda x, dim, i, source: (("sum", True, dim), (x, source, i)),
         scatter,
     ),
     **_updating(
         "scatter_reduce.two",
         "self dim index src reduce include_self",
+        gains.of_elements,
         _scatter_reduce_arguments,
         scatter,
     ),
