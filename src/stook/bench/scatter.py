@@ -301,7 +301,8 @@ def _gradients(settings: Settings) -> Iterator[Case]:
 
 
 def _forward_and_backward(peers: Peers, rows: int, width: int, m: int) -> Contest:
-    x, indices = _rows(rows, width), datasets.zipf_ids(rows, m)
+    # Whole numbers, since a peer's float32 sum of so many equal terms would drift.
+    x, indices = np.round(4 * _rows(rows, width)), datasets.zipf_ids(rows, m)
     contest = trained(gather.take, peers, x, indices, 0)
 
     def with_jax(_: Any, x: Any, indices: Any) -> tuple[Any, Any]:
