@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import stook
 from stook.random import Generator
@@ -149,3 +150,5 @@ def test_export_is_refused_since_it_would_freeze_the_draw():
         torch.export.export(Noise(), (torch.ones(3),), strict=False)
     with pytest.raises(RuntimeError, match="cannot keep a generator"):
         torch.export.export(Noise(), (torch.ones(3),), strict=True)
+    with pytest.raises(RuntimeError, match="make_fx would keep one draw"):
+        make_fx(Noise())(torch.ones(3))

@@ -35,6 +35,10 @@ def _never_compiled(method: F) -> F:
     return never_compiled(method, _EXPORT_ERROR)
 
 
+def _is_traced_by_fx() -> bool:
+    return modules["torch.fx.experimental.proxy_tensor"].get_proxy_mode() is not None
+
+
 class Generator:
     """Draws a whole batch of rows at once, each on its own.
 
@@ -189,6 +193,8 @@ class Generator:
                 return outside_graph(self._call, function, args)
             if modules["torch.compiler"]._is_exporting_flag:
                 raise RuntimeError(_EXPORT_ERROR)
+            if modules["torch._C"]._len_torch_dispatch_stack() and _is_traced_by_fx():
+                raise RuntimeError(f"{_NAME}: make_fx would keep one draw for all its runs")
             is_plain = is_plain and not checkpoints.may_be_active()
         key, origin = stream.take() if is_plain else _take_with_care(stream)
         try:
