@@ -90,9 +90,13 @@ def test_changing_sizes_reuse_pages_and_keep_the_process_near_its_peak(kept):
         def usage(field):
             kibibytes = re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1]
             return np.array([int(kibibytes) << 10, resource.getrusage(0).ru_minflt * mmap.PAGESIZE])
-        x, ids = np.ones((4, 4096), "u1"), np.zeros(10_000, int)
-        stook.take(x, ids[:256], 0)
-        rows, live = np.random.default_rng(0).integers(256, 10_000, 100), []
+        x, ids = np.ones((4, 4096), "u1"), np.zeros(20_000, int)
+        rows, live = np.random.default_rng(0).integers(256, 20_000, 100), []
+        for count in (256, *rows):  # a compilation would page in the compiler
+            stook.take(x, ids[:count], 0)
+        stook.empty_cache()
+        ctypes.CDLL(None).malloc_trim(0)
+        open("/proc/self/clear_refs", "w").write("5")  # forgets the peak
         before = usage("VmRSS")
         for count in rows:
             live = live[::-1][:{kept}][::-1]
