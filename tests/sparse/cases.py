@@ -112,11 +112,11 @@ def reduced_product(dense, stored, x, reduce):
 def force_small_tasks(tune):
     """With the fixture `small_tasks`, so that tiny inputs are cut, carried and prefetched."""
     from stook.primitives import sort
+    from stook.segments import sources
     from stook.sparse.convert import dense
-    from stook.sparse.products import pairs, product, sampled
+    from stook.sparse.products import pairs
 
-    tune(product, CACHED_SHARE=0)
-    tune(sampled, CACHED_SHARE=0)
+    tune(sources, CACHED_SHARE=0)
     tune(sort, CACHED_KEYS=-1)
     tune(dense, TASK_PIECE=20, ITEM_PIECE=5)
     tune(pairs, MIN_TASK_PRODUCTS=8)

@@ -1,4 +1,4 @@
-"""The source that reads an array: a row of it for each entry."""
+"""The source that reads an array, a row of it for each entry; and how any source prefetches."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from stook.core.operation import CACHE_LINE, Scratch
-from stook.ir import Address, Builder, Operand, Pointer, Size, Step, Target, Value, smaller
+from stook.ir import Address, Builder, Operand, Pointer, Size, Step, Target, Value, larger, smaller
 from stook.primitives import maths
 from stook.primitives.elements import Element
 from stook.primitives.reductions import Reduction, finite_or_zero
 from stook.segments.contract import Groups, Panel, Read, Reducer, Sink, Tile, Traffic
 from stook.segments.plan import plan_grouped
 
+CACHED_SHARE = 1  # of L2: rows that stay there need no prefetching
 PREFETCH_BYTES = 8192
 _MAX_AHEAD = 48
 _LEAD_BYTES = 512  # a row longer than PREFETCH_BYTES prefetches itself, this far on
@@ -80,6 +81,16 @@ class Rows(NamedTuple):
 
     def along(self, k: Builder, first: Value, lanes: int) -> Value:
         return self.updates.term(k, self.reduction, self.values, first, first, 0, lanes)
+
+
+def outgrows_cache(nbytes: Size, target: Target) -> bool:
+    """Whether rows that are picked from `nbytes` should be prefetched."""
+    return bool(nbytes > CACHED_SHARE * target.l2_bytes)
+
+
+def rows_ahead(row_bytes: Size) -> Size:
+    """How early to prefetch a picked row. An entry that computes takes about twice a plain one."""
+    return larger(2, smaller(PREFETCH_BYTES // larger(row_bytes, 1), _MAX_AHEAD) // 2)
 
 
 def prefetch(start: Pointer, tile: Tile, itemsize: int) -> None:

@@ -6,19 +6,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from stook.core.operation import CACHE_LINE, Scratch
-from stook.ir import Address, Builder, Fixed, Size, Step, Target, Value, larger, smaller
+from stook.ir import Address, Builder, Fixed, Size, Step, Target, Value
 from stook.primitives.elements import Element
 from stook.primitives.loops import at_most
 from stook.primitives.reductions import Reduction, Term
 from stook.segments.contract import Groups, Panel, Read, Reducer, Tile, Traffic, steps_to
 from stook.segments.plan import plan_grouped
 from stook.segments.sinks import Output
-from stook.segments.sources import prefetch
+from stook.segments.sources import outgrows_cache, prefetch, rows_ahead
 from stook.sparse.pattern.structure import Structure
 
-CACHED_SHARE = 1  # of L2: an x that stays there needs no prefetching
 _ENTRY_WORK = 48  # what an entry costs besides its row of x, in bytes moved
-_PREFETCH_BYTES, _MAX_AHEAD = 4096, 24
 _STREAM_AHEAD = 2048  # entries: about a share
 _STREAMED_CACHES = 4  # with fewer L2s of entries, prefetching them only pushes x out of L1
 
@@ -95,16 +93,15 @@ def plan_product(
     groups = Groups(s.count, s.all_rows, s.offsets, None, s.type)
     sink = Output(out, Element.holding(reduction.type), reduction, segments=s.all_rows)
     read_bytes = source.row_bytes * depth
-    cached_bytes = int(CACHED_SHARE * target.l2_bytes)
-    misses = s.all_columns * read_bytes > cached_bytes and read_bytes >= CACHE_LINE // 2
+    misses = outgrows_cache(s.all_columns * read_bytes, target) and read_bytes >= CACHE_LINE // 2
     traffic = Traffic(
         work=tile.width * reduction.type.bytes * max(tile.height, depth) + _ENTRY_WORK,
-        ahead=larger(2, smaller(_PREFETCH_BYTES // read_bytes, _MAX_AHEAD)) if misses else None,
+        ahead=rows_ahead(read_bytes) if misses else None,
         is_scalar=tile.height == depth == 1 and tile.width == 1,
         is_chained=True,
     )
     entry_bytes = s.type.bytes + reduction.type.bytes
-    if traffic.is_scalar and s.count * entry_bytes > _STREAMED_CACHES * cached_bytes:
+    if traffic.is_scalar and outgrows_cache(s.count * entry_bytes // _STREAMED_CACHES, target):
         source = source._replace(is_streamed=True)
     return plan_grouped(
         Reducer(groups, source, reduction, sink, tile, depth), traffic, scratch, target

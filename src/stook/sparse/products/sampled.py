@@ -17,9 +17,9 @@ from stook.primitives.elements import Element
 from stook.primitives.groups import item_lanes
 from stook.primitives.loops import at_most, ceil_div
 from stook.primitives.reductions import Reduction
+from stook.segments.sources import outgrows_cache
 from stook.sparse.pattern.structure import Span, Structure, plan_span
 
-CACHED_SHARE = 1  # of L2: rows that stay there need no prefetching
 _UNROLLED_VECTORS = 8  # a longer dot product is a loop
 _MAX_LANES = 16  # as many dot products are traced side by side
 _AHEAD = 16
@@ -59,7 +59,7 @@ def plan_sampled(s: Structure, job: Factors, copies: int, target: Target) -> lis
     if job.depth % lanes == 0 and job.depth <= lanes * _UNROLLED_VECTORS:
         job = job._replace(depth=Fixed(job.depth))
     job = job._replace(is_long=bool(job.depth > lanes * CHAIN))
-    prefetches = s.all_columns * job.block_width * row_bytes > int(CACHED_SHARE * target.l2_bytes)
+    prefetches = outgrows_cache(s.all_columns * job.block_width * row_bytes, target)
     arguments = (s, job, Fixed(lanes), prefetches)
     return plan_span(dot_rows, *arguments, count=count, work=work, target=target)
 
