@@ -48,3 +48,14 @@ def test_a_compiled_resnet_gives_the_same_logits(monkeypatch, capsys, tmp_path):
     first, second = map(float, re.findall(r"logit ([\d.]+)", printed))
     assert first == pytest.approx(second, abs=2e-4)
     assert "took convolution (conv2d, batch_norm, add, relu)" in printed
+
+
+def test_the_demo_fits_one_screen_and_ends_on_a_program(monkeypatch, capsys):
+    monkeypatch.setenv("NPROC", "")  # restores what `Peers` sets
+    monkeypatch.setattr("stook.bench.peers.keep_memory", lambda: True)  # it would outlast the test
+    main = runpy.run_path(str(EXAMPLES / "demo.py"))["main"]
+    main.__globals__.update(NODES=200, EDGES=1000, BATCHES=2, ROUNDS=3)
+    main()
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) <= 24
+    assert re.search(r"mini-batch.* ms .* ms +[\d.]+x", lines[-3])
