@@ -125,7 +125,7 @@ _SUBPACKAGES = ("array_api", "random", "shapley", "sparse", "torch")
 __all__ = sorted(_MODULES)
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> Any:
     if name in _SUBPACKAGES:
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _MODULES:
@@ -133,6 +133,10 @@ def __getattr__(name: str) -> Any:
     module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
     value = globals()[name] = getattr(module, name)
     return value
+
+
+if not TYPE_CHECKING:  # or they would accept any name
+    __getattr__ = _load
 
 
 def __dir__() -> list[str]:

@@ -28,13 +28,18 @@ Sizes = int | Sequence[int]
 
 
 def asarray(x: Any, dtype: Any = None, *, device: str | None = None) -> Array:
-    """`x` as an `Array` on `device`; by default, where it is.
+    """Convert `x` to a `stook.Array`, on a device of your choice.
 
     >>> stook.asarray([1, 2, 3], np.float32, device="cpu")
     stook.Array([1., 2., 3.], dtype=float32, device='cpu')
 
     Memory is shared with an array that is on that device already. Otherwise the elements are
     copied, in the order that they have in memory. A tensor's gradient does not follow.
+
+    Args:
+        x: An array of any library, nested lists, or a number.
+        dtype: The dtype to convert to; by default, that of `x`.
+        device: One of the names in `stook.devices()`; by default, where `x` is.
     """
     name = "asarray"
     dtype = None if dtype is None else as_dtype(name, dtype)
@@ -60,7 +65,17 @@ def asarray(x: Any, dtype: Any = None, *, device: str | None = None) -> Array:
 
 
 def empty(shape: Sizes, dtype: Any = np.float32, *, device: str = "cpu", order: str = "C") -> Array:
-    """An array with any content. `order` is "C" for row-major or "F" for column-major."""
+    """A new array whose elements are not initialised.
+
+    >>> stook.empty((2, 3)).shape
+    (2, 3)
+
+    Args:
+        shape: The size of each axis.
+        dtype: The dtype of the elements.
+        device: One of the names in `stook.devices()`.
+        order: "C" for row-major, or "F" for column-major.
+    """
     return _new("empty", shape, dtype, device, order)
 
 
@@ -69,6 +84,12 @@ def zeros(shape: Sizes, dtype: Any = np.float32, *, device: str = "cpu", order: 
 
     >>> stook.zeros((1, 2))
     stook.Array([[0., 0.]], dtype=float32, device='cpu')
+
+    Args:
+        shape: The size of each axis.
+        dtype: The dtype of the elements.
+        device: One of the names in `stook.devices()`.
+        order: "C" for row-major, or "F" for column-major.
     """
     array = _new("zeros", shape, dtype, device, order)
     assign(array, np.zeros((), array.dtype))
@@ -78,7 +99,18 @@ def zeros(shape: Sizes, dtype: Any = np.float32, *, device: str = "cpu", order: 
 def full(
     shape: Sizes, fill_value: Any, dtype: Any = None, *, device: str = "cpu", order: str = "C"
 ) -> Array:
-    """An array of one value, made on its device. A Python float gives float32."""
+    """An array filled with one value, made on its device.
+
+    >>> stook.full(2, 0.5).tolist()
+    [0.5, 0.5]
+
+    Args:
+        shape: The size of each axis.
+        fill_value: The value of every element.
+        dtype: By default that of `fill_value`, where a Python float gives float32.
+        device: One of the names in `stook.devices()`.
+        order: "C" for row-major, or "F" for column-major.
+    """
     dtype = _default_dtype(fill_value) if dtype is None else as_dtype("full", dtype)
     value = as_scalar("full", "fill_value", fill_value, dtype)
     array = _new("full", shape, dtype, device, order)
@@ -94,10 +126,17 @@ def arange(
     *,
     device: str = "cpu",
 ) -> Array:
-    """start, start + step, ... short of `stop`, made on its device. Floats give float32.
+    """The numbers start, start + step, ... that come before `stop`, made on their device.
 
     >>> stook.arange(3)
     stook.Array([0, 1, 2], dtype=int64, device='cpu')
+
+    Args:
+        start: The first number. Given alone it is `stop`, and the range starts at 0.
+        stop: The end of the range, which is not included.
+        step: The difference between neighbours.
+        dtype: By default int64 for integers, and float32 for floats.
+        device: One of the names in `stook.devices()`.
     """
     bounds = [
         b.item() if isinstance(b, np.generic) else b
@@ -162,7 +201,13 @@ def devices() -> list[str]:
 
 
 def synchronize(device: str | None = None) -> None:
-    """Wait for the work on one device, or on all, and raise the error of any that has failed."""
+    """Wait for queued work to finish, and raise the error of any that has failed.
+
+    >>> stook.synchronize()
+
+    Args:
+        device: The device to wait for; by default, all of them.
+    """
     chosen = None if device is None else open_device("synchronize", device)
     with lock:
         queues = [queue for queue in in_use() if device is None or queue.home is chosen]

@@ -62,6 +62,7 @@ class Array(Arithmetic):
 
     @property
     def nbytes(self) -> int:
+        """The number of bytes that the elements take."""
         return self.size * self._dtype.itemsize
 
     def __len__(self) -> int:
@@ -116,7 +117,14 @@ class Array(Arithmetic):
         return self if shape == self._shape else self._view(self._layout.broadcast(shape))
 
     def transpose(self, *axes: Any) -> Array:
-        """A view with the axes in the given order; by default, reversed."""
+        """A view with the axes in another order.
+
+        >>> stook.zeros((2, 3, 4)).transpose(2, 0, 1).shape
+        (4, 2, 3)
+
+        Args:
+            *axes: The new order, as integers or one tuple; by default, the reverse.
+        """
         given = as_ints("transpose", "axes", _unpacked(axes)) or range(self.ndim)[::-1]
         order = [check_axis("transpose", axis, self.ndim) for axis in given]
         if sorted(order) != list(range(self.ndim)):
@@ -128,7 +136,15 @@ class Array(Arithmetic):
         return self._view(self._layout._replace(shape=shape, strides=strides))
 
     def reshape(self, *shape: Any) -> Array:
-        """The elements in row-major order, in a new shape: a view if strides allow, else a copy."""
+        """The elements in row-major order, in a new shape: a view if strides allow, else a copy.
+
+        >>> stook.arange(4).reshape(2, -1).tolist()
+        [[0, 1], [2, 3]]
+
+        Args:
+            *shape: The new sizes, as integers or one tuple. One may be -1, which takes what is
+                left.
+        """
         wanted = views.resolved_shape(self._shape, _unpacked(shape))
         if (host := self._on_cpu) is not None and host.flags.c_contiguous:
             return self._on_view(host.reshape(wanted))
@@ -136,11 +152,25 @@ class Array(Arithmetic):
         return self.copy("C").reshape(wanted) if layout is None else self._view(layout)
 
     def copy(self, order: str = "K") -> Array:
-        """On the same device: row-major ("C"), column-major ("F"), or in this array's order."""
+        """A copy on the same device.
+
+        >>> stook.zeros((2, 3)).copy("F").strides
+        (4, 8)
+
+        Args:
+            order: "C" for row-major, "F" for column-major, or "K" to keep this array's order.
+        """
         return self._converted("copy", self._dtype, order)
 
     def astype(self, dtype: Any) -> Array:
-        """A converted copy. Floats are truncated toward zero."""
+        """A converted copy. Floats are truncated toward zero.
+
+        >>> stook.asarray([1.9, -1.9]).astype(np.int64).tolist()
+        [1, -1]
+
+        Args:
+            dtype: The dtype to convert to.
+        """
         return self._converted("astype", as_dtype("astype", dtype), "K")
 
     def _converted(self, name: str, dtype: Any, order: str) -> Array:
@@ -152,7 +182,14 @@ class Array(Arithmetic):
         return result
 
     def to(self, device: str) -> Array:
-        """This array if it is on `device`, else a copy there, by way of the host."""
+        """This array if it is on `device`, else a copy there, by way of the host.
+
+        >>> stook.arange(3).to("cpu").device
+        'cpu'
+
+        Args:
+            device: One of the names in `stook.devices()`.
+        """
         if self._is_on(device):
             return self
         result = placed("to", np.array(self._read(), order="K"), open_device("to", device), True)
@@ -160,7 +197,15 @@ class Array(Arithmetic):
         return result
 
     def to_device(self, device: str, /, *, stream: None = None) -> Array:
-        """The array API standard's name for `to`."""
+        """The array API standard's name for `to`.
+
+        >>> stook.arange(3).to_device("cpu").device
+        'cpu'
+
+        Args:
+            device: One of the names in `stook.devices()`.
+            stream: Must be None.
+        """
         if stream is not None:
             raise ValueError(f"to_device: stream is {stream!r}, but must be None")
         return self.to(device)
@@ -229,7 +274,13 @@ class Array(Arithmetic):
 
     @contextmanager
     def host(self) -> Iterator[NDArray]:
-        """A writable NumPy view, until the block ends. Until then, operations on it raise.
+        """A writable NumPy view for a `with` block. Inside it, operations on this array raise.
+
+        >>> a = stook.arange(3)
+        >>> with a.host() as view:
+        ...     view[0] = 7
+        >>> a.tolist()
+        [7, 1, 2]
 
         A slice of the view that is kept longer stays a view of the array. On a device that costs
         transfers at every operation, until the slice is deleted.
@@ -265,10 +316,19 @@ class Array(Arithmetic):
             return np.array(self._read(), dtype)
 
     def tolist(self) -> Any:
+        """The elements as nested Python lists.
+
+        >>> stook.arange(3).tolist()
+        [0, 1, 2]
+        """
         return self._read().tolist()
 
     def item(self) -> Any:
-        """The one element, as a Python value."""
+        """The only element, as a Python value.
+
+        >>> stook.arange(3)[2].item()
+        2
+        """
         if self.size != 1:
             raise ValueError(f"{_NAME}: an array of shape {self._shape} is not one value")
         return self._read().item()

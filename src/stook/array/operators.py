@@ -49,6 +49,7 @@ class Arithmetic(Resident, Operators):
 
     __slots__ = ()
     to: Callable[..., Any]
+    to_device: Callable[..., Any]
 
     def _compute(self, op: str, *operands: Any) -> Any:
         if "torch._dynamo" in modules and is_being_read():

@@ -40,10 +40,13 @@ def as_array(x: Any) -> Array:
 def asarray(
     obj: Any, /, *, dtype: DType | None = None, device: str | None = None, copy: bool | None = None
 ) -> Array:
-    """Numbers, nested lists, a buffer or any library's array as an array.
+    """Convert to an array, sharing memory where the dtype and the device allow.
 
-    Memory is shared where `dtype` and `device` allow, unless `copy` is True. If it is False, what
-    would need a copy is a `ValueError`.
+    >>> xp.asarray([1, 2], dtype=xp.float64).tolist()
+    [1.0, 2.0]
+
+    Args:
+        obj: A number, nested lists, a buffer, or any library's array.
     """
     if type(obj) is Array and dtype is None and device is None and not copy:
         return obj
@@ -73,19 +76,34 @@ def asarray(
 
 
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Array:
-    """Another library's array, sharing its memory as `asarray` does."""
+    """Another library's array, sharing its memory as `asarray` does.
+
+    >>> xp.from_dlpack(np.arange(2)).tolist()
+    [0, 1]
+    """
     if not hasattr(x, "__dlpack__"):
         raise AttributeError(f"from_dlpack: a {type(x).__name__} has no __dlpack__")
     return asarray(x, device=device, copy=copy)
 
 
 def astype(x: Array, dtype: DType, /, *, copy: bool = True, device: str | None = None) -> Array:
-    """`x` converted, on `device`. Without `copy`, it is `x` itself if nothing changes."""
+    """Convert `x` to another dtype.
+
+    >>> xp.astype(xp.arange(2), xp.float64).tolist()
+    [0.0, 1.0]
+
+    Args:
+        copy: Whether to copy even if nothing changes.
+    """
     return asarray(x, dtype=as_dtype("astype", dtype), device=device, copy=copy or None)
 
 
 def empty(shape: Sizes, *, dtype: DType | None = None, device: str | None = None) -> Array:
-    """An array with any content."""
+    """A new array whose elements are not initialised.
+
+    >>> xp.empty((2, 3)).shape
+    (2, 3)
+    """
     dtype = default_dtype("f", device) if dtype is None else dtype
     return api.empty(shape, dtype, device=_device(device))
 
@@ -93,7 +111,11 @@ def empty(shape: Sizes, *, dtype: DType | None = None, device: str | None = None
 def full(
     shape: Sizes, fill_value: Any, *, dtype: DType | None = None, device: str | None = None
 ) -> Array:
-    """An array of one value, which decides the dtype if that is None."""
+    """An array of one value, which decides the dtype if that is None.
+
+    >>> xp.full(2, 7).tolist()
+    [7, 7]
+    """
     if not isinstance(fill_value, Array):
         kind = _KINDS.get(type(fill_value))
         dtype = default_dtype(kind, device) if dtype is None and kind else dtype
@@ -104,13 +126,21 @@ def full(
 
 
 def zeros(shape: Sizes, *, dtype: DType | None = None, device: str | None = None) -> Array:
-    """An array of zeros."""
+    """An array of zeros.
+
+    >>> xp.zeros(2).tolist()
+    [0.0, 0.0]
+    """
     dtype = default_dtype("f", device) if dtype is None else dtype
     return api.zeros(shape, dtype, device=_device(device))
 
 
 def ones(shape: Sizes, *, dtype: DType | None = None, device: str | None = None) -> Array:
-    """An array of ones."""
+    """An array of ones.
+
+    >>> xp.ones(2).tolist()
+    [1.0, 1.0]
+    """
     return full(shape, 1.0, dtype=dtype, device=device)
 
 
@@ -120,24 +150,40 @@ def _like(x: Array, dtype: DType | None, device: str | None) -> dict[str, Any]:
 
 
 def empty_like(x: Array, /, *, dtype: DType | None = None, device: str | None = None) -> Array:
-    """`empty`, with the shape of `x`, and by default its dtype and device."""
+    """`empty`, with the shape of `x`, and by default its dtype and device.
+
+    >>> xp.empty_like(xp.arange(2)).shape
+    (2,)
+    """
     return empty(x.shape, **_like(x, dtype, device))
 
 
 def full_like(
     x: Array, /, fill_value: Any, *, dtype: DType | None = None, device: str | None = None
 ) -> Array:
-    """`full`, with the shape of `x`, and by default its dtype and device."""
+    """`full`, with the shape of `x`, and by default its dtype and device.
+
+    >>> xp.full_like(xp.arange(2), 7).tolist()
+    [7, 7]
+    """
     return full(x.shape, fill_value, **_like(x, dtype, device))
 
 
 def zeros_like(x: Array, /, *, dtype: DType | None = None, device: str | None = None) -> Array:
-    """`zeros`, with the shape of `x`, and by default its dtype and device."""
+    """`zeros`, with the shape of `x`, and by default its dtype and device.
+
+    >>> xp.zeros_like(xp.arange(2)).tolist()
+    [0, 0]
+    """
     return zeros(x.shape, **_like(x, dtype, device))
 
 
 def ones_like(x: Array, /, *, dtype: DType | None = None, device: str | None = None) -> Array:
-    """`ones`, with the shape of `x`, and by default its dtype and device."""
+    """`ones`, with the shape of `x`, and by default its dtype and device.
+
+    >>> xp.ones_like(xp.arange(2)).tolist()
+    [1, 1]
+    """
     return ones(x.shape, **_like(x, dtype, device))
 
 
@@ -154,7 +200,16 @@ def arange(
     dtype: DType | None = None,
     device: str | None = None,
 ) -> Array:
-    """start, start + step, ... short of `stop`; with one argument, from 0 to that."""
+    """The numbers start, start + step, ... that come before `stop`.
+
+    >>> xp.arange(1, 7, 2).tolist()
+    [1, 3, 5]
+
+    Args:
+        start: The first number. Given alone it is `stop`, and the range starts at 0.
+        stop: The end of the range, which is not included.
+        step: The difference between neighbours.
+    """
     bounds = [_number(each) for each in (start, stop, step)]
     if dtype is None:
         dtype = default_dtype("f" if float in map(type, bounds) else "i", device)
@@ -176,7 +231,17 @@ def linspace(
     device: str | None = None,
     endpoint: bool = True,
 ) -> Array:
-    """`num` evenly spaced numbers from `start`, the last of which is `stop` if `endpoint`."""
+    """Evenly spaced numbers from `start` to `stop`.
+
+    >>> xp.linspace(0, 1, 3).tolist()
+    [0.0, 0.5, 1.0]
+
+    Args:
+        start: The first number.
+        stop: The end of the range.
+        num: How many numbers to give.
+        endpoint: Whether the last number is `stop`, or one step before it.
+    """
     start, stop, num = _number(start) * 1.0, _number(stop) * 1.0, as_count("linspace", "num", num)
     steps = num - 1 if endpoint else num
     counts = arange(num, dtype=default_dtype("f", device), device=device)
@@ -193,7 +258,15 @@ def eye(
     dtype: DType | None = None,
     device: str | None = None,
 ) -> Array:
-    """Zeros, with ones on the diagonal that is `k` above the main one."""
+    """A matrix of zeros, with ones on one diagonal.
+
+    >>> xp.eye(2, k=1).tolist()
+    [[0.0, 1.0], [0.0, 0.0]]
+
+    Args:
+        n_rows: The number of rows.
+        n_cols: The number of columns; by default, `n_rows`.
+    """
     result = zeros((n_rows, n_rows if n_cols is None else n_cols), dtype=dtype, device=device)
     (rows, columns), k = result.shape, as_int("eye", "k", k)
     if (count := min(rows + min(k, 0), columns - max(k, 0))) > 0:
@@ -214,17 +287,32 @@ def _triangle(name: str, keep: Any, x: Array, k: int) -> Array:
 
 
 def tril(x: Array, /, *, k: int = 0) -> Array:
-    """Each matrix with zeros above the diagonal that is `k` above the main one."""
+    """The lower triangle of each matrix: elements above diagonal `k` become zero.
+
+    >>> xp.tril(xp.asarray([[1, 2], [3, 4]])).tolist()
+    [[1, 0], [3, 4]]
+    """
     return _triangle("tril", _BELOW, x, k)
 
 
 def triu(x: Array, /, *, k: int = 0) -> Array:
-    """Each matrix with zeros below the diagonal that is `k` above the main one."""
+    """The upper triangle of each matrix: elements below diagonal `k` become zero.
+
+    >>> xp.triu(xp.asarray([[1, 2], [3, 4]])).tolist()
+    [[1, 2], [0, 4]]
+    """
     return _triangle("triu", _ABOVE, x, k)
 
 
 def meshgrid(*arrays: Array, indexing: str = "xy") -> list[Array]:
-    """Each array repeated along the others' axes. Unlike "ij", "xy" exchanges the first two."""
+    """Coordinate grids: each array repeated along the axes of the others.
+
+    >>> [grid.tolist() for grid in xp.meshgrid(xp.arange(2), xp.arange(1))]
+    [[[0, 1]], [[0, 0]]]
+
+    Args:
+        indexing: "ij" keeps the axes in the arrays' order, and "xy" exchanges the first two.
+    """
     check_choice("meshgrid", "indexing", indexing, ("xy", "ij"))
     lines, axes = [as_array(each).reshape(-1) for each in arrays], list(range(len(arrays)))
     if indexing == "xy":

@@ -42,30 +42,61 @@ def _dtype_of(name: str, array_or_dtype: Any) -> DType:
 
 
 def finfo(type: Array | DType, /) -> FloatInfo:
-    """The limits of a floating-point dtype, or of an array's, as Python numbers."""
+    """The limits of a floating-point dtype, as Python numbers.
+
+    >>> xp.finfo(xp.float32).eps == 2**-23
+    True
+    """
     info = np.finfo(_dtype_of("finfo", type))
     limits = map(float, (info.eps, info.max, info.min, info.smallest_normal))
     return FloatInfo._make([info.bits, *limits, info.dtype])
 
 
 def iinfo(type: Array | DType, /) -> IntegerInfo:
-    """The limits of an integer dtype, or of an array's."""
+    """The limits of an integer dtype.
+
+    >>> xp.iinfo(xp.int8).max
+    127
+    """
     info = np.iinfo(dtype := _dtype_of("iinfo", type))
     return IntegerInfo(info.bits, info.max, info.min, dtype)
 
 
 def can_cast(from_: Array | DType, to: DType, /) -> bool:
-    """Whether promotion can take a dtype, or an array's, to `to`."""
+    """Whether promotion can take one dtype to another.
+
+    >>> xp.can_cast(xp.int64, xp.int32)
+    False
+
+    Args:
+        from_: A dtype, or an array that has it.
+        to: The dtype to promote to.
+    """
     return np.can_cast(_dtype_of("can_cast", from_), to)
 
 
 def isdtype(dtype: DType, kind: Any) -> bool:
-    """Whether `dtype` is of a kind: a dtype, a name such as "integral", or a tuple of those."""
+    """Whether a dtype is of some kind.
+
+    >>> xp.isdtype(xp.uint8, "integral")
+    True
+
+    Args:
+        dtype: The dtype to test.
+        kind: A dtype, a name such as "integral" or "real floating", or a tuple of those.
+    """
     return bool(np.isdtype(dtype, kind))
 
 
 def result_type(*arrays_and_dtypes: Any) -> DType:
-    """The dtype that arrays, dtypes and Python numbers are promoted to together."""
+    """The dtype that the arguments are promoted to together.
+
+    >>> xp.result_type(xp.int8, xp.uint8)
+    dtype('int16')
+
+    Args:
+        *arrays_and_dtypes: Arrays, dtypes and Python numbers.
+    """
     given = [each.dtype if isinstance(each, Array) else each for each in arrays_and_dtypes]
     return np.result_type(*given)
 
@@ -86,20 +117,24 @@ class Info:
     """What `__array_namespace_info__()` gives."""
 
     def capabilities(self) -> dict[str, Any]:
+        """Which optional parts of the standard there are, and the most axes."""
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": MAX_RANK}
 
     def default_device(self) -> str:
+        """The CPU, until the array meets one on another device."""
         return ANY_DEVICE
 
     def devices(self) -> list[str]:
+        """The names of the devices that work here."""
         return api.devices()
 
     def default_dtypes(self, *, device: str | None = None) -> dict[str, DType]:
+        """The dtype that each kind of number gets on `device`."""
         kinds = {"real floating": "f", "complex floating": "c", "integral": "i", "indexing": "i"}
         return {name: default_dtype(kind, device) for name, kind in kinds.items()}
 
     def dtypes(self, *, device: str | None = None, kind: Any = None) -> dict[str, DType]:
-        """Those that the device has. `kind` is as in `isdtype`."""
+        """The dtypes that `device` has, of a `kind` as in `isdtype`."""
         lacking = () if has_float64(device) else ("float64", "complex128")
         return {
             name: dtype
@@ -109,5 +144,9 @@ class Info:
 
 
 def __array_namespace_info__() -> Info:
-    """The devices, their dtypes, and which optional parts of the standard there are."""
+    """The standard's inspection object: devices, their dtypes, and optional capabilities.
+
+    >>> xp.__array_namespace_info__().capabilities()["boolean indexing"]
+    True
+    """
     return Info()

@@ -45,12 +45,20 @@ def along(axis: int, key: Any) -> tuple[Any, ...]:
 
 
 def broadcast_to(x: Array, /, shape: Sequence[int]) -> Array:
-    """A view that repeats `x` to fill `shape`. If it does repeat, it cannot be assigned to."""
+    """A view that repeats `x` to fill `shape`. If it does repeat, it cannot be assigned to.
+
+    >>> xp.broadcast_to(xp.arange(2), (2, 2)).tolist()
+    [[0, 1], [0, 1]]
+    """
     return as_array(x)._broadcast("broadcast_to", as_shape("broadcast_to", shape))
 
 
 def broadcast_arrays(*arrays: Array) -> list[Array]:
-    """Views of the arrays with the shape that they broadcast to together."""
+    """Views of the arrays with the shape that they broadcast to together.
+
+    >>> [view.shape for view in xp.broadcast_arrays(xp.empty((2, 1)), xp.empty(3))]
+    [(2, 3), (2, 3)]
+    """
     given = list(map(as_array, arrays))
     shapes = [each.shape for each in given]
     if (shape := broadcast(*shapes)) is None:
@@ -59,23 +67,39 @@ def broadcast_arrays(*arrays: Array) -> list[Array]:
 
 
 def concat(arrays: Sequence[Array], /, *, axis: int | None = 0) -> Array:
-    """The arrays joined along an axis that they have; with None, flattened first."""
+    """Join arrays along an existing axis; with `axis=None`, flattened first.
+
+    >>> xp.concat([xp.arange(2), xp.arange(3)]).tolist()
+    [0, 1, 0, 1, 2]
+    """
     parts = [as_array(each).reshape(-1) if axis is None else as_array(each) for each in arrays]
-    return concatenate(parts, 0 if axis is None else axis)  # type: ignore[no-any-return]
+    return concatenate(parts, 0 if axis is None else axis)
 
 
 def stack(arrays: Sequence[Array], /, *, axis: int = 0) -> Array:
-    """Arrays of one shape, joined along a new axis."""
+    """Join arrays of one shape along a new axis, which is `axis` of the result.
+
+    >>> xp.stack([xp.arange(2), xp.arange(2)]).tolist()
+    [[0, 1], [0, 1]]
+    """
     return concat([expand_dims(each, axis=axis) for each in arrays], axis=axis)
 
 
 def unstack(x: Array, /, *, axis: int = 0) -> tuple[Array, ...]:
-    """A view for each position along `axis`."""
+    """A view for each position along `axis`.
+
+    >>> [row.tolist() for row in xp.unstack(xp.asarray([[1, 2], [3, 4]]))]
+    [[1, 2], [3, 4]]
+    """
     return tuple(moveaxis(x, axis, 0))
 
 
 def expand_dims(x: Array, /, axis: Axes = 0) -> Array:
-    """A view with a new axis of size 1, at position `axis` of the result."""
+    """A view with a new axis of size 1, at position `axis` of the result.
+
+    >>> xp.expand_dims(xp.arange(2), axis=1).shape
+    (2, 1)
+    """
     x = as_array(x)
     rank = x.ndim + (len(axis) if isinstance(axis, Sequence) else 1)
     new = as_axes("expand_dims", axis, rank)
@@ -83,7 +107,11 @@ def expand_dims(x: Array, /, axis: Axes = 0) -> Array:
 
 
 def squeeze(x: Array, /, axis: Axes) -> Array:
-    """A view without the given axes, which must have size 1."""
+    """A view without the given axes, which must have size 1.
+
+    >>> xp.squeeze(xp.empty((1, 3)), axis=0).shape
+    (3,)
+    """
     axes = as_axes("squeeze", axis, (x := as_array(x)).ndim)
     if any(x.shape[each] != 1 for each in axes):
         raise ValueError(f"squeeze: x has shape {x.shape}, but axis {axis} must have size 1")
@@ -91,25 +119,48 @@ def squeeze(x: Array, /, axis: Axes) -> Array:
 
 
 def flip(x: Array, /, *, axis: Axes | None = None) -> Array:
-    """A view that runs backward along the given axes, or all."""
+    """A view that runs backward along the given axes, or all.
+
+    >>> xp.flip(xp.arange(3)).tolist()
+    [2, 1, 0]
+    """
     axes = as_axes("flip", axis, (x := as_array(x)).ndim)
     return x[tuple(slice(None, None, -1 if each in axes else 1) for each in range(x.ndim))]
 
 
 def permute_dims(x: Array, /, axes: Sequence[int]) -> Array:
-    """A view with the axes in the given order."""
+    """A view with the axes in another order.
+
+    >>> xp.permute_dims(xp.empty((2, 3, 4)), (2, 0, 1)).shape
+    (4, 2, 3)
+
+    Args:
+        axes: The axes of `x`, in their new order.
+    """
     if len(order := as_axes("permute_dims", axes, (x := as_array(x)).ndim)) != x.ndim:
         raise ValueError(f"permute_dims: {axes} must name each of the {x.ndim} axes once")
     return x.transpose(order)
 
 
 def matrix_transpose(x: Array, /) -> Array:
-    """A view with the last two axes exchanged."""
+    """A view with the last two axes exchanged.
+
+    >>> xp.matrix_transpose(xp.empty((2, 3, 4))).shape
+    (2, 4, 3)
+    """
     return as_array(x).mT
 
 
 def moveaxis(x: Array, source: Axes, destination: Axes, /) -> Array:
-    """A view with the axes `source` at the positions `destination`, and the others in order."""
+    """A view with some axes moved, and the others in their old order.
+
+    >>> xp.moveaxis(xp.empty((2, 3, 4)), 0, -1).shape
+    (3, 4, 2)
+
+    Args:
+        source: The axis or axes to move.
+        destination: Their new positions.
+    """
     rank = (x := as_array(x)).ndim
     moved, places = (as_axes("moveaxis", each, rank) for each in (source, destination))
     if len(moved) != len(places):
@@ -126,9 +177,10 @@ def moveaxis(x: Array, source: Axes, destination: Axes, /) -> Array:
 
 
 def reshape(x: Array, /, shape: Axes, *, copy: bool | None = None) -> Array:
-    """The elements in row-major order, in a shape of which one size may be -1.
+    """The elements in row-major order, in a shape of which one size may be -1. A view if it can be.
 
-    It is a view if strides allow, unless `copy`. If that is False, needing one is a `ValueError`.
+    >>> xp.reshape(xp.arange(4), (2, -1)).tolist()
+    [[0, 1], [2, 3]]
     """
     x, shape = as_array(x), shape if isinstance(shape, Sequence) else (shape,)
     if copy is False and not views.reshaped(view_of(0, x), views.resolved_shape(x.shape, shape)):
@@ -137,7 +189,14 @@ def reshape(x: Array, /, shape: Axes, *, copy: bool | None = None) -> Array:
 
 
 def roll(x: Array, /, shift: Axes, *, axis: Axes | None = None) -> Array:
-    """`x` rotated toward the end of each axis by its shift; with no axis, as if it were flat."""
+    """Rotate `x` toward the end of each given axis; with no axis, as if it were flat.
+
+    >>> xp.roll(xp.arange(3), 1).tolist()
+    [2, 0, 1]
+
+    Args:
+        shift: How many places to rotate by: one number, or one for each axis.
+    """
     x = as_array(x)
     if axis is None:
         return roll(x.reshape(-1), shift, axis=0).reshape(x.shape)
@@ -152,7 +211,14 @@ def roll(x: Array, /, shift: Axes, *, axis: Axes | None = None) -> Array:
 
 
 def tile(x: Array, repetitions: Sequence[int], /) -> Array:
-    """The whole of `x`, so many times along each axis. The shorter shape gets ones in front."""
+    """Repeat the whole of `x` along each axis.
+
+    >>> xp.tile(xp.arange(2), (2,)).tolist()
+    [0, 1, 0, 1]
+
+    Args:
+        repetitions: A count for each axis. Of these and the shape, the shorter gets ones in front.
+    """
     x, counts = as_array(x), as_shape("tile", repetitions)
     x = x[(None,) * (len(counts) - x.ndim)]
     pairs = list(zip((1,) * (x.ndim - len(counts)) + counts, x.shape, strict=True))
@@ -163,7 +229,14 @@ def tile(x: Array, repetitions: Sequence[int], /) -> Array:
 
 
 def repeat(x: Array, repeats: int | Array, /, *, axis: int | None = None) -> Array:
-    """Each slice along `axis`, or each element, `repeats` times: one count, or one for each."""
+    """Repeat each slice along `axis`; with no axis, each element of the flattened array.
+
+    >>> xp.repeat(xp.arange(2), 2).tolist()
+    [0, 0, 1, 1]
+
+    Args:
+        repeats: One count, or an array with a count for each slice.
+    """
     x = as_array(x).reshape(-1) if axis is None else as_array(x)
     axis = as_axis("repeat", axis or 0, x.ndim)
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
@@ -188,10 +261,18 @@ def repeat(x: Array, repeats: int | Array, /, *, axis: int | None = None) -> Arr
 
 
 def take(x: Array, indices: Array, /, *, axis: int | None = None) -> Array:
-    """The slices at `indices` along `axis`. Negative indices count from the end."""
-    return indexing.take(as_array(x), indices, axis)  # type: ignore[no-any-return]
+    """The slices at `indices` along `axis`.
+
+    >>> xp.take(xp.asarray([5, 6, 7]), xp.asarray([2, 0])).tolist()
+    [7, 5]
+    """
+    return indexing.take(as_array(x), indices, axis)
 
 
 def take_along_axis(x: Array, indices: Array, /, *, axis: int = -1) -> Array:
-    """For each line along `axis`, the elements at its own `indices`."""
-    return indexing.take_along_axis(as_array(x), indices, axis)  # type: ignore[no-any-return]
+    """For each line along `axis`, the elements at its own `indices`.
+
+    >>> xp.take_along_axis(xp.asarray([[1, 2], [3, 4]]), xp.asarray([[1], [0]])).tolist()
+    [[2], [3]]
+    """
+    return indexing.take_along_axis(as_array(x), indices, axis)

@@ -23,6 +23,9 @@ __all__ = [
 def argsort(x: Array, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
     """The positions that sort each line along `axis`. Ties always keep their order.
 
+    >>> xp.argsort(xp.asarray([3, 1, 3])).tolist()
+    [1, 0, 2]
+
     NaN is the largest. Complex numbers go by their real parts, and then their imaginary ones.
     """
     if (x := as_array(x)).dtype.kind != "c":
@@ -33,7 +36,11 @@ def argsort(x: Array, /, *, axis: int = -1, descending: bool = False, stable: bo
 
 
 def sort(x: Array, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
-    """Each line along `axis` in order. NaN is the largest, and -0 is below 0."""
+    """Each line along `axis` in order. NaN is the largest, and -0 is below 0.
+
+    >>> xp.sort(xp.asarray([3, 1, 3])).tolist()
+    [1, 3, 3]
+    """
     if (x := as_array(x)).dtype.kind == "c":
         return take_along_axis(x, argsort(x, axis=axis, descending=descending), axis=axis)
     return sorting.sort(x, axis, descending=descending, nan_first=descending)  # type: ignore[no-any-return]
@@ -42,9 +49,16 @@ def sort(x: Array, /, *, axis: int = -1, descending: bool = False, stable: bool 
 def searchsorted(
     x1: Array, x2: Array, /, *, side: str = "left", sorter: Array | None = None
 ) -> Array:
-    """Where each of x2 would go in the sorted x1: before its equals, or with "right", after them.
+    """The positions at which values would be inserted into a sorted array.
 
-    `sorter` lists the positions that sort x1, if it is not sorted.
+    >>> xp.searchsorted(xp.asarray([1, 3, 3]), xp.asarray([3, 4])).tolist()
+    [1, 3]
+
+    Args:
+        x1: The sorted array, of one axis.
+        x2: The values to look for.
+        side: "left" puts a value before its equals, and "right" after them.
+        sorter: The positions that sort `x1`, if it is not sorted.
     """
     table, values = as_array(x1) if sorter is None else take(x1, sorter), as_array(x2)
     dtype = result_type(table, values)
@@ -53,7 +67,11 @@ def searchsorted(
 
 
 def nonzero(x: Array, /) -> tuple[Array, ...]:
-    """The positions of the elements that are not zero, as one array for each axis."""
+    """The positions of the elements that are not zero, as one array for each axis.
+
+    >>> xp.nonzero(xp.asarray([3, 0, 3]))[0].tolist()
+    [0, 2]
+    """
     if (x := as_array(x)).ndim == 0:
         raise ValueError("nonzero: x has no axes, but needs one")
     rest, positions = positions_of(x != 0 if x.dtype.kind == "c" else x), []
@@ -92,20 +110,32 @@ def _run_lengths(starts: Array, size: int) -> Array:
 
 
 def unique_values(x: Array, /) -> Array:
-    """The distinct values, rising. Each NaN counts as one of its own."""
+    """The distinct values, rising. Each NaN counts as one of its own.
+
+    >>> xp.unique_values(xp.asarray([3, 1, 3])).tolist()
+    [1, 3]
+    """
     ordered = sort(as_array(x).reshape(-1))
     return ordered[_run_starts(ordered)]
 
 
 def unique_counts(x: Array, /) -> UniqueCountsResult:
-    """The distinct values, and how often each occurs."""
+    """The distinct values, and how often each occurs.
+
+    >>> [part.tolist() for part in xp.unique_counts(xp.asarray([3, 1, 3]))]
+    [[1, 3], [1, 2]]
+    """
     ordered = sort(as_array(x).reshape(-1))
     starts = positions_of(_run_starts(ordered))
     return UniqueCountsResult(take(ordered, starts), _run_lengths(starts, ordered.size))
 
 
 def unique_all(x: Array, /) -> UniqueAllResult:
-    """The distinct values, where each is first, which one each element is, and their counts."""
+    """The distinct values, where each is first, which one each element is, and their counts.
+
+    >>> [part.tolist() for part in xp.unique_all(xp.asarray([3, 1, 3]))]
+    [[1, 3], [1, 0], [1, 0, 1], [1, 2]]
+    """
     flat = (x := as_array(x)).reshape(-1)
     order = argsort(flat)
     is_start = _run_starts(take(flat, order))
@@ -117,6 +147,10 @@ def unique_all(x: Array, /) -> UniqueAllResult:
 
 
 def unique_inverse(x: Array, /) -> UniqueInverseResult:
-    """The distinct values, and which of them each element is."""
+    """The distinct values, and which of them each element is.
+
+    >>> [part.tolist() for part in xp.unique_inverse(xp.asarray([3, 1, 3]))]
+    [[1, 3], [1, 0, 1]]
+    """
     found = unique_all(x)
     return UniqueInverseResult(found.values, found.inverse_indices)

@@ -57,7 +57,11 @@ def _floating(x: Array) -> Array:
 def sum(
     x: Array, /, *, axis: Axes | None = None, dtype: DType | None = None, keepdims: bool = False
 ) -> Array:
-    """The sum along an axis, several or all, of `x` converted to `dtype`."""
+    """The sum along an axis, several or all, of `x` converted to `dtype`.
+
+    >>> xp.sum(xp.asarray([2, 3])).item()
+    5
+    """
     if dtype is None:
         return _reduce("sum", x, axis, keepdims)
     return astype(_reduce("sum", astype(x, dtype, copy=False), axis, keepdims), dtype, copy=False)
@@ -66,7 +70,11 @@ def sum(
 def prod(
     x: Array, /, *, axis: Axes | None = None, dtype: DType | None = None, keepdims: bool = False
 ) -> Array:
-    """The product along an axis, several or all, of `x` converted to `dtype`."""
+    """The product along an axis, several or all, of `x` converted to `dtype`.
+
+    >>> xp.prod(xp.asarray([2, 3])).item()
+    6
+    """
     x = as_array(x) if dtype is None else astype(x, dtype, copy=False)
     if x.dtype.kind != "c":
         return astype(_reduce("prod", x, axis, keepdims), _total_dtype(x, dtype), copy=False)
@@ -77,27 +85,47 @@ def prod(
 
 
 def max(x: Array, /, *, axis: Axes | None = None, keepdims: bool = False) -> Array:
-    """The largest element along an axis, several or all; NaN if any is."""
+    """The largest element along an axis, several or all; NaN if any is.
+
+    >>> xp.max(xp.asarray([2, 3])).item()
+    3
+    """
     return _reduce("max", x, axis, keepdims)
 
 
 def min(x: Array, /, *, axis: Axes | None = None, keepdims: bool = False) -> Array:
-    """The smallest element along an axis, several or all; NaN if any is."""
+    """The smallest element along an axis, several or all; NaN if any is.
+
+    >>> xp.min(xp.asarray([2, 3])).item()
+    2
+    """
     return _reduce("min", x, axis, keepdims)
 
 
 def argmax(x: Array, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
-    """The position of the first largest element, or the first NaN; without `axis`, a flat one."""
+    """The position of the first largest element, or the first NaN; without `axis`, a flat one.
+
+    >>> xp.argmax(xp.asarray([2, 3])).item()
+    1
+    """
     return _reduce("argmax", x, axis, keepdims)
 
 
 def argmin(x: Array, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
-    """The position of the first smallest element, or the first NaN; without `axis`, a flat one."""
+    """The position of the first smallest element, or the first NaN; without `axis`, a flat one.
+
+    >>> xp.argmin(xp.asarray([2, 3])).item()
+    0
+    """
     return _reduce("argmin", x, axis, keepdims)
 
 
 def mean(x: Array, /, *, axis: Axes | None = None, keepdims: bool = False) -> Array:
-    """The mean along an axis, several or all; NaN of nothing."""
+    """The mean along an axis, several or all; NaN if there are no elements.
+
+    >>> xp.mean(xp.asarray([2.0, 3.0])).item()
+    2.5
+    """
     return _reduce("mean", _floating(x), axis, keepdims)
 
 
@@ -107,7 +135,11 @@ _SQUARED_DISTANCE = fuse(lambda x, centre: real((x - centre) * conj(x - centre))
 def var(
     x: Array, /, *, axis: Axes | None = None, correction: float = 0.0, keepdims: bool = False
 ) -> Array:
-    """The squared distances from the mean, summed, over their number less `correction`."""
+    """The variance along an axis, several or all.
+
+    >>> xp.var(xp.asarray([2.0, 3.0])).item()
+    0.25
+    """
     x = _floating(x)
     centre = _reduce("mean", x, axis, keepdims=True)
     squares, freedom = (
@@ -120,7 +152,11 @@ def var(
 def std(
     x: Array, /, *, axis: Axes | None = None, correction: float = 0.0, keepdims: bool = False
 ) -> Array:
-    """The square root of `var`."""
+    """The standard deviation, which is the square root of `var`.
+
+    >>> xp.std(xp.asarray([2.0, 3.0])).item()
+    0.5
+    """
     return var(x, axis=axis, correction=correction, keepdims=keepdims) ** 0.5  # type: ignore[no-any-return]
 
 
@@ -136,17 +172,29 @@ def _quantify(name: str, x: Array, axis: Axes | None, keepdims: bool) -> Array:
 
 
 def all(x: Array, /, *, axis: Axes | None = None, keepdims: bool = False) -> Array:
-    """Whether no element along an axis, several or all is zero."""
+    """Whether every element is nonzero, along an axis, several or all.
+
+    >>> xp.all(xp.asarray([True, False])).item()
+    False
+    """
     return _quantify("all", x, axis, keepdims)
 
 
 def any(x: Array, /, *, axis: Axes | None = None, keepdims: bool = False) -> Array:
-    """Whether some element along an axis, several or all is not zero."""
+    """Whether some element is nonzero, along an axis, several or all.
+
+    >>> xp.any(xp.asarray([True, False])).item()
+    True
+    """
     return _quantify("any", x, axis, keepdims)
 
 
 def count_nonzero(x: Array, /, *, axis: Axes | None = None, keepdims: bool = False) -> Array:
-    """How many elements along an axis, several or all are not zero."""
+    """The number of nonzero elements, along an axis, several or all.
+
+    >>> xp.count_nonzero(xp.asarray([True, False])).item()
+    1
+    """
     return _reduce("sum", _truth(x), axis, keepdims)
 
 
@@ -172,7 +220,11 @@ def cumulative_sum(
     dtype: DType | None = None,
     include_initial: bool = False,
 ) -> Array:
-    """The running sum along `axis`, in `dtype`. With `include_initial` it begins with a 0."""
+    """The running sum along `axis`, in `dtype`. With `include_initial` it begins with a 0.
+
+    >>> xp.cumulative_sum(xp.asarray([2, 3])).tolist()
+    [2, 5]
+    """
     return _cumulative("sum", x, axis, dtype, include_initial)
 
 
@@ -184,7 +236,11 @@ def cumulative_prod(
     dtype: DType | None = None,
     include_initial: bool = False,
 ) -> Array:
-    """The running product along `axis`, in `dtype`. With `include_initial` it begins with a 1."""
+    """The running product along `axis`, in `dtype`. With `include_initial` it begins with a 1.
+
+    >>> xp.cumulative_prod(xp.asarray([2, 3])).tolist()
+    [2, 6]
+    """
     return _cumulative("prod", x, axis, dtype, include_initial)
 
 
@@ -197,7 +253,16 @@ def diff(
     prepend: Array | None = None,
     append: Array | None = None,
 ) -> Array:
-    """Each element less the one before it, `n` times over, with `prepend` and `append` joined."""
+    """Each element minus the one before it along `axis`.
+
+    >>> xp.diff(xp.asarray([1, 4, 9])).tolist()
+    [3, 5]
+
+    Args:
+        n: How many times to take the differences.
+        prepend: Values to join before `x` first.
+        append: Values to join after `x` first.
+    """
     axis = as_axis("diff", axis, (x := as_array(x)).ndim)
     if prepend is not None or append is not None:
         parts = [as_array(each) for each in (prepend, x, append) if each is not None]
@@ -210,12 +275,27 @@ def diff(
 
 
 def matmul(x1: Array, x2: Array, /) -> Array:
-    """The matrix product, with leading axes broadcast."""
-    return dense_matmul(as_array(x1), as_array(x2))  # type: ignore[no-any-return]
+    """The matrix product, with leading axes broadcast.
+
+    >>> xp.matmul(xp.ones((2, 3)), xp.ones(3)).tolist()
+    [3.0, 3.0]
+
+    Args:
+        x2: An array of shape (..., k, n) or (k,), where k is the last size of `x1`.
+    """
+    return dense_matmul(as_array(x1), as_array(x2))
 
 
 def tensordot(x1: Array, x2: Array, /, *, axes: int | Sequence[Any] = 2) -> Array:
-    """Sums of products over the last `axes` of x1 and first of x2, or over two lists of axes."""
+    """Sums of products over pairs of axes: a tensor contraction.
+
+    >>> xp.tensordot(xp.ones((2, 3)), xp.ones(3), axes=1).tolist()
+    [3.0, 3.0]
+
+    Args:
+        x2: Another, whose summed axes have the same sizes.
+        axes: How many of the last axes of `x1` and first of `x2` to sum over; or two lists of axes.
+    """
     a, b = as_array(x1), as_array(x2)
     if not isinstance(axes, Sequence):
         count = as_count("tensordot", "axes", axes)
@@ -232,6 +312,10 @@ def tensordot(x1: Array, x2: Array, /, *, axes: int | Sequence[Any] = 2) -> Arra
 
 
 def vecdot(x1: Array, x2: Array, /, *, axis: int = -1) -> Array:
-    """The sum of conj(x1) * x2 along `axis`, with the other axes broadcast."""
+    """The sum of conj(x1) * x2 along `axis`, with the other axes broadcast.
+
+    >>> xp.vecdot(xp.ones(3), xp.ones(3)).item()
+    3.0
+    """
     a, b = moveaxis(x1, axis, -1), moveaxis(x2, axis, -1)
     return matmul((conj(a) if a.dtype.kind == "c" else a)[..., None, :], b[..., None])[..., 0, 0]

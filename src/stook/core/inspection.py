@@ -52,9 +52,14 @@ class Plan:
         return (step.details for step in all_steps(self._program) if step.details is not None)
 
     def source(self, language: str = "llvm") -> str:
-        """That kernel as "llvm" (before optimisation), "asm", "opencl" or "cuda".
+        """The code of the kernel that does the most work.
 
-        The language need not be that of the arrays' device: the call is then planned for it.
+        >>> "copy_rows" in stook.plan(stook.take, np.zeros((9, 256)), [3, 1], axis=0).source()
+        True
+
+        Args:
+            language: "llvm" (before optimisation), "asm", "opencl" or "cuda". It need not be that
+                of the arrays' device: the call is then planned for it.
         """
         check_choice("source", "language", language, ("llvm", "asm", *DIALECTS))
         target = self._kind.target()
@@ -111,6 +116,11 @@ def plan(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     copy_rows
 
     Only where a shape depends on the data (a mask's count) is that data read.
+
+    Args:
+        operation: One of stook's operations, or a function that calls some.
+        *args: Its positional arguments.
+        **kwargs: Its keyword arguments.
     """
     with dry_run() as programs:
         operation(*args, **kwargs)
@@ -122,7 +132,15 @@ def plan(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
 
 @dataclass(frozen=True)
 class Stats(Mapping[str, int]):
-    """Read a count by attribute or by name."""
+    """What `stats` returns. Read a count by attribute or by name.
+
+    Attributes:
+        compilations: Runs of the compiler. Code that is found in the disk cache does not count.
+        launches: Calls that reached compiled code, on the CPU or a device.
+        uploads: Copies to a device.
+        downloads: Copies from a device.
+        pool_bytes: The memory that the pools hold, in use or not.
+    """
 
     compilations: int  # runs of the compiler; code found in the disk cache does not count
     launches: int  # calls that reached compiled code, on the CPU or a device
@@ -142,7 +160,11 @@ class Stats(Mapping[str, int]):
 
 
 def stats() -> Stats:
-    """Counts since the process began."""
+    """The compilations, launches and transfers since the process began, and the pools' memory.
+
+    >>> stook.stats()
+    Stats(compilations=..., launches=..., uploads=..., downloads=..., pool_bytes=...)
+    """
     return Stats(
         compilations=compiler.compilations + gpu_kernels.compilations,
         launches=int(native.state[State.LAUNCHES]) + device.counts["launches"],
@@ -153,7 +175,10 @@ def stats() -> Stats:
 
 
 def empty_cache() -> None:
-    """Give back the pools' idle memory, and forget all plans. Compiled code stays."""
+    """Give back the pools' idle memory, and forget all plans. Compiled code stays.
+
+    >>> stook.empty_cache()
+    """
     memory_pool.clear()
     cache.clear()
     registry.clear_pools()

@@ -1,9 +1,10 @@
-"""Marks the functions whose Python `torch.compile` must not read: it records or skips them."""
+"""What public functions share: `torch.compile` records or skips them, and families' docstrings."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterable
 from sys import modules
 from typing import Any, TypeVar, cast
 
@@ -84,3 +85,19 @@ def outside_graph(function: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
 def refuse_export(error: str | None) -> None:
     if error and modules["torch.compiler"]._is_exporting_flag:
         raise RuntimeError(error)
+
+
+def complete_docstrings(functions: Iterable[Any], setup: str, **shared: str) -> None:
+    """Adds what a family says only once: its examples' first lines, and its shared parameters.
+
+    A function's own `Args:`, of one line each, take the place of those in `shared`.
+    """
+    for function in {each for each in functions if each.__doc__}:  # -OO leaves none
+        text, _, args = inspect.cleandoc(function.__doc__).partition("\n\nArgs:\n")
+        own = {line.split(":")[0].strip(" *"): line.strip() for line in args.splitlines()}
+        lines = []
+        for name, parameter in inspect.signature(function).parameters.items():
+            star = "*" * (parameter.kind is parameter.VAR_POSITIONAL)
+            lines.append(own.get(name) or f"{star}{name}: {shared[name]}")
+        section = "\n    ".join(["\n\nArgs:", *lines]) if lines else ""
+        function.__doc__ = text.replace(">>> ", f"{setup}\n>>> ", 1) + section

@@ -130,7 +130,7 @@ _PACK = Spelling("pack", Pack())
 def pack(
     operation: Callable[..., Any], x: Array, w: Array, /, *args: Any, **options: Any
 ) -> Packed:
-    """A snapshot of `w`, laid out for `operation(x, w, **options)`. Pass it in place of `w`.
+    """Lay out weights once for `matmul` or `conv2d`. Pass the result in place of `w`.
 
     >>> x, w = np.ones((8, 64), np.float32), np.ones((64, 32), np.float32)
     >>> packed = stook.pack(stook.matmul, x, w)
@@ -138,8 +138,15 @@ def pack(
     >>> stook.matmul(x[:5], packed)[0, 0].item()
     64.0
 
-    Only the shape and dtype of `x` matter. With any other `x` or options the result is as right,
-    if not always as fast. No gradient reaches `w`.
+    The result is a snapshot: later changes to `w` do not reach it, and no gradient reaches `w`.
+    With any other `x` or options it gives the right result, if not always as fast.
+
+    Args:
+        operation: `stook.matmul` or `stook.conv2d`.
+        x: A typical input. Only its shape and dtype matter.
+        w: The weights.
+        *args: The operation's other positional arguments.
+        **options: Its keyword arguments.
     """
     w = w._weights if type(w) is Packed else w
     if intake.is_tensor(w) and (torch := sys.modules["torch"]).is_inference_mode_enabled():
@@ -199,8 +206,18 @@ def tune(
 ) -> Schedule:
     """Time `operation(x, w, **options)` under candidate schedules, and return the fastest.
 
-    It changes no default: pass the result as `schedule=`. The progress bar is shown on a terminal,
-    unless `progress` says otherwise.
+    >>> x, w = np.ones((1, 4), np.float32), np.ones((4, 1), np.float32)
+    >>> best = stook.tune(stook.matmul, x, w, progress=False)
+    >>> stook.matmul(x, w, schedule=best).tolist()
+    [[4.0]]
+
+    Args:
+        operation: `stook.matmul` or `stook.conv2d`.
+        x: The input to time it with, on the CPU.
+        w: The weights, plain or packed.
+        *args: The operation's other positional arguments.
+        progress: Whether to show a progress bar; by default, on a terminal.
+        **options: Its keyword arguments.
     """
     from rich.console import Console
     from rich.progress import Progress

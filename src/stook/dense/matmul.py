@@ -1,5 +1,6 @@
 """`matmul`: its shapes, its contraction and its rules."""
 
+# mypy: no-warn-return-any
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from stook.core.annotations import ArrayLike, Kind
 from stook.core.arguments import as_values, broadcast, holds, is_one
 from stook.core.autograd import autocast
 from stook.core.dispatch import invoke
@@ -33,7 +35,7 @@ from stook.dense.operation import Fused, Fusion, check_broadcasts, fusion_of
 from stook.dense.pairs import PAIRS, can_pair, in_pairs, lies_in_pairs
 from stook.dense.schedule import default
 from stook.dense.schedule.api import MATMUL_LOOPS, Outline, Schedule, text_of
-from stook.dense.weights import operands_of
+from stook.dense.weights import Packed, operands_of
 from stook.dense.workspace import Workspace, with_axis
 from stook.formula.promotion import NUMPY, rules_for
 from stook.primitives.elements import working_dtype
@@ -229,21 +231,26 @@ MATMUL = Spelling("matmul", _AGAIN.operation, _lower)
 
 
 def matmul(
-    a: Array,
-    b: Array,
+    a: ArrayLike[Kind],
+    b: ArrayLike[Kind] | Packed,
     *,
     bias: Array | None = None,
     activation: str | None = None,
     schedule: Schedule | None = None,
     out: Array | None = None,
-) -> Array:
-    """activation(a @ b + bias), with `np.matmul`'s shapes, in one pass over the result.
+) -> Kind:
+    """The matrix product activation(a @ b + bias), in one pass. Shapes are as in `np.matmul`.
 
     >>> stook.matmul([[1.0, 2.0]], [[3.0, -3.0], [4.0, -4.0]], bias=[1, 1], activation="relu")
     array([[12.,  0.]])
 
-    `bias` broadcasts to the result. `activation` is "relu", "elu", "gelu", "silu" or "tanh".
-    `b` may come from `stook.pack`.
+    Args:
+        a: Matrices of shape (..., m, k), or a vector. Pass transposes and other views as they are.
+        b: Matrices of shape (..., k, n), a vector, or weights from `pack`. Batches broadcast.
+        bias: Anything that broadcasts to the result.
+        activation: None, "relu", "elu", "gelu", "silu" or "tanh", which is applied after the bias.
+        schedule: A `Schedule` for the loops on the CPU, in place of the default.
+        out: An array to write the result to.
     """
     if type(bias) is int:
         _check_fits(bias, a, b)

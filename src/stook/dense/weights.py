@@ -19,10 +19,12 @@ class Packed:
 
     @property
     def shape(self) -> Shape:
+        """The shape of the weights."""
         return tuple(self._weights.shape)
 
     @property
     def dtype(self) -> Any:
+        """The dtype of the weights."""
         return self._weights.dtype
 
     def __repr__(self) -> str:

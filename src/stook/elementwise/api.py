@@ -1,11 +1,13 @@
 """The public element-wise functions. Inside a fused function they record themselves."""
 
+# mypy: no-warn-return-any
 from __future__ import annotations
 
 import functools
 from sys import modules
 from typing import Any
 
+from stook.core.annotations import ArrayLike, Kind
 from stook.core.arguments import check_choice
 from stook.core.arrays.resident import Resident
 from stook.core.operation import Array, Spelling
@@ -57,172 +59,243 @@ def _is_one(parameter: Any) -> bool:
     return isinstance(parameter, int | float) and parameter == 1
 
 
-def abs(x: Array, *, out: Array | None = None) -> Array:
-    """|x|; of a complex number, its modulus."""
+def abs(x: ArrayLike[Kind], *, out: Array | None = None) -> Kind:
+    """The absolute value of each element; of a complex number, its modulus.
+
+    >>> stook.abs([-1.5, 2.0]).tolist()
+    [1.5, 2.0]
+
+    Args:
+        x: An array or a number.
+        out: An array to write the result to.
+    """
     return call("abs", out, x)
 
 
-def exp(x: Array, *, out: Array | None = None) -> Array:
-    """e to the power of x, within 2 units in the last place."""
+def exp(x: ArrayLike[Kind], *, out: Array | None = None) -> Kind:
+    """e to the power of x, within 2 units in the last place.
+
+    >>> stook.exp([0.0, 1.0]).round(4).tolist()
+    [1.0, 2.7183]
+
+    Args:
+        x: An array or a number.
+        out: An array to write the result to.
+    """
     return call("exp", out, x)
 
 
-def log(x: Array, *, out: Array | None = None) -> Array:
-    """The natural logarithm, within 2 units in the last place; NaN below zero."""
+def log(x: ArrayLike[Kind], *, out: Array | None = None) -> Kind:
+    """The natural logarithm, within 2 units in the last place; NaN below zero.
+
+    >>> stook.log([1.0, 2.0]).round(4).tolist()
+    [0.0, 0.6931]
+
+    Args:
+        x: An array or a number.
+        out: An array to write the result to.
+    """
     return call("log", out, x)
 
 
-def sqrt(x: Array, *, out: Array | None = None) -> Array:
-    """The square root; NaN below zero."""
+def sqrt(x: ArrayLike[Kind], *, out: Array | None = None) -> Kind:
+    """The square root; NaN below zero.
+
+    >>> stook.sqrt([4.0, -1.0]).tolist()
+    [2.0, nan]
+
+    Args:
+        x: An array or a number.
+        out: An array to write the result to.
+    """
     return call("sqrt", out, x)
 
 
-def tanh(x: Array, *, out: Array | None = None) -> Array:
-    """The hyperbolic tangent, within 3 units in the last place."""
+def tanh(x: ArrayLike[Kind], *, out: Array | None = None) -> Kind:
+    """The hyperbolic tangent, within 3 units in the last place.
+
+    >>> stook.tanh([0.0, 1.0]).round(4).tolist()
+    [0.0, 0.7616]
+
+    Args:
+        x: An array or a number.
+        out: An array to write the result to.
+    """
     return call("tanh", out, x)
 
 
-def log1p(x: Array, *, out: Array | None = None) -> Array:
+def log1p(x: ArrayLike[Kind], *, out: Array | None = None) -> Kind:
     """log(1 + x), accurate near 0; NaN below -1.
 
     >>> stook.log1p([1e-20, 0.0]).tolist()
     [1e-20, 0.0]
 
-    `x` is an array or a number, and `out` an array for the result.
+    Args:
+        x: An array or a number.
+        out: An array to write the result to.
     """
     return call("log1p", out, x)
 
 
-def expm1(x: Array, *, out: Array | None = None) -> Array:
+def expm1(x: ArrayLike[Kind], *, out: Array | None = None) -> Kind:
     """exp(x) - 1, accurate near 0.
 
     >>> stook.expm1([1e-20, -np.inf]).tolist()
     [1e-20, -1.0]
 
-    `x` is an array or a number, and `out` an array for the result.
+    Args:
+        x: An array or a number.
+        out: An array to write the result to.
     """
     return call("expm1", out, x)
 
 
-def rsqrt(x: Array, *, out: Array | None = None) -> Array:
-    """1 / sqrt(x).
+def rsqrt(x: ArrayLike[Kind], *, out: Array | None = None) -> Kind:
+    """The reciprocal square root, 1 / sqrt(x).
 
     >>> stook.rsqrt([4.0, 0.0]).tolist()
     [0.5, inf]
 
-    `x` is an array or a number, and `out` an array for the result.
+    Args:
+        x: An array or a number.
+        out: An array to write the result to.
     """
     return call("rsqrt", out, x)
 
 
-def sin(x: Array, *, out: Array | None = None) -> Array:
+def sin(x: ArrayLike[Kind], *, out: Array | None = None) -> Kind:
     """The sine of an angle in radians, however large.
 
     >>> stook.sin([0.0, 1e22]).round(4).tolist()
     [0.0, -0.8522]
 
-    `x` is an array or a number, and `out` an array for the result.
+    Args:
+        x: An array or a number.
+        out: An array to write the result to.
     """
     return call("sin", out, x)
 
 
-def cos(x: Array, *, out: Array | None = None) -> Array:
+def cos(x: ArrayLike[Kind], *, out: Array | None = None) -> Kind:
     """The cosine of an angle in radians, however large.
 
     >>> stook.cos([0.0, 1e22]).round(4).tolist()
     [1.0, 0.5232]
 
-    `x` is an array or a number, and `out` an array for the result.
+    Args:
+        x: An array or a number.
+        out: An array to write the result to.
     """
     return call("cos", out, x)
 
 
-def erf(x: Array, *, out: Array | None = None) -> Array:
+def erf(x: ArrayLike[Kind], *, out: Array | None = None) -> Kind:
     """The error function.
 
     >>> stook.erf([-1.0, np.inf]).round(4).tolist()
     [-0.8427, 1.0]
 
-    `x` is an array or a number, and `out` an array for the result.
+    Args:
+        x: An array or a number.
+        out: An array to write the result to.
     """
     return call("erf", out, x)
 
 
-def sigmoid(x: Array, *, out: Array | None = None) -> Array:
+def sigmoid(x: ArrayLike[Kind], *, out: Array | None = None) -> Kind:
     """The logistic function, 1 / (1 + exp(-x)).
 
     >>> stook.sigmoid([0.0, -np.inf]).tolist()
     [0.5, 0.0]
 
-    `x` is an array or a number, and `out` an array for the result.
+    Args:
+        x: An array or a number.
+        out: An array to write the result to.
     """
     return call("sigmoid", out, x)
 
 
-def relu(x: Array, *, out: Array | None = None) -> Array:
+def relu(x: ArrayLike[Kind], *, out: Array | None = None) -> Kind:
     """x where it is positive, else 0. Its slope at 0 is 0.
 
     >>> stook.relu([-2, 3]).tolist()
     [0, 3]
 
-    `x` is an array or a number, and `out` an array for the result.
+    Args:
+        x: An array or a number.
+        out: An array to write the result to.
     """
     return call("relu", out, x)
 
 
-def leaky_relu(x: Array, negative_slope: float = 0.01, *, out: Array | None = None) -> Array:
+def leaky_relu(
+    x: ArrayLike[Kind], negative_slope: Array = 0.01, *, out: Array | None = None
+) -> Kind:
     """x where it is positive, else x times `negative_slope`, which is also the slope at 0.
 
     >>> stook.leaky_relu([-2.0, 3.0], 0.25).tolist()
     [-0.5, 3.0]
 
-    `x` and `negative_slope` are arrays or numbers, and `out` is an array for the result.
+    Args:
+        x: An array or a number.
+        negative_slope: The factor where x is not positive: a number or an array.
+        out: An array to write the result to.
     """
     return call("leaky_relu", out, x, negative_slope)
 
 
-def elu(x: Array, alpha: float = 1.0, *, out: Array | None = None) -> Array:
+def elu(x: ArrayLike[Kind], alpha: Array = 1.0, *, out: Array | None = None) -> Kind:
     """x where it is positive, else alpha * (exp(x) - 1).
 
     >>> stook.elu([-np.inf, 3.0], alpha=2.0).tolist()
     [-2.0, 3.0]
 
-    `x` and `alpha` are arrays or numbers, and `out` is an array for the result.
+    Args:
+        x: An array or a number.
+        alpha: The scale of the negative side: a number or an array.
+        out: An array to write the result to.
     """
     return call("elu", out, x) if _is_one(alpha) else call("scaled_elu", out, x, alpha)
 
 
-def silu(x: Array, *, out: Array | None = None) -> Array:
+def silu(x: ArrayLike[Kind], *, out: Array | None = None) -> Kind:
     """x * sigmoid(x), also called swish.
 
     >>> stook.silu([0.0, 1.0]).round(4).tolist()
     [0.0, 0.7311]
 
-    `x` is an array or a number, and `out` an array for the result.
+    Args:
+        x: An array or a number.
+        out: An array to write the result to.
     """
     return call("silu", out, x)
 
 
-def gelu(x: Array, approximate: str = "none", *, out: Array | None = None) -> Array:
-    """x times the chance that a standard normal number is below x.
+def gelu(x: ArrayLike[Kind], approximate: str = "none", *, out: Array | None = None) -> Kind:
+    """The Gaussian error linear unit: x times the standard normal distribution function of x.
 
     >>> stook.gelu([-1.0, 1.0]).round(4).tolist()
     [-0.1587, 0.8413]
 
-    `x` is an array or a number, and `out` an array for the result.
-    `approximate="tanh"` gives the form that GPT-2 and its kin were trained with.
+    Args:
+        x: An array or a number.
+        approximate: "none", or "tanh" for the form that GPT-2 was trained with.
+        out: An array to write the result to.
     """
     check_choice("gelu", "approximate", approximate, ("none", "tanh"))
     return call("gelu" if approximate == "none" else "tanh_gelu", out, x)
 
 
-def softplus(x: Array, beta: float = 1.0, *, out: Array | None = None) -> Array:
+def softplus(x: ArrayLike[Kind], beta: Array = 1.0, *, out: Array | None = None) -> Kind:
     """log(1 + exp(beta * x)) / beta, without overflow.
 
     >>> stook.softplus([0.0, 1000.0]).round(4).tolist()
     [0.6931, 1000.0]
 
-    `x` and `beta` are arrays or numbers, and `out` is an array for the result.
+    Args:
+        x: An array or a number.
+        beta: How sharp the bend is: a number or an array.
+        out: An array to write the result to.
     """
     if _is_one(beta):
         return call("softplus", out, x)
@@ -230,39 +303,70 @@ def softplus(x: Array, beta: float = 1.0, *, out: Array | None = None) -> Array:
 
 
 def clip(
-    x: Array, min: Array | None = None, max: Array | None = None, *, out: Array | None = None
-) -> Array:
-    """x, raised to `min` and then lowered to `max`; NaN if any of them is.
+    x: ArrayLike[Kind],
+    min: ArrayLike[Kind] | None = None,
+    max: ArrayLike[Kind] | None = None,
+    *,
+    out: Array | None = None,
+) -> Kind:
+    """Limit x to the range from `min` to `max`; NaN if any of the three is NaN.
 
     >>> stook.clip([-5, 1, 5], 0, 2).tolist()
     [0, 1, 2]
 
-    `x` and the bounds are arrays or numbers, and a bound that is None does not apply. On a bound,
-    x gets the whole gradient. `out` is an array for the result.
+    On a bound, x gets the whole gradient. Where `min` is above `max`, the result is `max`.
+
+    Args:
+        x: An array or a number.
+        min: The lower bound: an array, a number, or None for no bound.
+        max: The upper bound, likewise.
+        out: An array to write the result to.
     """
     if min is None:
         return call("positive", out, x) if max is None else call("clip_above", out, x, max)
     return call("clip_below", out, x, min) if max is None else call("clip", out, x, min, max)
 
 
-def maximum(x: Array, y: Array, *, out: Array | None = None) -> Array:
+def maximum(x: ArrayLike[Kind], y: ArrayLike[Kind], *, out: Array | None = None) -> Kind:
     """The larger of each pair; NaN if either is.
 
     >>> stook.maximum(np.array([-1.5, 2.0]), 0).tolist()
     [0.0, 2.0]
+
+    Args:
+        x: An array or a number.
+        y: Another, which broadcasts with `x`.
+        out: An array to write the result to.
     """
     return call("maximum", out, x, y)
 
 
-def minimum(x: Array, y: Array, *, out: Array | None = None) -> Array:
-    """The smaller of each pair; NaN if either is."""
+def minimum(x: ArrayLike[Kind], y: ArrayLike[Kind], *, out: Array | None = None) -> Kind:
+    """The smaller of each pair; NaN if either is.
+
+    >>> stook.minimum(np.array([-1.5, 2.0]), 0).tolist()
+    [-1.5, 0.0]
+
+    Args:
+        x: An array or a number.
+        y: Another, which broadcasts with `x`.
+        out: An array to write the result to.
+    """
     return call("minimum", out, x, y)
 
 
-def where(condition: Array, x: Array, y: Array, *, out: Array | None = None) -> Array:
+def where(
+    condition: ArrayLike[Kind], x: ArrayLike[Kind], y: ArrayLike[Kind], *, out: Array | None = None
+) -> Kind:
     """`x` where `condition` is nonzero, else `y`.
 
     >>> stook.where([True, False], [1, 2], -1).tolist()
     [1, -1]
+
+    Args:
+        condition: An array that chooses for each element. All three broadcast together.
+        x: The values where it is nonzero: an array or a number.
+        y: The values elsewhere.
+        out: An array to write the result to.
     """
     return call("where", out, condition, x, y)

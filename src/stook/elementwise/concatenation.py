@@ -1,5 +1,6 @@
 """Operations that only move and convert: `concatenate`, and assignment."""
 
+# mypy: no-warn-return-any
 from __future__ import annotations
 
 import sys
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 from numpy import ndarray
 
 from stook.core import intake
+from stook.core.annotations import ArrayLike, Kind
 from stook.core.arguments import as_int, broadcast, check_axis, holds
 from stook.core.dispatch import invoke, recorded_as
 from stook.core.operation import (
@@ -109,7 +111,7 @@ class Concatenate(Operation[Joining]):
     def vjp(self, how: Joining, saved: Saved, gradient: Tensor) -> Sequence[Tensor | None]:
         parts = gradient.split([shaped.shape[how.axis] for shaped in saved.shapes], how.axis)
         if how.dtype is None:
-            return parts  # type: ignore[no-any-return]
+            return parts
         return [
             intake.astype(part if dtype.kind == "c" else part.real, dtype) if is_wanted else None
             for part, (_, dtype), is_wanted in zip(parts, saved.shapes, saved.wanted, strict=True)
@@ -158,11 +160,18 @@ _CONCATENATE = Spelling("concatenate", _JOIN.operation, _lower_join)
 _LISTED = Spelling("concatenate", JoinListed())
 
 
-def concatenate(arrays: Sequence[Array], axis: int = 0, *, out: Array | None = None) -> Array:
-    """Join arrays along an axis that they have.
+def concatenate(
+    arrays: Sequence[ArrayLike[Kind]], axis: int = 0, *, out: Array | None = None
+) -> Kind:
+    """Join arrays along an existing axis.
 
     >>> stook.concatenate([[1, 2], [3.5]]).tolist()
     [1.0, 2.0, 3.5]
+
+    Args:
+        arrays: The arrays, whose shapes may differ only along `axis`.
+        axis: The axis to join along.
+        out: An array to write the result to.
     """
     parts = tuple(arrays)
     if not parts:

@@ -1,5 +1,6 @@
 """`sum`, `mean`, `max`, `min`, `argmax` and their kin: one operation, with its rules."""
 
+# mypy: no-warn-return-any
 from __future__ import annotations
 
 import math
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stook.core.annotations import ArrayLike, Kind
 from stook.core.arguments import as_int, as_ints, check_axis, holds
 from stook.core.dispatch import invoke
 from stook.core.operation import (
@@ -166,34 +168,75 @@ def reduce(name: str, x: Array, axis: Any, keepdims: bool) -> Array:
 
 
 @public
-def sum(x: Array, axis: Axis = None, keepdims: bool = False) -> Array:
-    """The sum along an axis, several, or all. Integers are summed in 64 bits.
+def sum(x: ArrayLike[Kind], axis: Axis = None, keepdims: bool = False) -> Kind:
+    """The sum of the elements. Integers are summed in 64 bits.
 
     >>> stook.sum([[1, 2], [3, 4]], axis=0).tolist()
     [4, 6]
+
+    Args:
+        x: The array to reduce.
+        axis: The axis to reduce, a tuple of axes, or None for all.
+        keepdims: Whether reduced axes stay, with size 1.
     """
     return reduce("sum", x, axis, keepdims)
 
 
 @public
-def mean(x: Array, axis: Axis = None, keepdims: bool = False) -> Array:
-    """The mean, in floating point; NaN of nothing."""
+def mean(x: ArrayLike[Kind], axis: Axis = None, keepdims: bool = False) -> Kind:
+    """The mean of the elements, in floating point; NaN if there are none.
+
+    >>> stook.mean([[1, 2], [3, 4]], axis=0).tolist()
+    [2.0, 3.0]
+
+    Args:
+        x: The array to reduce.
+        axis: The axis to reduce, a tuple of axes, or None for all.
+        keepdims: Whether reduced axes stay, with size 1.
+    """
     return reduce("mean", x, axis, keepdims)
 
 
 @public
-def max(x: Array, axis: Axis = None, keepdims: bool = False) -> Array:
-    """The largest element; NaN if any is."""
+def max(x: ArrayLike[Kind], axis: Axis = None, keepdims: bool = False) -> Kind:
+    """The largest element; NaN if any is.
+
+    >>> stook.max([[1, 2], [3, 4]], axis=0).tolist()
+    [3, 4]
+
+    Args:
+        x: The array to reduce.
+        axis: The axis to reduce, a tuple of axes, or None for all.
+        keepdims: Whether reduced axes stay, with size 1.
+    """
     return reduce("max", x, axis, keepdims)
 
 
 @public
-def min(x: Array, axis: Axis = None, keepdims: bool = False) -> Array:
-    """The smallest element; NaN if any is."""
+def min(x: ArrayLike[Kind], axis: Axis = None, keepdims: bool = False) -> Kind:
+    """The smallest element; NaN if any is.
+
+    >>> stook.min([[1, 2], [3, 4]], axis=0).tolist()
+    [1, 2]
+
+    Args:
+        x: The array to reduce.
+        axis: The axis to reduce, a tuple of axes, or None for all.
+        keepdims: Whether reduced axes stay, with size 1.
+    """
     return reduce("min", x, axis, keepdims)
 
 
 @public
-def argmax(x: Array, axis: int | None = None, keepdims: bool = False) -> Array:
-    """The position of the first largest element, or the first NaN; without `axis`, a flat one."""
+def argmax(x: ArrayLike[Kind], axis: int | None = None, keepdims: bool = False) -> Kind:
+    """The position of the first largest element, or of the first NaN.
+
+    >>> stook.argmax([[1, 5], [3, 4]], axis=0).tolist()
+    [1, 0]
+
+    Args:
+        x: The array to search.
+        axis: The axis to search along, or None for a position in the flattened array.
+        keepdims: Whether reduced axes stay, with size 1.
+    """
     return reduce("argmax", x, axis, keepdims)

@@ -1,15 +1,16 @@
 """`softmax` and `log_softmax` along an axis: one operation, with its rules."""
 
+# mypy: no-warn-return-any
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from stook.core.annotations import ArrayLike, Kind
 from stook.core.arguments import as_int, check_axis
 from stook.core.dispatch import invoke
 from stook.core.operation import (
-    Array,
     Operation,
     Saved,
     Shape,
@@ -117,16 +118,28 @@ _LOG_SOFTMAX = Spelling("log_softmax", _AGAIN.operation, _lower, widens=True)
 
 
 @public
-def softmax(x: Array, axis: int = -1) -> Array:
-    """exp(x) over its sum along `axis`, without overflow.
+def softmax(x: ArrayLike[Kind], axis: int = -1) -> Kind:
+    """exp(x) divided by its sum along `axis`, without overflow.
 
     >>> stook.softmax([1000.0, 1000.0, -np.inf]).tolist()
     [0.5, 0.5, 0.0]
+
+    Args:
+        x: The scores.
+        axis: The axis to normalise along.
     """
     return invoke(_SOFTMAX, (as_int("softmax", "axis", axis), rules_for(x)), (x,))
 
 
 @public
-def log_softmax(x: Array, axis: int = -1) -> Array:
-    """The logarithm of `softmax`, exact where that would round to 0."""
+def log_softmax(x: ArrayLike[Kind], axis: int = -1) -> Kind:
+    """The logarithm of `softmax`, accurate even where the softmax would round to 0.
+
+    >>> stook.log_softmax([0.0, -1000.0]).tolist()
+    [0.0, -1000.0]
+
+    Args:
+        x: The scores.
+        axis: The axis to normalise along.
+    """
     return invoke(_LOG_SOFTMAX, (as_int("log_softmax", "axis", axis), rules_for(x)), (x,))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from sys import modules
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, overload
 
 import numpy as np
 
@@ -27,6 +27,18 @@ from stook.ir.recorded import Tape, peek, term_of
 
 MAX_RESULTS = 15  # with the operands and scratch, what one native call takes
 _INPUT = ("input", "")
+
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+
+
+class FusedFunction(Protocol[P, R]):
+    """For type checkers: a fused function has its function's signature, and also takes `out`."""
+
+    @overload
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
+    @overload
+    def __call__(self, *args: Any, out: Any, **kwargs: Any) -> R: ...
 
 
 class _Size(NamedTuple):
@@ -281,7 +293,7 @@ def _run_in_graph(
     return _run(traced, args, out, slots)
 
 
-def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
+def fuse(function: Callable[P, R]) -> FusedFunction[P, R]:
     """Run a function of arrays in as few loops as it allows, without its temporary arrays.
 
     >>> step = stook.fuse(lambda w, g, rate: w - rate * g)
@@ -294,13 +306,15 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
     >>> weighted_sum(np.array([[1.0], [10.0]]), [2.0, 3.0], [0, 1], [1, 1]).tolist()
     [[0.0], [32.0]]
 
-    `function` may use operators, `astype` and stook's element-wise functions. It may also gather
-    rows (`take`, `x[indices]`), reduce them (`segment_reduce`, `segment_softmax`), reduce and
-    reshape trailing axes, and read `x.shape`. Anything else is a `TypeError` that names it.
+    The fused function also takes `out=`, which is a tuple if the function returns one. It may read
+    numbers from anywhere: each call uses their present values, and a new value compiles nothing.
+    Passing them as arguments is the fastest.
 
-    It may return a tuple, for which `out` is a tuple too. It may read numbers from anywhere: each
-    call uses their present values, and a new value compiles nothing. Passing them as arguments is
-    the fastest.
+    Args:
+        function: It may use operators, `astype` and stook's element-wise functions. It may also
+            gather rows (`take`, `x[indices]`), reduce them (`segment_reduce`, `segment_softmax`),
+            reduce and reshape trailing axes, and read `x.shape`. Anything else is a `TypeError`
+            that names it.
     """
     if not callable(function):
         raise TypeError(f"fuse: function must be callable, not {function!r}")

@@ -1,5 +1,6 @@
 """`embedding_bag`: a gather and a segment reduction as one loop."""
 
+# mypy: no-warn-return-any
 from __future__ import annotations
 
 import functools
@@ -7,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stook.core import intake
+from stook.core.annotations import ArrayLike, Kind
 from stook.core.arguments import check_choice, holds
 from stook.core.dispatch import invoke
 from stook.core.operation import Array, spelled
@@ -21,23 +23,27 @@ NAME = "embedding_bag"
 
 
 def embedding_bag(
-    table: Array,
+    table: ArrayLike[Kind],
     indices: Array,
     offsets: Array,
     *,
-    weights: Array | None = None,
+    weights: ArrayLike[Kind] | None = None,
     reduce: str = "sum",
     sparse_grad: bool = False,
-) -> Array:
-    """Reduce bags of rows of `table`, without making the rows: `F.embedding_bag`.
+) -> Kind:
+    """Look up rows of `table` and reduce them by bag, in one loop, as `F.embedding_bag` does.
 
     >>> table = np.array([[1.0, 2.0], [10.0, 20.0]])
     >>> stook.embedding_bag(table, [0, 1, 1], [0, 2, 2, 3]).tolist()
     [[11.0, 22.0], [0.0, 0.0], [10.0, 20.0]]
 
-    Bag b has the rows indices[offsets[b]:offsets[b + 1]], so `offsets` runs from 0 to len(indices).
-    `weights` has a factor for each index. `reduce` is "sum", "mean", "min" or "max", and an empty
-    bag gives 0. With `sparse_grad`, the gradient of `table` is sparse, as in `take`.
+    Args:
+        table: The embeddings, one in each row.
+        indices: The row numbers of all the bags, end to end.
+        offsets: Bag b is indices[offsets[b]:offsets[b + 1]], so these run from 0 to len(indices).
+        weights: A factor for each index.
+        reduce: "sum", "mean", "min" or "max". An empty bag gives 0.
+        sparse_grad: Whether a tensor `table` gets a sparse gradient, as in `take`.
     """
     if isinstance(offsets, Segments):  # whose ids would be taken for offsets
         raise TypeError(f"{NAME}: offsets must be an array; pass the .offsets of a Segments")

@@ -1,5 +1,6 @@
 """The public functions that read by index, and those that update: gathers, `roll` and scatters."""
 
+# mypy: no-warn-return-any
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ import numpy as np
 from numpy import ndarray
 
 from stook.core import intake
+from stook.core.annotations import ArrayLike, Kind
 from stook.core.arguments import (
     as_int,
     as_ints,
@@ -33,7 +35,7 @@ _GENERALITY = {"bool": 0, "uint": 1, "int": 1, "float": 2, "bfloat": 2}
 
 
 def take(
-    x: Array,
+    x: ArrayLike[Kind],
     indices: Array,
     axis: int | None = None,
     *,
@@ -41,17 +43,23 @@ def take(
     fill_value: Any = 0,
     out: Array | None = None,
     sparse_grad: bool = False,
-) -> Array:
-    """Select along `axis`, or from the flattened array, as `np.take` does.
+) -> Kind:
+    """Gather the slices at `indices` along an axis, as `np.take` does.
 
     >>> stook.take(np.array([[1, 2], [3, 4], [5, 6]]), [2, 0], axis=0).tolist()
     [[5, 6], [1, 2]]
 
-    An index out of range raises, or is clipped (`"clip"`), is taken modulo the axis (`"wrap"`),
-    or gives `fill_value` (`"fill"`). Negative indices count from the end, except under `"clip"`.
-    `indices` may be a `Segments`, so that the gradient need not group them again.
-    With `sparse_grad`, which needs axis 0 and the default mode, a tensor `x` gets a coalesced
-    sparse COO gradient of only the rows that were taken. `out` is an array for the result.
+    Args:
+        x: The array to read from.
+        indices: Integers of any shape, or a `Segments`, which saves the gradient from sorting them.
+            Negative indices count from the end, except under `mode="clip"`.
+        axis: The axis that the indices address, or None for the flattened array.
+        mode: What an index out of range does: "raise", "clip" to the nearest end, "wrap" around the
+            axis, or "fill".
+        fill_value: What an index out of range gives under `mode="fill"`.
+        out: An array to write the result to.
+        sparse_grad: Whether a tensor `x` gets a coalesced sparse COO gradient of only the rows that
+            were taken. It needs `axis=0` and the default mode.
     """
     if sparse_grad:
         if axis != 0 or mode != "raise":
@@ -91,20 +99,26 @@ def _take_grouped(
 
 @public
 def take_along_axis(
-    x: Array,
+    x: ArrayLike[Kind],
     indices: Array,
     axis: int | None = -1,
     *,
     mode: str = "raise",
     fill_value: Any = 0,
     out: Array | None = None,
-) -> Array:
-    """Give each slice along `axis` its own indices, as `np.take_along_axis` does.
+) -> Kind:
+    """Gather with separate indices for each slice, as `np.take_along_axis` and `torch.gather` do.
 
     >>> stook.take_along_axis(np.array([[1, 2], [3, 4]]), [[1], [0]], axis=1).tolist()
     [[2], [3]]
 
-    `x` and `indices` broadcast on the other axes. The modes are those of `take`.
+    Args:
+        x: The array to read from.
+        indices: Integers with as many axes as `x`. The two broadcast on all axes but `axis`.
+        axis: The axis that the indices address, or None for the flattened array.
+        mode: What an index out of range does: "raise", "clip", "wrap" or "fill", as in `take`.
+        fill_value: What an index out of range gives under `mode="fill"`.
+        out: An array to write the result to.
     """
     axis = None if axis is None else as_int("take_along_axis", "axis", axis)
     return read(_TAKE_ALONG_AXIS, (axis, mode), x, (indices,), mode, fill_value, out)
@@ -112,7 +126,7 @@ def take_along_axis(
 
 @public
 def gather(
-    x: Array,
+    x: ArrayLike[Kind],
     indices: Array,
     dims: IndexDims,
     slice_sizes: Sequence[int],
@@ -120,28 +134,39 @@ def gather(
     mode: str = "raise",
     fill_value: Any = 0,
     out: Array | None = None,
-) -> Array:
+) -> Kind:
     """Read a window of `slice_sizes` at each index vector: XLA's gather.
 
     >>> dims = stook.IndexDims(window_dims=(1,), collapsed_dims=(), index_map=(0,))
     >>> stook.gather(np.arange(10), [[0], [6]], dims, (3,)).tolist()
     [[0, 1, 2], [6, 7, 8]]
 
-    The last axis of `indices` is the index vector. A window that is not wholly inside `x` (a
-    negative start too) raises, is moved inside (`"clip"`), or is `fill_value` (`"fill"`).
+    Args:
+        x: The array to read from.
+        indices: Integers whose last axis is the index vector, which says where a window starts.
+        dims: How the index vectors and the windows map to the axes of `x`.
+        slice_sizes: The size of a window along each axis of `x`.
+        mode: What a window that is not wholly inside `x` does (a negative start too): "raise",
+            "clip" to move it inside, or "fill".
+        fill_value: What an index out of range gives under `mode="fill"`.
+        out: An array to write the result to.
     """
     options = (as_dims("gather", dims), as_ints("gather", "slice_sizes", slice_sizes), mode)
     return read(_GATHER, options, x, (indices,), mode, fill_value, out)
 
 
 @public
-def roll(x: Array, shifts: Array, axis: int = -1) -> Array:
+def roll(x: ArrayLike[Kind], shifts: Array, axis: int = -1) -> Kind:
     """Rotate each slice along `axis` toward its end, by one shift or by its own.
 
     >>> stook.roll(np.array([[1, 2, 3], [4, 5, 6]]), [1, -1]).tolist()
     [[3, 1, 2], [5, 6, 4]]
 
-    `shifts` broadcasts to the shape of `x` without `axis`, or with a 1 in its place.
+    Args:
+        x: The array to rotate.
+        shifts: Integers that broadcast to the shape of `x` without `axis`, or with a 1 in its
+            place.
+        axis: The axis to rotate along.
     """
     return invoke(_ROLL, (as_int("roll", "axis", axis),), (x, shifts))
 
@@ -186,25 +211,33 @@ def _lower_roll(name: str, operands: Sequence[Shaped], axis: int) -> Access:
 
 @public
 def scatter(
-    x: Array,
+    x: ArrayLike[Kind],
     indices: Array,
-    updates: Array,
+    updates: ArrayLike[Kind],
     dims: IndexDims,
     *,
     reduce: str = "set",
     include_self: bool = True,
     mode: str = "raise",
     out: Array | None = None,
-) -> Array:
-    """A copy of `x` with a window of `updates` reduced into it at each index vector: XLA's scatter.
+) -> Kind:
+    """Update a window of a copy of `x` at each index vector: XLA's scatter.
 
     >>> dims = stook.IndexDims(window_dims=(1,), collapsed_dims=(), index_map=(0,))
     >>> stook.scatter(np.zeros(4, int), [[0], [1]], [[1, 2], [3, 4]], dims, reduce="sum").tolist()
     [1, 5, 4, 0]
 
-    `reduce` is "set" (the last update wins), "sum", "prod", "mean", "min" or "max". Without
-    `include_self`, a place that gets updates forgets its value in `x`. A window that is not
-    wholly inside `x` raises, is moved inside (`"clip"`), or is skipped (`"drop"`).
+    Args:
+        x: The array to start from. The result has its shape and dtype.
+        indices: Integers whose last axis is the index vector, which says where a window starts.
+        updates: A window of values for each index vector.
+        dims: How the index vectors and the windows map to the axes of `x`.
+        reduce: How updates combine: "set" (the last one wins), "sum", "prod", "mean", "min" or
+            "max".
+        include_self: Whether the value in `x` takes part, in an element that gets updates.
+        mode: What a window that is not wholly inside `x` does: "raise", "clip" to move it inside,
+            or "drop".
+        out: An array to write the result to; `out=x` updates in place.
     """
     options = (as_dims("scatter", dims), reduce, bool(include_self), mode)
     return write(_SCATTER, options, x, updates, (indices,), reduce, out)
@@ -212,24 +245,33 @@ def scatter(
 
 @public
 def scatter_along_axis(
-    x: Array,
+    x: ArrayLike[Kind],
     indices: Array,
-    updates: Array,
+    updates: ArrayLike[Kind],
     axis: int | None = -1,
     *,
     reduce: str = "set",
     include_self: bool = True,
     mode: str = "raise",
     out: Array | None = None,
-) -> Array:
-    """The transpose of `take_along_axis`: each slice along `axis` has its own indices.
+) -> Kind:
+    """Update a copy of `x` with separate indices for each slice, as `torch.scatter_reduce` does.
 
     >>> x = np.zeros((2, 2), int)
     >>> stook.scatter_along_axis(x, [[1, 0]], [[1, 2], [3, 4]], axis=1, reduce="sum").tolist()
     [[2, 1], [4, 3]]
 
-    `indices` broadcasts with `x` on the other axes, and `updates` to the shape of both. The
-    keywords are those of `scatter`, and negative indices count from the end.
+    Args:
+        x: The array to start from. The result has its shape and dtype.
+        indices: Integers that broadcast with `x` on all axes but `axis`. Negative ones count from
+            the end.
+        updates: The values to write, which broadcast to the shape of the selection.
+        axis: The axis that the indices address, or None for the flattened array.
+        reduce: How updates combine: "set" (the last one wins), "sum", "prod", "mean", "min" or
+            "max".
+        include_self: Whether the value in `x` takes part, in an element that gets updates.
+        mode: What an index out of range does: "raise", "clip", "wrap" or "drop".
+        out: An array to write the result to; `out=x` updates in place.
     """
     axis = None if axis is None else as_int("scatter_along_axis", "axis", axis)
     options = (axis, reduce, bool(include_self), mode)

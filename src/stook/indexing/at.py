@@ -1,13 +1,15 @@
 """`at(x)[key]`: reading and updating through any of NumPy's keys."""
 
+# mypy: no-warn-return-any
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Generic
 
 from numpy import ndarray
 
 from stook.core import intake
+from stook.core.annotations import ArrayLike, Held, Kind
 from stook.core.arguments import as_values, is_one
 from stook.core.arrays.resident import Resident
 from stook.core.dispatch import invoke
@@ -22,8 +24,8 @@ from stook.indexing.masks import operation as masks
 from stook.indexing.operation import GATHER, SCATTER, Scattering
 
 
-def at(x: Array) -> Indexer:
-    """Index `x` with any key that NumPy takes, then say what to do there.
+def at(x: ArrayLike[Kind]) -> Indexer[Kind]:
+    """Read or update `x` through any of NumPy's keys: `at(x)[key].get()`, `.add(v)` and so on.
 
     >>> x = np.array([[1, 2], [3, 4]])
     >>> stook.at(x)[[1, 0], ::-1].get().tolist()
@@ -31,51 +33,112 @@ def at(x: Array) -> Indexer:
     >>> stook.at(x)[[0, 0], 1].add(10).tolist()
     [[1, 22], [3, 4]]
 
-    An update gives a new array unless `out=x`. An index out of range raises, or is clipped
-    (`"clip"`), wrapped (`"wrap"`), filled (`"fill"`, in `get`) or skipped (`"drop"`, in updates).
+    The methods are `get`, `set`, `add`, `multiply`, `min` and `max`. An update gives a new array,
+    unless you pass `out=x`.
+
+    Args:
+        x: The array to index.
     """
     return Indexer(x)
 
 
-class Indexer:
+class Indexer(Generic[Held]):
+    """What `at(x)` returns. Index it to get a `Selection`."""
+
     __slots__ = ("_x",)
     __iter__ = None  # or iteration would ask for ever more keys
 
     def __init__(self, x: Array) -> None:
         self._x = x
 
-    def __getitem__(self, key: Any) -> Selection:
+    def __getitem__(self, key: Any) -> Selection[Held]:
         return Selection(self._x, key)
 
 
-class Selection:
+class Selection(Generic[Held]):
+    """What `at(x)[key]` returns: the selected elements, to read or to update."""
+
     __slots__ = ("_key", "_x")
 
     def __init__(self, x: Array, key: Any) -> None:
         self._x, self._key = x, key
 
-    def get(self, mode: str = "raise", fill_value: Any = 0, *, out: Array | None = None) -> Array:
-        """A copy of `x[key]`, in NumPy's order of axes. The modes are those of `take`."""
+    def get(self, mode: str = "raise", fill_value: Any = 0, *, out: Array | None = None) -> Held:
+        """A copy of `x[key]`, with its axes in NumPy's order.
+
+        >>> stook.at([1, 2, 3])[[2, 9]].get(mode="fill", fill_value=-1).tolist()
+        [3, -1]
+
+        Args:
+            mode: What an index out of range does: "raise", "clip", "wrap" or "fill".
+            fill_value: What an index out of range gives under `mode="fill"`.
+            out: An array to write the result to.
+        """
         return get_at(self._x, self._key, mode, fill_value, out)
 
-    def set(self, updates: Any, mode: str = "raise", out: Array | None = None) -> Array:
-        """`x` after `x[key] = updates`; the last update of a place wins. In place with `out=x`."""
+    def set(self, updates: Any, mode: str = "raise", out: Array | None = None) -> Held:
+        """`x` after `x[key] = updates`. Where an index repeats, the last update wins.
+
+        >>> stook.at([1, 2, 3])[[0, 0]].set([5, 7]).tolist()
+        [7, 2, 3]
+
+        Args:
+            updates: A number, or an array that broadcasts to the shape of `x[key]`.
+            mode: What an index out of range does: "raise", "clip", "wrap" or "drop".
+            out: An array to write the result to; `out=x` updates in place.
+        """
         return update_at(self._x, self._key, updates, "set", mode, out)
 
-    def add(self, updates: Any, mode: str = "raise", out: Array | None = None) -> Array:
-        """`x` with every update added, repeats too, as by `np.add.at`."""
+    def add(self, updates: Any, mode: str = "raise", out: Array | None = None) -> Held:
+        """`x` with every update added, even where an index repeats, as by `np.add.at`.
+
+        >>> stook.at([1, 2, 3])[[0, 0]].add([5, 7]).tolist()
+        [13, 2, 3]
+
+        Args:
+            updates: A number, or an array that broadcasts to the shape of `x[key]`.
+            mode: What an index out of range does: "raise", "clip", "wrap" or "drop".
+            out: An array to write the result to; `out=x` updates in place.
+        """
         return update_at(self._x, self._key, updates, "sum", mode, out)
 
-    def multiply(self, updates: Any, mode: str = "raise", out: Array | None = None) -> Array:
-        """`x` with every update multiplied in, as by `np.multiply.at`."""
+    def multiply(self, updates: Any, mode: str = "raise", out: Array | None = None) -> Held:
+        """`x` with every update multiplied in, as by `np.multiply.at`.
+
+        >>> stook.at([1, 2, 3])[[0, 0]].multiply([5, 7]).tolist()
+        [35, 2, 3]
+
+        Args:
+            updates: A number, or an array that broadcasts to the shape of `x[key]`.
+            mode: What an index out of range does: "raise", "clip", "wrap" or "drop".
+            out: An array to write the result to; `out=x` updates in place.
+        """
         return update_at(self._x, self._key, updates, "prod", mode, out)
 
-    def min(self, updates: Any, mode: str = "raise", out: Array | None = None) -> Array:
-        """`x` lowered to the least update of each place, as by `np.minimum.at`."""
+    def min(self, updates: Any, mode: str = "raise", out: Array | None = None) -> Held:
+        """`x` with each element the least of itself and its updates, as by `np.minimum.at`.
+
+        >>> stook.at([9, 2, 3])[[0, 0]].min([5, 7]).tolist()
+        [5, 2, 3]
+
+        Args:
+            updates: A number, or an array that broadcasts to the shape of `x[key]`.
+            mode: What an index out of range does: "raise", "clip", "wrap" or "drop".
+            out: An array to write the result to; `out=x` updates in place.
+        """
         return update_at(self._x, self._key, updates, "min", mode, out)
 
-    def max(self, updates: Any, mode: str = "raise", out: Array | None = None) -> Array:
-        """`x` raised to the greatest update of each place, as by `np.maximum.at`."""
+    def max(self, updates: Any, mode: str = "raise", out: Array | None = None) -> Held:
+        """`x` with each element the greatest of itself and its updates, as by `np.maximum.at`.
+
+        >>> stook.at([1, 2, 3])[[0, 0]].max([5, 7]).tolist()
+        [7, 2, 3]
+
+        Args:
+            updates: A number, or an array that broadcasts to the shape of `x[key]`.
+            mode: What an index out of range does: "raise", "clip", "wrap" or "drop".
+            out: An array to write the result to; `out=x` updates in place.
+        """
         return update_at(self._x, self._key, updates, "max", mode, out)
 
 

@@ -14,12 +14,18 @@ SCATTER_MODES = ("raise", "clip", "wrap", "drop")
 
 
 class IndexDims(NamedTuple):
-    """How index vectors address an array. These are JAX's dimension numbers, in their order.
+    """How `gather` and `scatter` address an array: JAX's dimension numbers, in their order.
 
-    window_dims: the axes of the result (or the updates) that run over a window of `x`
-    collapsed_dims: the axes of `x` whose window has size 1 and is left out
-    index_map: the axis of `x` that each entry of an index vector addresses
-    operand_batch_dims, index_batch_dims: axes of `x` and of `indices` that pair up
+    >>> rows = stook.IndexDims(window_dims=(1,), collapsed_dims=(0,), index_map=(0,))
+    >>> stook.gather([[1, 2], [3, 4]], [[1]], rows, slice_sizes=(1, 2)).tolist()
+    [[3, 4]]
+
+    Args:
+        window_dims: The axes of the result (or the updates) that run over a window of `x`.
+        collapsed_dims: The axes of `x` whose window has size 1 and is left out.
+        index_map: The axis of `x` that each entry of an index vector addresses.
+        operand_batch_dims: Batch axes of `x`, each position of which has its own indices.
+        index_batch_dims: The axes of `indices` that pair up with those.
     """
 
     window_dims: Sequence[int]

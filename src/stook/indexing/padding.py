@@ -1,13 +1,15 @@
 """Between a padded batch and its kept rows, end to end."""
 
+# mypy: no-warn-return-any
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
 from stook.core import intake
+from stook.core.annotations import ArrayLike, Kind
 from stook.core.arguments import as_count, as_ints, as_scalar, holds
 from stook.core.dispatch import invoke
 from stook.core.operation import Array, Shaped, Spelling
@@ -18,25 +20,39 @@ from stook.indexing.masks.operation import Cut
 from stook.indexing.operation import GATHER, SCATTER, Scattering
 
 
-class Unpadded(NamedTuple):
-    values: Array
-    indices: Array
-    offsets: Array
+class Unpadded(NamedTuple, Generic[Kind]):
+    """What `unpad` returns, and variable-length attention takes.
+
+    Attributes:
+        values: The kept rows, end to end.
+        indices: Their int64 positions in the flattened (batch, length).
+        offsets: Where each sequence starts among them, then their number, in int32.
+        max_length: The number of rows in the longest sequence.
+    """
+
+    values: Kind
+    indices: Kind
+    offsets: Kind
     max_length: int
 
 
 @public
-def unpad(x: Array, mask: Array, size: int | None = None) -> Unpadded:
-    """Keep the rows of `x`, of shape (batch, length, ...), where `mask` is nonzero.
+def unpad(x: ArrayLike[Kind], mask: Array, size: int | None = None) -> Unpadded[Kind]:
+    """Drop a batch's padding: keep the rows where `mask` is nonzero, end to end.
 
     >>> x = np.array([[1, 2, 0], [3, 0, 0]])
     >>> values, indices, offsets, max_length = stook.unpad(x, mask=x)
     >>> values.tolist(), indices.tolist(), offsets.tolist(), max_length
     ([1, 2, 3], [0, 1, 3], [0, 2, 3], 2)
 
-    These are what variable-length attention takes: int64 `indices` into the flattened
-    (batch, length), and int32 `offsets` of each sequence. `size` fixes the number of rows: spare
-    ones are zero, with the index 2**63 - 1, which `pad` skips; too few is a ValueError.
+    It returns what variable-length attention takes: the `values`, their int64 `indices` into the
+    flattened (batch, length), the int32 `offsets` of the sequences, and the longest length.
+
+    Args:
+        x: The padded batch, of shape (batch, length, ...).
+        mask: Booleans or numbers of shape (batch, length).
+        size: A fixed number of rows, for static shapes. Spare rows are zero, with the index 2**63 -
+            1, which `pad` skips. Too few is a `ValueError`.
     """
     name, convert = "unpad", intake.way_back(x)
     x, mask = intake.as_array(name, x), intake.as_array(name, mask)
@@ -64,11 +80,17 @@ def unpad(x: Array, mask: Array, size: int | None = None) -> Unpadded:
 
 
 @public
-def pad(values: Array, indices: Array, shape: Sequence[int], fill_value: Any = 0) -> Array:
-    """Undo `unpad`: put the rows of `values` at flat `indices` into a (batch, length) `shape`.
+def pad(values: ArrayLike[Kind], indices: Array, shape: Sequence[int], fill_value: Any = 0) -> Kind:
+    """Undo `unpad`: put rows back into a padded batch.
 
     >>> stook.pad([1, 2, 3], [0, 1, 3], (2, 3), fill_value=-1).tolist()
     [[1, 2, -1], [3, -1, -1]]
+
+    Args:
+        values: The rows, end to end.
+        indices: Each row's position in the flattened (batch, length).
+        shape: The (batch, length) of the result.
+        fill_value: The value of the padding.
     """
     name = "pad"
     sizes = as_ints(name, "shape", shape)

@@ -1,15 +1,17 @@
 """Rows that belong to segments: `Segments`, `segment_reduce` and `segment_softmax`."""
 
+# mypy: no-warn-return-any
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self, overload
 
 import numpy as np
 
 from stook.core import intake
+from stook.core.annotations import ArrayLike, Kind
 from stook.core.arguments import as_count, as_dtype, check_choice, holds
 from stook.core.arrays.resident import Resident, bound_for
 from stook.core.autograd import autocast
@@ -42,8 +44,9 @@ class Segments(intake.Grouped):
     >>> stook.segment_reduce([1, 2, 3], segments).tolist(), segments.offsets.tolist()
     ([2, 4], [0, 1, 3])
 
-    `ids` has each row's segment, from 0 up to `num_segments`, which by default is one more than the
-    largest. It keeps a copy, so later changes to `ids` do not reach it.
+    Args:
+        ids: The segment of each row, from 0 and in any order. They are copied.
+        num_segments: The number of segments; by default, one more than the largest id.
     """
 
     __module__ = "stook"  # which pickles name
@@ -55,9 +58,14 @@ class Segments(intake.Grouped):
 
     @classmethod
     def from_offsets(cls, offsets: Array) -> Self:
-        """Segment s is the rows from offsets[s] to offsets[s + 1], as in a CSR matrix.
+        """Segments of consecutive rows, given by where each starts, as in a CSR matrix.
 
-        Rows count from offsets[0], so those of a sliced Arrow list go with its `flatten()`.
+        >>> stook.Segments.from_offsets([0, 2, 3]).ids.tolist()
+        [0, 0, 1]
+
+        Args:
+            offsets: Segment s is the rows from offsets[s] to offsets[s + 1]. Rows count from
+                offsets[0], so those of a sliced Arrow list go with its `flatten()`.
         """
         return cls._of(*_group_offsets(offsets))
 
@@ -73,17 +81,19 @@ class Segments(intake.Grouped):
     @classmethod
     @never_compiled
     def from_keys(cls, keys: Any, *, sort: bool = False) -> tuple[Self, Array]:
-        """A segment for each distinct key, and each one's first row: a data frame's group-by.
+        """Group rows by their keys, as a group-by does. Returns the segments, and their first rows.
 
         >>> keys = np.array([70, -5, 70])
         >>> segments, first = stook.Segments.from_keys(keys)
         >>> keys[first].tolist(), stook.segment_reduce([1, 2, 3], segments).tolist()
         ([70, -5], [4, 2])
 
-        `keys` is one column, a (rows, k) array, a data frame, or a tuple of those, of integers,
-        booleans, times or text. A column of pandas, polars or Arrow may also hold categories and
-        nulls. Segments are numbered as they first appear or, with `sort`, in the keys' order, with
-        nulls last.
+        Args:
+            keys: One column, a (rows, k) array, a data frame, or a tuple of those, of integers,
+                booleans, times or text. A column of pandas, polars or Arrow may also hold
+                categories and nulls.
+            sort: Whether to number segments in the keys' order, nulls last, or as they first
+                appear.
         """
         ids, first = numbered(as_columns(keys, sort), sort)
         if convert := intake.way_back(keys[0] if isinstance(keys, tuple) else keys):
@@ -94,6 +104,7 @@ class Segments(intake.Grouped):
 
     @property
     def num_segments(self) -> int:
+        """The number of segments, empty ones included."""
         return self._segments
 
     @property
@@ -110,7 +121,7 @@ class Segments(intake.Grouped):
 
     @property
     def offsets(self) -> Array:
-        """A copy of where each segment starts among the sorted rows, and of their number."""
+        """A copy of where each segment starts among the sorted rows, then the number of rows."""
         return intake.copy(self._packed[2 * self._count : -1])
 
     @property
@@ -120,7 +131,14 @@ class Segments(intake.Grouped):
         return offsets[1:] - offsets[:-1]
 
     def to(self, device: Any) -> Self:
-        """On `device`. Tensors stay tensors where PyTorch has the device."""
+        """The same segments on another device. Tensors stay tensors where PyTorch has the device.
+
+        >>> stook.Segments([1, 0, 1]).to("cpu")
+        Segments(3 rows in 2 segments)
+
+        Args:
+            device: The name of a device, or a `torch.device`.
+        """
         name, packed = "Segments.to", self._packed
         if intake.is_tensor(packed) and not str(device).startswith("opencl"):
             packed = packed.to(device)
@@ -162,6 +180,33 @@ class Segments(intake.Grouped):
         return packed
 
 
+@overload
+def segment_reduce(
+    values: ArrayLike[Kind],
+    ids: Array | Segments,
+    num_segments: int | None = None,
+    *,
+    reduce: str,
+    mode: str = "raise",
+    return_arg: Literal[True],
+    dtype: Any = None,
+    skip_nan: bool = False,
+    fill_value: Any = None,
+) -> tuple[Kind, Kind]: ...
+@overload
+def segment_reduce(
+    values: ArrayLike[Kind],
+    ids: Array | Segments,
+    num_segments: int | None = None,
+    *,
+    reduce: str = "sum",
+    mode: str = "raise",
+    return_arg: bool = False,
+    dtype: Any = None,
+    skip_nan: bool = False,
+    fill_value: Any = None,
+    ddof: int = 0,
+) -> Kind: ...
 def segment_reduce(
     values: Array,
     ids: Array | Segments,
@@ -175,23 +220,26 @@ def segment_reduce(
     fill_value: Any = None,
     ddof: int = 0,
 ) -> Any:
-    """Reduce the rows of `values` that share an id.
+    """Reduce the rows of `values` that share an id, to one row for each segment.
 
     >>> top, arg = stook.segment_reduce([2, 5, 3], [0, 0, 1], 3, reduce="max", return_arg=True)
     >>> top.tolist(), arg.tolist()
     ([5, 3, 0], [1, 2, -1])
 
-    Row i belongs to segment ids[i], and `ids` may be a `Segments`. Without `num_segments`, there is
-    one more than the largest id. By `mode`, an id that is negative or too large raises, or is
-    clipped (`"clip"`) or skipped (`"drop"`).
-
-    `reduce` is "sum", "prod", "mean", "min", "max", "logsumexp", "var", "std", "first" or "last". A
-    variance divides by the count less `ddof`, and is NaN unless that is positive. `skip_nan` leaves
-    out each NaN. An empty segment gives `fill_value`, or else 0 (1 for prod, -inf for logsumexp).
-    `return_arg` adds the (first) row that holds each min, max, first or last, or -1.
-
-    `dtype` is the result's. By default it is that of `values`, except that integers are summed and
-    multiplied in 64 bits, booleans are counted, and a mean or variance of either is a float.
+    Args:
+        values: An array with one row for each id.
+        ids: The segment of each row, from 0 and in any order; or a `Segments`.
+        num_segments: The number of segments; by default, one more than the largest id.
+        reduce: "sum", "prod", "mean", "min", "max", "logsumexp", "var", "std", "first" or "last".
+        mode: What an id that is negative or too large does: "raise", "clip" or "drop".
+        return_arg: Whether to also return the row that holds each min, max, first or last. Ties
+            give the first row, and an empty segment gives -1.
+        dtype: The result's dtype. By default it is that of `values`, except that integers are
+            summed and multiplied in 64 bits, booleans are counted, and their mean or variance is a
+            float.
+        skip_nan: Whether to leave out each NaN.
+        fill_value: What an empty segment gives; by default 0 (1 for prod, -inf for logsumexp).
+        ddof: A variance divides by the count minus this, and is NaN unless that is positive.
     """
     has_steps = skip_nan or ddof or fill_value is not None
     if isinstance(values, Symbolic):
@@ -208,11 +256,18 @@ def segment_reduce(
     return _reduce(values, ids, segments, count, reduce, mode, return_arg, dtype)
 
 
-def segment_softmax(values: Array, ids: Array | Segments, num_segments: int | None = None) -> Array:
+def segment_softmax(
+    values: ArrayLike[Kind], ids: Array | Segments, num_segments: int | None = None
+) -> Kind:
     """The softmax over the rows that share an id, for each column on its own.
 
     >>> stook.segment_softmax([1.0, 7.0, 1.0], [0, 1, 0]).tolist()
     [0.5, 1.0, 0.5]
+
+    Args:
+        values: Floating-point scores, with one row for each id.
+        ids: The segment of each row, from 0 and in any order; or a `Segments`.
+        num_segments: The number of segments; by default, one more than the largest id.
     """
     if isinstance(values, Symbolic):
         return values.stand_in("segment_softmax", values, ids, num_segments)

@@ -1,16 +1,18 @@
 """`Generator`: the public methods, the kind of array that they give, and pickling."""
 
+# mypy: no-warn-return-any
 from __future__ import annotations
 
 import functools
 import warnings
 from collections.abc import Callable, Sequence
 from sys import modules
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 
 from stook.core import intake
+from stook.core.annotations import ArrayLike, Held, Kind
 from stook.core.arguments import as_count
 from stook.core.arrays.resident import Resident
 from stook.core.call import effect
@@ -39,8 +41,8 @@ def _is_traced_by_fx() -> bool:
     return modules["torch.fx.experimental.proxy_tensor"].get_proxy_mode() is not None
 
 
-class Generator:
-    """Draws a whole batch of rows at once, each on its own.
+class Generator(Generic[Held]):
+    """A random generator that draws a whole batch of independent rows in one call.
 
     >>> g = stook.random.Generator(seed=0)
     >>> g.permutations(3, 5).shape
@@ -49,15 +51,16 @@ class Generator:
     >>> (masks[0] + masks[1]).tolist()
     [1.0, 1.0, 1.0, 1.0, 1.0, 1.0]
 
-    `seed` is an int or a tuple of ints, such as `(seed, epoch, index)`. Without one, the generator
-    takes a new one from the system, and another in each process that it is copied to. With one,
-    its copy in each DataLoader worker of each epoch draws other numbers, the same in every run.
-
-    Results are the kind of array that `like` is, on its device. Without `like` they are the kind
-    that `x`, `sizes` or `p` is, and otherwise NumPy's.
-
     A row depends only on the seed, the number of the call and the number of the row. With
     `first_row=r`, a method gives the rows from r on of what it would have given without.
+
+    Args:
+        seed: An int, or a tuple of ints such as `(seed, epoch, index)`. With one, the generator's
+            copy in each DataLoader worker of each epoch draws other numbers, the same in every run.
+            Without one, it takes a seed from the system, and another in each process that it is
+            copied to.
+        like: An array whose kind and device the results get. Without it they follow `x`, `sizes` or
+            `p`, and are otherwise NumPy's.
     """
 
     __slots__ = ("_convert", "_model", "_stream")
@@ -66,7 +69,12 @@ class Generator:
     _stream: Stream
 
     @_never_compiled
-    def __init__(self, seed: int | Sequence[int] | None = None, *, like: Array = None) -> None:
+    def __init__(
+        self: Generator[Kind],
+        seed: int | Sequence[int] | None = None,
+        *,
+        like: ArrayLike[Kind] | None = None,
+    ) -> None:
         self._stream = Stream(streams.as_seed(_NAME, seed), is_seeded=seed is not None)
         self._follow(like)
 
@@ -75,16 +83,30 @@ class Generator:
         """The seed in use. A generator made with it repeats this one's draws."""
         return self._stream.settled().seed
 
-    def permutations(
-        self, rows: int, n: int, dtype: Any = np.int64, *, first_row: int = 0
-    ) -> Array:
-        """(rows, n): in each row, the numbers 0 to n - 1 in an order of its own."""
+    def permutations(self, rows: int, n: int, dtype: Any = np.int64, *, first_row: int = 0) -> Held:
+        """A random permutation of the numbers 0 to n - 1 in each row: (rows, n).
+
+        >>> np.sort(stook.random.Generator(0).permutations(2, 3)).tolist()
+        [[0, 1, 2], [0, 1, 2]]
+
+        Args:
+            rows: The number of rows to draw.
+            n: The length of each permutation.
+            dtype: The dtype of the result.
+            first_row: The number of the first row, to draw one shard of a larger batch.
+        """
         return self._call(calls.permutations, (rows, n, dtype, first_row))
 
-    def permuted(self, x: Array, axis: int = -1, *, first_row: int = 0) -> Array:
+    def permuted(self, x: ArrayLike[Kind], axis: int = -1, *, first_row: int = 0) -> Kind:
         """A copy of `x` with every slice along `axis` shuffled on its own. It is differentiable.
 
-        `first_row` counts along the first of the other axes.
+        >>> np.sort(stook.random.Generator(0).permuted([[1, 2, 3], [4, 5, 6]])).tolist()
+        [[1, 2, 3], [4, 5, 6]]
+
+        Args:
+            x: The array to shuffle.
+            axis: The axis to shuffle along.
+            first_row: Where this shard starts in a larger batch, along the first of the other axes.
         """
         return self._call(calls.permuted, (x, axis, first_row))
 
@@ -99,30 +121,52 @@ class Generator:
         dtype: Any = np.int64,
         first_row: int = 0,
     ) -> Array:
-        """(rows, k): in each row, k of the numbers 0 to n - 1, in the order of drawing.
+        """Draw k of the numbers 0 to n - 1 for each row, in the order of drawing: (rows, k).
 
         >>> drawn = stook.random.Generator(0).sample(1, 4, 2, p=[0, 5, 2, 0])
         >>> sorted(drawn[0].tolist())
         [1, 2]
 
-        `p` holds weights, (n,) or (rows, n), which need not sum to 1. Without it n may be up to
-        2**63, and time and memory follow k.
+        Args:
+            rows: The number of rows to draw.
+            n: How many numbers there are. Without `p` it may be 2**63: time and memory follow k.
+            k: How many to draw for each row.
+            p: Weights of shape (n,) or (rows, n), which need not sum to 1; by default, equal.
+            replace: Whether a row may draw a number more than once.
+            dtype: The dtype of the result.
+            first_row: The number of the first row, to draw one shard of a larger batch.
         """
         replace = replace if type(replace) is bool else _as_flag("sample", "replace", replace)
         return self._call(calls.sample, (rows, n, k, p, replace, dtype, first_row))
 
     def subsets(self, sizes: Array, n: int, dtype: Any = bool, *, first_row: int = 0) -> Array:
-        """(*sizes.shape, n): row i has exactly sizes[i] ones, all such rows being equally likely.
+        """Uniformly random masks with a given number of ones each: (*sizes.shape, n).
 
         >>> stook.random.Generator(0).subsets([0, 2, 5], 5).sum(1).tolist()
         [0, 2, 5]
+
+        Args:
+            sizes: The number of ones in each mask.
+            n: The length of a mask.
+            dtype: The dtype of the result.
+            first_row: The number of the first row, to draw one shard of a larger batch.
         """
         return self._call(calls.subsets, (sizes, n, dtype, first_row))
 
     def uniform_masks(
         self, rows: int, players: int, dtype: Any = np.float32, *, first_row: int = 0
-    ) -> Array:
-        """(rows, players): subsets whose size is uniform on 0 to `players`."""
+    ) -> Held:
+        """Random masks whose number of ones is uniform from 0 to `players`: (rows, players).
+
+        >>> stook.random.Generator(0).uniform_masks(4, 6).shape
+        (4, 6)
+
+        Args:
+            rows: The number of rows to draw.
+            players: The number of players, and so the length of a mask.
+            dtype: The dtype of the result.
+            first_row: The number of the first row, to draw one shard of a larger batch.
+        """
         return self._call(calls.masks, (rows, players, None, dtype, first_row))
 
     def shapley_masks(
@@ -133,24 +177,53 @@ class Generator:
         paired: bool = False,
         dtype: Any = np.float32,
         first_row: int = 0,
-    ) -> Array:
-        """(rows, players): subsets of size s from 1 to players - 1, where P(s) ~ 1/(s(players-s)).
+    ) -> Held:
+        """Random masks from the Shapley kernel: (rows, players).
 
-        With `paired`, row 2i + 1 is the complement of row 2i, counting from the unsharded start.
+        >>> stook.random.Generator(0).shapley_masks(2, 3, paired=True).sum(0).tolist()
+        [1.0, 1.0, 1.0]
+
+        A mask has s ones, from 1 to players - 1, with a chance in proportion to 1 / (s * (players -
+        s)).
+
+        Args:
+            rows: The number of rows to draw.
+            players: The number of players, and so the length of a mask.
+            paired: Whether row 2i + 1 is the complement of row 2i, counting in the whole batch.
+            dtype: The dtype of the result.
+            first_row: The number of the first row, to draw one shard of a larger batch.
         """
         paired = paired if type(paired) is bool else _as_flag("shapley_masks", "paired", paired)
         return self._call(calls.masks, (rows, players, paired, dtype, first_row))
 
     def random(
         self, shape: int | Sequence[int], dtype: Any = np.float32, *, first_row: int = 0
-    ) -> Array:
-        """Uniform numbers from 0 up to, but never, 1."""
+    ) -> Held:
+        """Uniform numbers from 0 up to, but never, 1.
+
+        >>> bool(stook.random.Generator(0).random((2, 3)).max() < 1)
+        True
+
+        Args:
+            shape: The shape of the result.
+            dtype: The dtype of the result.
+            first_row: The number of the first row, to draw one shard of a larger batch.
+        """
         return self._call(calls.reals, (shape, False, dtype, first_row))
 
     def normal(
         self, shape: int | Sequence[int], dtype: Any = np.float32, *, first_row: int = 0
-    ) -> Array:
-        """Normal numbers with mean 0 and variance 1."""
+    ) -> Held:
+        """Normal numbers with mean 0 and variance 1.
+
+        >>> round(stook.random.Generator(0).normal(1000).std())
+        1
+
+        Args:
+            shape: The shape of the result.
+            dtype: The dtype of the result.
+            first_row: The number of the first row, to draw one shard of a larger batch.
+        """
         return self._call(calls.reals, (shape, True, dtype, first_row))
 
     def integers(
@@ -161,13 +234,30 @@ class Generator:
         dtype: Any = np.int64,
         *,
         first_row: int = 0,
-    ) -> Array:
-        """Integers from `low` up to, but never, `high`, with no bias at any range."""
+    ) -> Held:
+        """Uniform integers in a range, with no bias however large it is.
+
+        >>> np.unique(stook.random.Generator(0).integers(1, 4, 100)).tolist()
+        [1, 2, 3]
+
+        Args:
+            low: The least integer.
+            high: One more than the greatest.
+            shape: The shape of the result.
+            dtype: The dtype of the result.
+            first_row: The number of the first row, to draw one shard of a larger batch.
+        """
         return self._call(calls.integers, (low, high, shape, dtype, first_row))
 
     @_never_compiled
-    def spawn(self, n: int) -> list[Generator]:
-        """`n` generators, independent of each other and of this one, whose draws stay the same."""
+    def spawn(self, n: int) -> list[Generator[Held]]:
+        """New generators, independent of each other and of this one, whose draws do not change.
+
+        >>> first, second = stook.random.Generator(0).spawn(2)
+
+        Args:
+            n: How many to make.
+        """
         if as_count("spawn", "n", n) > MAX_CHILDREN:
             raise ValueError(f"spawn: n is {n}, but must be at most {MAX_CHILDREN:,}")
         children = []

@@ -23,19 +23,22 @@ _NOTEBOOK_ROWS = 50
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Explanation:
-    """`e[row].values.sum(axis=0) + e[row].base_values` is the prediction for that row.
+    """The Shapley values of some rows, as `explain` returns them. Index it to choose rows.
 
     >>> e = stook.shapley.explain(lambda texts: [len(t) for t in texts], ["so good", "no"])
     >>> len(e), e[0].feature_names, e[0].values.tolist()
     (2, ['so', 'good'], [2.5, 4.5])
 
-    values              (rows, players), or (rows, players, outputs). For texts, a list with an
-                        array for each; for sparse rows, a matrix, or a list of one for each output
-    base_values         (rows,), or (rows, outputs): the prediction with every player hidden
-    std_errors          like `values`; 0 where they are exact, and NaN where the budget cannot tell
-    feature_names       one for each player; for texts, a list of words for each
-    evaluations         (rows,): the coalitions evaluated, besides the empty and the full one
-    interaction_values  (rows, players, players), and any outputs; None unless asked for
+    `e[row].values.sum(axis=0) + e[row].base_values` is the prediction for that row.
+
+    Attributes:
+        values: (rows, players), or (rows, players, outputs). For texts, a list with an array for
+            each; for sparse rows, a matrix, or a list of one for each output.
+        base_values: The prediction with every player hidden: (rows,), or (rows, outputs).
+        std_errors: The standard errors of `values`: 0 if exact, and NaN if the budget cannot tell.
+        feature_names: A name for each player; for texts, a list of words for each text.
+        evaluations: The coalitions evaluated for each row, besides the empty and the full one.
+        interaction_values: (rows, players, players), and any outputs; None unless asked for.
     """
 
     __module__ = "stook.shapley"  # what pickles record
@@ -173,7 +176,9 @@ class Explanation:
 
         Texts and sparse rows give a line for each row's players: `row`, `feature` and `value`.
 
-        output  the one to give. Without it, several outputs have columns such as `a[0]`, `a[1]`
+        Args:
+            output: The model's output to give; by default all, in columns such as `a[0]` and
+                `a[1]`.
         """
         if self._whole is not None:
             return self._whole.to_frame(output)
@@ -202,8 +207,12 @@ class Explanation:
     def to_shap(self, *, pictures: bool | None = None) -> Any:
         """The same as a `shap.Explanation`, for shap's plots.
 
-        pictures  whether to spread each player's value over its pixels, for `shap.plots.image`.
-                  By default that is done for pictures with groups, such as superpixels
+        >>> e = stook.shapley.explain(lambda x: x.sum(axis=1), [[1, 2]], [0, 0])
+        >>> for_shap = e.to_shap()  # doctest: +SKIP
+
+        Args:
+            pictures: Whether to spread each player's value over its pixels, for `shap.plots.image`.
+                By default that is done for pictures with groups, such as superpixels.
         """
         shap = needed_by("to_shap", "shap")
         if self._whole is not None:
@@ -239,16 +248,20 @@ class Explanation:
         bars: bool = False,
         interactions: bool = False,
     ) -> Any:
-        """Draws each player's mean importance, or one row's waterfall, and returns the figure.
+        """Draw each player's mean importance, or one row's waterfall, and return the figure.
+
+        >>> figure = stook.shapley.explain(lambda x: x.sum(axis=1), [[1, 2]], [0, 0]).plot(row=0)
 
         Pictures get heat maps, and one text gets coloured words.
 
-        row           the one to draw
-        output        without it, a row shows its largest one and the mean shows all
-        top           so many players are drawn; the rest are drawn as one
-        ax            Matplotlib's axes to draw on
-        bars          draws bars for pictures and texts too
-        interactions  draws a heat map of the `top` players' interaction values
+        Args:
+            row: The row to draw; by default, the mean over all rows.
+            output: The model's output to draw. By default a row shows its largest, and the mean
+                all.
+            top: How many players to draw. The rest are drawn as one.
+            ax: Matplotlib's axes to draw on.
+            bars: Whether to draw bars for pictures and texts too.
+            interactions: Whether to draw a heat map of the `top` players' interaction values.
         """
         if self._whole is not None:
             return self._whole.plot(
@@ -276,9 +289,14 @@ class Explanation:
         return plots.draw(pyplot, subject, options, ax)
 
     def to_html(self, output: int | None = None) -> str:
-        """Texts with each word coloured by its value. A notebook shows this by itself.
+        """HTML of the texts, with each word coloured by its value. A notebook shows it by itself.
 
-        output  the one to show; by default each text's largest
+        >>> e = stook.shapley.explain(lambda texts: [len(t) for t in texts], ["so good"])
+        >>> "good" in e.to_html()
+        True
+
+        Args:
+            output: The model's output to show; by default, each text's largest.
         """
         if self._whole is not None:
             return self._whole.to_html(output)

@@ -60,19 +60,22 @@ class SparseArray(Operators):
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        """A packed stack has None for its members' rows and columns."""
+        """The size of each axis. A packed stack has None for its members' rows and columns."""
         return self._matrices.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def dtype(self) -> Any:
+        """The dtype of the values."""
         return self._matrices.values.dtype
 
     @property
     def device(self) -> str:
+        """The name of the device that holds the values."""
         return str(self._matrices.values.device)
 
     @property
@@ -82,6 +85,7 @@ class SparseArray(Operators):
 
     @property
     def blocksize(self) -> Shape | None:
+        """The rows and columns of a block in BSR and BSC; otherwise None."""
         return self._matrices.format.block or None
 
     @property
@@ -103,7 +107,7 @@ class SparseArray(Operators):
 
     @property
     def nbytes(self) -> int:
-        """Of the values, indices and offsets, and a packed stack's offsets of its members."""
+        """The bytes of the values, indices and offsets, and a packed stack's offsets of members."""
         return sum(each.nbytes for each in (self._matrices.values, *self._matrices.pattern.arrays))
 
     @property
@@ -127,7 +131,7 @@ class SparseArray(Operators):
 
     @property
     def values(self) -> Array:
-        """(nnz, *blocksize, *dense axes), shared with this array."""
+        """The stored values, shared with this array: (nnz, *blocksize, *dense axes)."""
         return self._dense(self._matrices.upright_values)
 
     @values.setter
@@ -139,7 +143,13 @@ class SparseArray(Operators):
 
     @untraced
     def coords(self) -> Array:
-        """A row for each sparse axis, and a column for each stored element, or cell of a block."""
+        """The coordinates of the stored elements, in the order of `values`: a row for each axis.
+
+        >>> stook.sparse.from_dense([[0, 1], [2, 9]]).coords().tolist()
+        [[0, 1, 1], [1, 0, 1]]
+
+        Each cell of a block has a column. Dense axes have no row.
+        """
         a = self._matrices
         kinds.need_cpu("coords", a.values)
         members, rows, columns = a.coordinates()
@@ -177,8 +187,9 @@ class SparseArray(Operators):
         >>> a[[1], 1:].to_dense().tolist(), a[:, 0].tolist(), a[[0, 1], [2, 0]].tolist()
         ([[0, 4]], [0, 3], [2, 3])
 
-        `key` is NumPy's, or a sparse array of booleans. The result is dense if a sparse axis gets
-        an integer, or an array that pairs with another, unless those are as from `np.ix_`.
+        Args:
+            key: Any of NumPy's keys, or a sparse array of booleans. The result is dense if a sparse
+                axis gets an integer, or an array that pairs with another (except as from `np.ix_`).
         """
         if type(key) not in _DENSE_KEYS and (mask := as_matrices(members.NAME, key)) is not None:
             key = keys.under_mask(self._matrices, mask)
@@ -191,7 +202,10 @@ class SparseArray(Operators):
         >>> stook.sparse.from_dense([[0, 1, 2], [3, 0, 4]]).diagonal(1).tolist()
         [1, 4]
 
-        `k` counts diagonals above the main one. A packed stack gives its members' end to end.
+        A packed stack gives its members' diagonals end to end.
+
+        Args:
+            k: The diagonal: 0 is the main one, and positive ones are above it.
         """
         return self._dense(keys.diagonal(self._matrices, k))
 
@@ -207,7 +221,15 @@ class SparseArray(Operators):
         return tuple(map(self._beside_values, keys.nonzero("nonzero", self._matrices)))
 
     def packed_rows(self, ids: Any) -> Array:
-        """Which of the members' rows, laid end to end, belong to `a[ids]`, in its order."""
+        """The numbers of some members' rows, to select the dense rows that go with `a[ids]`.
+
+        >>> a = stook.sparse.from_block_diagonal(stook.sparse.eye(5), [2, 3])
+        >>> a.packed_rows([1, 0]).tolist()
+        [2, 3, 4, 0, 1]
+
+        Args:
+            ids: The members, in the order wanted.
+        """
         return self._dense(members.packed_rows(self._matrices, ids))
 
     @property
@@ -216,13 +238,24 @@ class SparseArray(Operators):
         return _row_segments(self._matrices)
 
     def block_diagonal(self) -> SparseArray:
-        """One matrix with the members along its diagonal. The values are shared."""
+        """One matrix with the members along its diagonal. The values are shared.
+
+        >>> stook.sparse.from_dense(np.ones((4, 2, 3))).block_diagonal().shape
+        (8, 12)
+        """
         return self._sparse(stacks.as_block_diagonal("block_diagonal", self._matrices))
 
     # Conversions
 
     def with_values(self, values: Array) -> SparseArray:
-        """The same structure with other values, of any dtype, kind and dense axes; not copied."""
+        """The same structure with other values, which are not copied.
+
+        >>> stook.sparse.eye(2).with_values([5, 7]).to_dense().tolist()
+        [[5, 0], [0, 7]]
+
+        Args:
+            values: An entry for each stored element, of any dtype, kind of array and dense axes.
+        """
         a = self._matrices
         array = values if intake.is_tensor(values) else _as_values(a, values)
         wanted = (self.nnz, *a.format.block)
@@ -240,7 +273,14 @@ class SparseArray(Operators):
 
     @untraced
     def astype(self, dtype: Any) -> SparseArray:
-        """With a converted copy of the values."""
+        """The same structure with a converted copy of the values.
+
+        >>> stook.sparse.eye(2).astype(int).values.tolist()
+        [1, 1]
+
+        Args:
+            dtype: The dtype to convert to.
+        """
         wanted: DType = as_dtype("astype", dtype)
         return self._sparse(self._matrices.holding(intake.astype(self._matrices.values, wanted)))
 
@@ -255,7 +295,12 @@ class SparseArray(Operators):
         return self.mT
 
     def copy(self) -> SparseArray:
-        """With a copy of the values. The structure never changes, so it is shared."""
+        """A copy of the values, in the same structure, which never changes and so is shared.
+
+        >>> a = stook.sparse.eye(2)
+        >>> np.shares_memory(a.copy().values, a.values)
+        False
+        """
         return self._sparse(self._matrices.holding(intake.copy(self._matrices.values)))
 
     def without_zeros(self) -> SparseArray:
@@ -269,7 +314,15 @@ class SparseArray(Operators):
 
     @untraced
     def asformat(self, format: str, *, blocksize: Any = None) -> SparseArray:
-        """The same matrices in another format. Between block formats the block size stays."""
+        """The same matrices in another format.
+
+        >>> stook.sparse.eye(4).asformat("bsr", blocksize=2).nnz
+        2
+
+        Args:
+            format: "csr", "csc", or with a `blocksize` "bsr" or "bsc".
+            blocksize: The rows and columns of a block: an int or a pair; by default, this array's.
+        """
         kinds.need_cpu("asformat", self._matrices.values)
         if blocksize is None and format in ("bsr", "bsc"):
             blocksize = self.blocksize
@@ -277,73 +330,120 @@ class SparseArray(Operators):
         return self._sparse(reformatted("asformat", self._matrices, wanted))
 
     def to(self, device: Any) -> SparseArray:
-        """On `device`. Tensors stay tensors where PyTorch has the device."""
+        """The same array on another device. Tensors stay tensors where PyTorch has the device.
+
+        >>> stook.sparse.eye(2).to("cpu").device
+        'cpu'
+
+        Args:
+            device: The name of a device, or a `torch.device`.
+        """
         a = self._matrices
         moved = files.moved(a, str(device))
         return self if moved is a else SparseArray(moved)
 
     def to_dense(self) -> Array:
-        """A packed stack's members are padded with zeros to the largest."""
+        """A dense copy. A packed stack's members are padded with zeros to the largest.
+
+        >>> stook.sparse.eye(2, dtype=int).to_dense().tolist()
+        [[1, 0], [0, 1]]
+        """
         return self._dense(densified(self._matrices))
 
     @untraced
     def to_padded(self, style: str = "tail") -> tuple[Array, Array, Array]:
-        """(compressed, plain, values), with each member as long as the longest.
+        """The offsets, indices and values of each member, padded to the length of the longest.
 
-        "tail" leaves each last offset at the true count, and zeroes what follows. "zeros" stores
-        zeros at the first free positions, until all counts are equal.
+        >>> a = stook.sparse.from_dense([[[5, 6]], [[0, 7]]])
+        >>> [array.tolist() for array in a.to_padded()]
+        [[[0, 2], [0, 1]], [[0, 1], [1, 0]], [[5, 6], [7, 0]]]
+
+        Args:
+            style: "tail" leaves each last offset at the true count, and zeroes what follows.
+                "zeros" stores zeros at the first free positions, until all counts are equal.
         """
         compressed, plain, values = padded("to_padded", self._matrices, style)
         return self._beside_values(compressed), self._beside_values(plain), self._dense(values)
 
     def to_scipy(self) -> Any:
-        """A copy as a SciPy array, or lists of them where there are batches. BSC becomes BSR."""
+        """A copy as a SciPy array, or lists of them where there are batches. BSC becomes BSR.
+
+        >>> stook.sparse.eye(2).to_scipy().format
+        'csr'
+        """
         return interchange.as_scipy(self._matrices)
 
     def to_torch(self) -> Tensor:
-        """A copy as one of PyTorch's compressed tensors, padded in the style "zeros"."""
+        """A copy as one of PyTorch's compressed tensors, padded in the style "zeros".
+
+        >>> stook.sparse.eye(2).to_torch().layout
+        torch.sparse_csr
+        """
         return interchange.as_torch(self._matrices)
 
     def as_linear_operator(self) -> Any:
-        """For SciPy's solvers. A stack stands for its block-diagonal matrix."""
+        """A `LinearOperator` for SciPy's solvers. A stack stands for its block-diagonal matrix.
+
+        >>> stook.sparse.eye(2).as_linear_operator().matvec(np.ones(2)).tolist()
+        [1.0, 1.0]
+        """
         return products.as_linear_operator(self._matrices)
 
     # Arithmetic
 
     def sum(self, axis: Any = None) -> Array:
-        """A dense sum along an axis, several, or all. Integers are summed in 64 bits."""
+        """The sum, as a dense array. Integers are summed in 64 bits.
+
+        >>> stook.sparse.from_dense([[0, 1], [2, 9]]).sum(1).tolist()
+        [1, 11]
+
+        Args:
+            axis: The axis to reduce, a tuple of axes, or None for all.
+        """
         return self._dense(reductions.total(self._matrices, axis))
 
     def mean(self, axis: Any = None) -> Array:
-        """A dense mean along an `axis`, several, or all. Absent entries count as zeros.
+        """The mean, as a dense array. Absent entries count as zeros.
 
         >>> stook.sparse.from_dense([[0, 1], [2, 9]]).mean(1).tolist()
         [0.5, 5.5]
+
+        Args:
+            axis: The axis to reduce, a tuple of axes, or None for all.
         """
         return self._dense(reductions.mean(self._matrices, axis))
 
     def max(self, axis: Any = None) -> Array:
-        """A dense maximum along an `axis`, several, or all. Absent entries count as zeros.
+        """The maximum, as a dense array. Absent entries count as zeros; an empty axis is an error.
 
         >>> stook.sparse.from_dense([[0, -1], [-2, -9]]).max(1).tolist()
         [0, -2]
 
-        These are the numbers of SciPy's `m.max(axis).toarray()`. An empty axis is an error.
+        Args:
+            axis: The axis to reduce, a tuple of axes, or None for all.
         """
         return self._dense(reductions.extreme("max", self._matrices, axis))
 
     def min(self, axis: Any = None) -> Array:
-        """A dense minimum along an `axis`, several, or all. Absent entries count as zeros.
+        """The minimum, as a dense array. Absent entries count as zeros; an empty axis is an error.
 
         >>> stook.sparse.from_dense([[0, 1], [2, 9]]).min(1).tolist()
         [0, 2]
+
+        Args:
+            axis: The axis to reduce, a tuple of axes, or None for all.
         """
         return self._dense(reductions.extreme("min", self._matrices, axis))
 
     def add_diagonal(self, v: Any) -> SparseArray:
-        """With `v` added to each main diagonal. It broadcasts to (*batch, length, *dense axes).
+        """A copy with `v` added to each main diagonal, such as a graph's self loops.
 
-        For a packed stack, to its members' diagonals end to end.
+        >>> stook.sparse.from_dense([[0, 1], [2, 9]]).add_diagonal(1).to_dense().tolist()
+        [[1, 1], [2, 10]]
+
+        Args:
+            v: A number, or an array that broadcasts to (*batch, length, *dense axes); for a packed
+                stack, to its members' diagonals end to end.
         """
         return self._sparse(arithmetic.with_diagonal(self._matrices, v))
 

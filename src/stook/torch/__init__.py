@@ -3,11 +3,14 @@
 Importing it also lets `torch.export.load` open programs that call stook.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stook.torch import saved_programs
 from stook.torch.compiler.reports import report
 from stook.torch.switch import disable, enable
+
+if TYPE_CHECKING:
+    from stook.torch.optimizers import SparseAdam as SparseAdam
 
 __all__ = ["disable", "enable", "report"]
 

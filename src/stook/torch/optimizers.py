@@ -29,15 +29,29 @@ class SparseAdam(torch.optim.SparseAdam):
     >>> table.detach().round(decimals=3).tolist()
     [[0.0, 0.0], [0.0, 0.0], [-0.5, -0.5]]
 
-    It takes PyTorch's arguments: `params`, the learning rate `lr`, the decay rates `betas` of the
-    two moments, the `eps` that is added to the divisor, and `maximize`. Their states are alike.
+    It has PyTorch's arguments and state, so each loads the other's `state_dict`.
+
+    Args:
+        params: The parameters to optimise, or groups of them.
+        lr: The learning rate.
+        betas: The decay rates of the two moments.
+        eps: What is added to the divisor.
+        maximize: Whether to maximise the objective.
     """
 
     __module__ = "stook.torch"  # which pickles name
 
     @never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update the parameters. `closure`, if given, first computes the loss to return."""
+        """Update the rows that have gradients.
+
+        >>> import torch
+        >>> stook.torch.SparseAdam([torch.zeros(3, 2, requires_grad=True)]).step(lambda: 1.5)
+        1.5
+
+        Args:
+            closure: A function that first computes the loss, which is then returned.
+        """
         with torch.enable_grad():
             loss = None if closure is None else closure()
         pairs = [(p, g) for g in self.param_groups for p in g["params"] if p.grad is not None]

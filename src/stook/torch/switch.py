@@ -48,7 +48,10 @@ def enable() -> AbstractContextManager[None]:
 
 
 def disable() -> None:
-    """Let PyTorch's own kernels run its indexing again."""
+    """Let PyTorch's own kernels run its indexing again.
+
+    >>> stook.torch.disable()
+    """
     _is_on[0] = False
     if threading.active_count() == 1:
         unregister()

@@ -131,27 +131,32 @@ class Resident:
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis."""
         return self._shape
 
     @property
     def strides(self) -> Shape:
-        """In bytes, as NumPy's are."""
+        """The step along each axis in bytes, as in NumPy."""
         return self._strides
 
     @property
     def dtype(self) -> DType:
+        """The NumPy dtype of the elements."""
         return self._dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self._shape)
 
     @property
     def device(self) -> str:
+        """The name of the device that holds the elements."""
         if (device := self._storage.device) is None:
             return ANY_DEVICE if self._storage.follows else "cpu"
         return device.name

@@ -4,12 +4,14 @@ The three are one sum over (x, w, y), each solved for another of the three. So t
 any one are the other two.
 """
 
+# mypy: no-warn-return-any
 from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from stook.core.annotations import ArrayLike, Kind
 from stook.core.autograd import autocast
 from stook.core.dispatch import invoke
 from stook.core.operation import (
@@ -33,7 +35,7 @@ from stook.dense.epilogue import Epilogue
 from stook.dense.operation import Fused, Fusion, check_broadcasts, fusion_of
 from stook.dense.pairs import PAIRS, can_pair, in_pairs
 from stook.dense.schedule.api import Outline, Schedule, text_of
-from stook.dense.weights import operands_of
+from stook.dense.weights import Packed, operands_of
 from stook.dense.workspace import Workspace
 from stook.formula.promotion import rules_for
 from stook.ir import Target
@@ -215,8 +217,8 @@ CONV2D = Spelling("conv2d", _AGAIN.operation, _lower)
 
 
 def conv2d(
-    x: Array,
-    w: Array,
+    x: ArrayLike[Kind],
+    w: ArrayLike[Kind] | Packed,
     bias: Array | None = None,
     *,
     stride: int | Sequence[int] = 1,
@@ -228,18 +230,30 @@ def conv2d(
     algorithm: str = "auto",
     schedule: Schedule | None = None,
     out: Array | None = None,
-) -> Array:
-    """activation(x * w + bias): a batch of images, cross-correlated with filters.
+) -> Kind:
+    """Convolve a batch of images with filters, and apply a bias and an activation in the same pass.
 
     >>> stook.conv2d(np.ones((1, 3, 3, 2)), np.ones((3, 3, 2, 1)), padding="same")[0, :, :, 0]
     array([[ 8., 12.,  8.],
            [12., 18., 12.],
            [ 8., 12.,  8.]])
 
-    "NHWC" takes weights (height, width, in, out), and "NCHW" takes (out, in, height, width), where
-    `in` is one group's channels. `w` may come from `stook.pack`. `padding` is an int, a pair,
-    ((top, bottom), (left, right)), "same" or "valid". `algorithm` is "auto", "direct" or
-    "winograd"; a `schedule` implies "direct".
+    Args:
+        x: The images: (images, height, width, channels), or (images, channels, height, width) in
+            NCHW.
+        w: The filters: (height, width, in, out), or (out, in, height, width) in NCHW, where `in` is
+            one group's channels. They may be from `pack`.
+        bias: One number for each output channel.
+        stride: The step between windows: an int or a pair.
+        padding: An int, a pair, ((top, bottom), (left, right)), "valid", or "same", which gives
+            ceil(size / stride) outputs.
+        dilation: The step between a filter's taps: an int or a pair.
+        groups: The number of independent groups of channels; for a depthwise layer, the channels.
+        activation: None, "relu", "elu", "gelu", "silu" or "tanh", which is applied after the bias.
+        layout: "NHWC", or "NCHW" as in PyTorch.
+        algorithm: "auto", "direct", or "winograd" for 3x3 filters with stride and dilation 1.
+        schedule: A `Schedule` for the loops on the CPU, in place of the default.
+        out: An array to write the result to.
     """
     operands, form = operands_of(x, w) if bias is None else operands_of(x, w, bias)
     text = None if schedule is None else text_of("conv2d", schedule)

@@ -1,5 +1,6 @@
 """`segment_matmul` and `segment_attention`."""
 
+# mypy: no-warn-return-any
 from __future__ import annotations
 
 import math
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from stook.core.annotations import ArrayLike, Kind
 from stook.core.autograd import autocast
 from stook.core.dispatch import invoke
 from stook.core.operation import Array
@@ -21,23 +23,27 @@ _NO_BIAS = np.zeros(())
 
 
 def segment_matmul(
-    x: Array,
-    weights: Array,
+    x: ArrayLike[Kind],
+    weights: ArrayLike[Kind],
     ids: Array | Segments,
     *,
     bias: Array | None = None,
     activation: str | None = None,
-) -> Array:
+) -> Kind:
     """Each row times its group's matrix: activation(x[i] @ weights[ids[i]] + bias[ids[i]]).
 
     >>> weights = np.array([[[1.0], [1.0]], [[1.0], [-1.0]]])
     >>> stook.segment_matmul([[3.0, 2.0], [3.0, 2.0], [5.0, 1.0]], weights, [1, 0, 1]).tolist()
     [[1.0], [5.0], [4.0]]
 
-    This is the grouped GEMM of a mixture of experts or a relational graph network. `x` is
-    (rows, in), and `weights` is (groups, in, out). `ids` has each row's group, in any order, or is
-    a `Segments`. `bias` is (groups, out), or (out,) for all groups. `activation` is "relu", "elu",
-    "gelu", "silu" or "tanh".
+    This is the grouped GEMM of a mixture of experts or a relational graph network.
+
+    Args:
+        x: The rows, of shape (rows, in).
+        weights: A matrix for each group, of shape (groups, in, out).
+        ids: The group of each row, in any order; or a `Segments`.
+        bias: Of shape (groups, out), or (out,) for all groups.
+        activation: None, "relu", "elu", "gelu", "silu" or "tanh", which is applied after the bias.
     """
     if isinstance(ids, Segments):
         return _matmul(x, weights, bias, ids._packed, (ids._count, ids._segments), activation)
@@ -55,30 +61,33 @@ def _matmul(
 
 @public
 def segment_attention(
-    q: Array,
-    k: Array,
-    v: Array,
+    q: ArrayLike[Kind],
+    k: ArrayLike[Kind],
+    v: ArrayLike[Kind],
     offsets: Array,
     *,
     key_offsets: Array | None = None,
     causal: bool = False,
     scale: float | None = None,
-) -> Array:
+) -> Kind:
     """softmax(scale * q @ k.T) @ v for each sequence and head: variable-length attention.
 
     >>> q, v = np.zeros((3, 1, 4)), np.array([2.0, 4.0, 7.0]).reshape(3, 1, 1)
     >>> stook.segment_attention(q, q, v, [0, 2, 3]).ravel().tolist()
     [3.0, 3.0, 7.0]
 
-    `q`, `k` and `v` are (rows, heads, width), with the sequences end to end. `k` and `v` may have
-    fewer heads, each shared by neighbouring heads of `q` (grouped-query attention), and `v` may
-    have another width. Sequence s is the rows from offsets[s] to offsets[s + 1], as `unpad`
-    returns them; rows after the last sequence give 0. `key_offsets` is the same for `k` and `v`,
-    where they differ from `q` (cross attention). With `causal`, a query sees no later key, and a
-    sequence's last query is aligned with its last key. A query with no keys gives 0. `scale` is
-    1 / sqrt(width) by default.
+    No matrix of scores is stored, so memory grows with the rows, in the backward pass too. A query
+    with no keys gives 0, and so do rows after the last sequence.
 
-    No matrix of scores is stored, so memory grows with the rows, in the backward pass too.
+    Args:
+        q: The queries, of shape (rows, heads, width), with the sequences end to end.
+        k: The keys, likewise. They may have fewer heads, each shared by neighbouring heads of `q`
+            (grouped-query attention).
+        v: The values, with the rows and heads of `k`, and any width.
+        offsets: Sequence s is the rows from offsets[s] to offsets[s + 1], as `unpad` returns them.
+        key_offsets: The same for `k` and `v`, where they differ from `q` (cross attention).
+        causal: Whether a query sees no later key. A sequence's last query aligns with its last key.
+        scale: The factor of the scores; by default, 1 / sqrt(width).
     """
     name, text = "segment_attention", None
     if isinstance(offsets, Segments) or isinstance(key_offsets, Segments):

@@ -29,6 +29,9 @@ def vector_width(dtype: Any) -> int:
 
     >>> stook.vector_width(np.float32) == 2 * stook.vector_width(np.float64)
     True
+
+    Args:
+        dtype: A numeric dtype.
     """
     element = Element.find(found := as_dtype("vector_width", dtype))
     if element is None:
@@ -37,13 +40,15 @@ def vector_width(dtype: Any) -> int:
 
 
 class Schedule:
-    """An immutable recipe for the loops of `matmul` (b i j, and k) or `conv2d` (n y x c, ry rx rc).
+    """An immutable recipe for the loops of `matmul` or `conv2d`. Each method returns a new one.
 
     >>> s = stook.Schedule().split("j", "jo", "ji", 16).split("i", "io", "ii", 6).vectorize("ji")
     >>> stook.matmul(np.ones((7, 3)), np.ones((3, 20)), schedule=s).sum().item()
     420.0
 
-    It changes speed and rounding, never the answer. `stook.plan` shows the loops that it gives.
+    The loops of `matmul` are b (batch), i (rows), j (columns) and k (the sum). Those of `conv2d`
+    are n (images), y, x and c (output channels), and the sums ry, rx and rc. A schedule changes
+    only speed and rounding. `stook.plan` shows the loops that it gives.
     """
 
     __slots__ = ("_text",)
@@ -54,18 +59,40 @@ class Schedule:
         object.__setattr__(self, "_text", "[]")
 
     def split(self, loop: str, outer: str, inner: str, factor: int) -> Schedule:
-        """Replace `loop` by `outer`, and `inner` of `factor` turns. It need not divide the loop."""
+        """Replace a loop by two nested loops: tiling.
+
+        >>> s = stook.Schedule().split("j", "jo", "ji", 16)
+
+        Args:
+            loop: The name of the loop to split.
+            outer: A name for the new outer loop.
+            inner: A name for the new inner loop.
+            factor: The inner loop's number of iterations, which need not divide the loop's.
+        """
         factor = as_int("Schedule.split", "factor", factor)
         if factor < 1:
             raise ValueError(f"Schedule.split: factor is {factor}, but must be 1 or more")
         return self._then("split", (loop, outer, inner), factor)
 
     def reorder(self, *loops: str) -> Schedule:
-        """Put `loops`, outermost first, in the places that they hold among the others."""
+        """Change the nesting of some loops. The others keep their places.
+
+        >>> s = stook.Schedule().reorder("k", "j")
+
+        Args:
+            *loops: Their names in the new order, outermost first.
+        """
         return self._then("reorder", loops)
 
     def vectorize(self, loop: str, width: int | None = None) -> Schedule:
-        """Run `loop` in vectors of `width` lanes; by default, `stook.vector_width(dtype)`."""
+        """Run a loop in the lanes of vector registers.
+
+        >>> s = stook.Schedule().split("j", "jo", "ji", 16).vectorize("ji")
+
+        Args:
+            loop: Its name. Of a loop that was split, only the innermost part can be vectorised.
+            width: The number of lanes, a power of 2 up to 64; by default, `vector_width(dtype)`.
+        """
         if width is None:
             return self._then("vectorize", (loop,))
         width = as_int("Schedule.vectorize", "width", width)
@@ -74,11 +101,23 @@ class Schedule:
         return self._then("vectorize", (loop,), width)
 
     def unroll(self, *loops: str) -> Schedule:
-        """Write out each turn. Unrolled loops over the result join the register tile."""
+        """Write out each iteration. Unrolled loops over the result join the register tile.
+
+        >>> s = stook.Schedule().split("i", "io", "ii", 6).unroll("ii")
+
+        Args:
+            *loops: The names of the loops to unroll.
+        """
         return self._then("unroll", loops)
 
     def parallel(self, *loops: str) -> Schedule:
-        """Share these loops among threads. They become the outermost."""
+        """Share loops among threads. They become the outermost.
+
+        >>> s = stook.Schedule().parallel("i")
+
+        Args:
+            *loops: Their names. A loop of the sum cannot be parallel.
+        """
         return self._then("parallel", loops)
 
     def _then(self, verb: str, names: Sequence[str], *numbers: int) -> Schedule:

@@ -1,5 +1,6 @@
 """`segment_cumsum`, `segment_log_softmax`, `segment_argsort` and `segment_topk`."""
 
+# mypy: no-warn-return-any
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from stook.core import intake
+from stook.core.annotations import ArrayLike, Kind
 from stook.core.arguments import as_count
 from stook.core.autograd import autocast
 from stook.core.dispatch import invoke
@@ -28,44 +30,61 @@ _FLOAT32 = np.dtype(np.float32)
 
 
 def segment_cumsum(
-    values: Array, ids: Array | Segments, num_segments: int | None = None, *, reverse: bool = False
-) -> Array:
+    values: ArrayLike[Kind],
+    ids: Array | Segments,
+    num_segments: int | None = None,
+    *,
+    reverse: bool = False,
+) -> Kind:
     """Each row's running total within its segment, in the rows' own order.
 
     >>> stook.segment_cumsum([1, 10, 2, 20], [0, 1, 0, 1]).tolist()
     [1, 10, 3, 30]
 
-    `values`, `ids` and `num_segments` are those of `segment_reduce`, and so is the dtype of a sum.
-    With `reverse`, the totals run from the last row to the first.
+    Args:
+        values: An array with one row for each id. Integers are summed in 64 bits.
+        ids: The segment of each row, from 0 and in any order; or a `Segments`.
+        num_segments: The number of segments; by default, one more than the largest id.
+        reverse: Whether the totals run from the last row to the first.
     """
     return _cumsum(values, *_unpack("segment_cumsum", ids, num_segments, values), bool(reverse))
 
 
 def segment_log_softmax(
-    values: Array, ids: Array | Segments, num_segments: int | None = None
-) -> Array:
-    """The logarithm of `segment_softmax`, whose arguments it takes. It does not underflow.
+    values: ArrayLike[Kind], ids: Array | Segments, num_segments: int | None = None
+) -> Kind:
+    """The logarithm of `segment_softmax`, accurate even where the softmax would round to 0.
 
     >>> stook.segment_log_softmax([0.0, 7.0, -1000.0], [0, 1, 0]).tolist()
     [0.0, 0.0, -1000.0]
+
+    Args:
+        values: Floating-point scores, with one row for each id.
+        ids: The segment of each row, from 0 and in any order; or a `Segments`.
+        num_segments: The number of segments; by default, one more than the largest id.
     """
     return _log_softmax(values, *_unpack("segment_log_softmax", ids, num_segments, values))
 
 
 def segment_argsort(
-    values: Array,
+    values: ArrayLike[Kind],
     ids: Array | Segments,
     num_segments: int | None = None,
     *,
     descending: bool = False,
-) -> Array:
-    """The rows in the order of their ids, and within a segment in that of their values.
+) -> Kind:
+    """The row numbers sorted by id, and within each segment by value.
 
     >>> stook.segment_argsort([5, 9, 2, 7], [1, 0, 1, 0]).tolist()
     [3, 1, 2, 0]
 
-    `values` has one axis; `ids` and `num_segments` are those of `segment_reduce`. With `descending`
-    the values fall, and the ids still rise. Either way equal values keep their order, NaN last.
+    Equal values keep their order, and NaN comes last in both directions.
+
+    Args:
+        values: An array with one number for each id.
+        ids: The segment of each row, from 0 and in any order; or a `Segments`.
+        num_segments: The number of segments; by default, one more than the largest id.
+        descending: Whether the values fall within each segment. The ids still rise.
     """
     return _argsort(
         values, *_unpack("segment_argsort", ids, num_segments, values), bool(descending)
@@ -73,22 +92,28 @@ def segment_argsort(
 
 
 def segment_topk(
-    values: Array,
+    values: ArrayLike[Kind],
     ids: Array | Segments,
     k: int,
     num_segments: int | None = None,
     *,
     largest: bool = True,
-) -> tuple[Array, Array]:
+) -> tuple[Kind, Kind]:
     """The `k` best values of each segment, best first, and their rows: (num_segments, k) each.
 
     >>> top, rows = stook.segment_topk([5, 9, 2, 7], [0, 0, 1, 0], 2)
     >>> top.tolist(), rows.tolist()
     ([[9, 7], [2, 0]], [[1, 3], [2, -1]])
 
-    `values` has one axis; `ids` and `num_segments` are those of `segment_reduce`. The best are the
-    `largest`, or else the smallest. Ties give the first row, and NaN is the worst. A short segment
-    is filled with the value 0 and the row -1.
+    Ties give the first row, and NaN is the worst. A segment with fewer than `k` rows is filled with
+    the value 0 and the row -1.
+
+    Args:
+        values: An array with one number for each id.
+        ids: The segment of each row, from 0 and in any order; or a `Segments`.
+        k: How many to keep of each segment.
+        num_segments: The number of segments; by default, one more than the largest id.
+        largest: Whether the best values are the largest or the smallest.
     """
     best, rows = _topk(
         values, *_unpack("segment_topk", ids, num_segments, values), k, bool(largest)

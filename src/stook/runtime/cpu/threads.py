@@ -35,6 +35,9 @@ on_change: list[Callable[[], None]] = []
 def get_num_threads() -> int:
     """The most threads that one operation uses, the calling thread included.
 
+    >>> stook.get_num_threads() >= 1
+    True
+
     Once PyTorch is imported this follows `torch.set_num_threads`, unless `set_num_threads` or
     `STOOK_NUM_THREADS` has chosen a number.
     """
@@ -48,7 +51,15 @@ def get_num_threads() -> int:
 
 
 def set_num_threads(n: int) -> None:
-    """Use at most `n` threads for an operation, in the whole process. No result depends on it."""
+    """Limit the threads of each operation, in the whole process. No result depends on it.
+
+    >>> stook.set_num_threads(1)
+    >>> stook.get_num_threads()
+    1
+
+    Args:
+        n: The most threads for one call, from 1 to 256.
+    """
     global _chosen
     try:
         count = operator.index(n)

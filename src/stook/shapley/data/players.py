@@ -47,8 +47,10 @@ def superpixels(shape: Sequence[int], size: int | Sequence[int]) -> NDArray:
     >>> stook.shapley.superpixels((3, 5), 2).tolist()
     [[0, 0, 1, 1, 2], [0, 0, 1, 1, 2], [3, 3, 4, 4, 5]]
 
-    `shape` is (height, width), with or without channels before or after; a square holds all of
-    its pixels' channels. `size` may be (height, width) too.
+    Args:
+        shape: The picture's (height, width), with or without channels before or after. A square
+            holds all of its pixels' channels.
+        size: The side of a square, or its (height, width).
     """
     name = "superpixels"
     shape = as_shape(name, shape)

@@ -71,32 +71,35 @@ def explain(
     executor: Any = None,
     progress: bool | None = None,
 ) -> Explanation:
-    """Each player's share of `model(x)`, less the model's mean over `background`.
+    """Shapley values: each feature's share of `model(x)` minus the model's mean on `background`.
 
     >>> model = lambda x: x[:, 0] * x[:, 1] + x[:, 2]
     >>> stook.shapley.explain(model, np.ones((1, 3)), np.zeros((1, 3))).values.round(9).tolist()
     [[0.5, 0.5, 1.0]]
 
-    model          any callable from rows to (rows,) or (rows, outputs), or a fitted `Surrogate`
-    x              an array, a tensor, a frame, a sparse matrix or a list of texts; the model gets
-                   the same kind
-    background     the rows that hidden players take their values from; texts need none
-    baselines      one row for each of x, in place of a background
-    feature_names  one for each column, or for each group
-    link           "logit" explains the log-odds of the model's mean probability, as shap does
-    interactions   whether to find `interaction_values` too
-    tokenizer      a Hugging Face tokenizer, whose pieces are a text's players in place of its words
-    mask_token     what a hidden word or piece becomes
-    method         "exact", "kernel", "leverage" or "auto"; all are exact if the budget allows
-    budget         the most coalitions for one row, besides the empty and the full one
-    tolerance      stop at a row once none of its standard errors is above this
-    groups         lists of columns, a dict of them, or an array of labels: each is one player
-    weights        one for each row of `background`
-    seed           fixes the sampled coalitions
-    batch_size     the most rows in one call of the model
-    check          whether to make sure that the base value and the predictions are the model's own
-    executor       a `concurrent.futures.Executor` or a Dask client to share the rows between
-    progress       whether to show a bar; by default, in a terminal or a notebook
+    A player is a column or a group of columns, and a coalition is a set of players that are shown.
+
+    Args:
+        model: Any callable from rows to (rows,) or (rows, outputs), or a fitted `Surrogate`.
+        x: The rows to explain: an array, a tensor, a frame, a sparse matrix or a list of texts. The
+            model gets the same kind.
+        background: The rows that hidden players take their values from. Texts need none.
+        baselines: One row for each row of `x`, in place of a background.
+        feature_names: A name for each column, or for each group.
+        link: "logit" explains the log-odds of the model's mean probability, as shap does.
+        interactions: Whether to find `interaction_values` too.
+        tokenizer: A Hugging Face tokenizer, whose pieces are a text's players in place of words.
+        mask_token: What a hidden word or piece becomes.
+        method: "exact", "kernel", "leverage" or "auto". All are exact if the budget allows.
+        budget: The most coalitions for one row, besides the empty and the full one.
+        tolerance: Sampling stops for a row once none of its standard errors is above this.
+        groups: Columns that count as one player: lists of columns, a dict of those, or labels.
+        weights: A weight for each row of `background`.
+        seed: Fixes the sampled coalitions: an int or a tuple of ints.
+        batch_size: The most rows in one call of the model.
+        check: Whether to make sure that the base value and the predictions are the model's own.
+        executor: A `concurrent.futures.Executor` or a Dask client to share the rows between.
+        progress: Whether to show a progress bar; by default, in a terminal or a notebook.
     """
     check_choice(_NAME, "link", "identity" if link is None else link, ("identity", "logit"))
     check_choice(_NAME, "method", method, METHODS)

@@ -63,13 +63,22 @@ class _Trained(NamedTuple):
 
 
 class FastSHAP:
-    """Gives a row's Shapley values under `surrogate`, for the price of one pass of a network.
+    """A network that gives a row's Shapley values under `surrogate`, in one forward pass.
 
-    hidden   the widths of the built-in network's layers
-    network  a PyTorch module to train instead: `network(x)` returns (rows, players, outputs)
+    >>> x, model = np.random.default_rng(0).normal(size=(99, 4)), lambda x: x[:, 0]
+    >>> surrogate = stook.shapley.Surrogate((16,), seed=0).fit(model, x, epochs=1)
+    >>> explainer = stook.shapley.FastSHAP(surrogate, (16,), seed=0).fit(x, epochs=1)
+    >>> explainer.explain(x[:3]).values.shape
+    (3, 4)
 
     After `fit`, `error` says how far to trust it: the mean, over a few validation rows, of the
     squared distance from `explain`'s values over their squared length.
+
+    Args:
+        surrogate: The `Surrogate` whose values it learns.
+        hidden: The widths of the built-in network's hidden layers.
+        network: A PyTorch module to train instead. `network(x)` returns (rows, players, outputs).
+        seed: Fixes the initial weights and the masks: an int or a tuple of ints.
     """
 
     __module__ = "stook.shapley"  # what pickles record
@@ -110,10 +119,23 @@ class FastSHAP:
         patience: int = 10,
         progress: bool | None = None,
     ) -> FastSHAP:
-        """Learns from `samples` Shapley masks a row, and returns this explainer.
+        """Learn the surrogate's Shapley values from random masks, and return this explainer.
 
-        With `paired`, half of those are the others' complements. The rest is as for
-        `Surrogate.fit`.
+        >>> x, model = np.random.default_rng(0).normal(size=(99, 4)), lambda x: x[:, 0]
+        >>> surrogate = stook.shapley.Surrogate((16,)).fit(model, x, epochs=1)
+        >>> len(stook.shapley.FastSHAP(surrogate, (16,)).fit(x, epochs=2).history)
+        2
+
+        Args:
+            x_train: The training rows: an array, a tensor or a frame.
+            x_val: The validation rows; by default, a tenth of `x_train` is held out.
+            epochs: The most passes over the training rows.
+            batch_size: The number of rows in one training step.
+            samples: The number of masks for each row in a step.
+            paired: Whether half of the masks are the complements of the others.
+            learning_rate: Adam's first learning rate.
+            patience: Training stops after so many epochs with no better validation loss.
+            progress: Whether to show a progress bar; by default, in a terminal or a notebook.
         """
         name = "FastSHAP.fit"
         fitted = fitted_of(name, self.surrogate)
@@ -175,9 +197,17 @@ class FastSHAP:
         return self._trained
 
     def explain(self, x: Any) -> Explanation:
-        """The values sum to the surrogate's prediction less its base value.
+        """Shapley values that sum to the surrogate's prediction minus its base value.
+
+        >>> x, model = np.random.default_rng(0).normal(size=(99, 4)), lambda x: x[:, 0]
+        >>> surrogate = stook.shapley.Surrogate((16,)).fit(model, x, epochs=1)
+        >>> stook.shapley.FastSHAP(surrogate, (16,)).fit(x, epochs=1).explain(x[:3])
+        Explanation(rows=3, players=4)
 
         `std_errors` has each player's root mean square error on the rows that gave `error`.
+
+        Args:
+            x: The rows to explain, with the columns of the training rows. A tensor gets gradients.
         """
         name = "FastSHAP.explain"
         network, fitted, _, _, own = self._ready(name)
@@ -214,7 +244,15 @@ class FastSHAP:
         return values
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """With its surrogate, for `load`. The file is replaced whole or not at all."""
+        """Write the explainer and its surrogate to an `.npz` file, for `stook.shapley.load`.
+
+        >>> x, model = np.random.default_rng(0).normal(size=(99, 4)), lambda x: x[:, 0]
+        >>> surrogate = stook.shapley.Surrogate((16,)).fit(model, x, epochs=1)
+        >>> stook.shapley.FastSHAP(surrogate, (16,)).fit(x, epochs=1).save("explainer.npz")
+
+        Args:
+            path: The file's name. The file is replaced whole or not at all.
+        """
         trained = self._ready("FastSHAP.save")
         surrogate = self.surrogate._record(trained.surrogate)
         files.write(path, {"surrogate": surrogate, "explainer": self._record(trained)})
@@ -260,9 +298,18 @@ def load(
     surrogate_network: Any = None,
     device: str | None = None,
 ) -> Any:
-    """The `FastSHAP` or `Surrogate` that was saved at `path`. No code in the file is run.
+    """Read a saved `FastSHAP` or `Surrogate`. No code in the file is run.
 
-    Of a PyTorch module the file has only the weights, so pass a new one like it to receive them.
+    >>> x, model = np.random.default_rng(0).normal(size=(99, 4)), lambda x: x[:, 0]
+    >>> stook.shapley.Surrogate((16,)).fit(model, x, epochs=1).save("surrogate.npz")
+    >>> stook.shapley.load("surrogate.npz").hidden
+    (16,)
+
+    Args:
+        path: The file's name.
+        network: If it was saved with a PyTorch module, a new one like it, to receive the weights.
+        surrogate_network: The same for an explainer's surrogate.
+        device: Where to predict; by default the CPU, or where the modules are.
     """
     records = files.read(path)
     if "explainer" not in records and surrogate_network is None:
@@ -365,8 +412,8 @@ class Attribution:
         masks = generator.shapley_masks(rows * samples, self._players, paired=self._paired)
         worths = self._worths(features, masks, numbers).reshape(rows, samples, -1)
         shares = stook.mean(masks, axis=1).reshape(rows, samples, 1)
-        by_output = (each.transpose(0, 2, 1) for each in (worths, shares, whole[:, None]))
-        offsets = _offset(*by_output, self._base.T, self._units).copy("C")
+        worth, share, total = (a.transpose(0, 2, 1) for a in (worths, shares, whole[:, None]))
+        offsets = _offset(worth, share, total, self._base.T, self._units).copy("C")
         return _centre(masks.reshape(rows, samples, -1), shares), offsets
 
     def epoch(self, generator: Generator, rate: float) -> None:

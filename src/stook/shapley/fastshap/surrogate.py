@@ -41,13 +41,20 @@ _VALIDATION_MASKS, _MAX_MASKS_A_ROW = 4096, 16
 
 
 class Surrogate(MaskedModel):
-    """Predicts a model's mean output, given only the players that a mask shows.
+    """A network that predicts a model's mean output, given only the players that a mask shows.
 
-    hidden   the widths of the built-in network's layers
-    groups   as for `explain`
-    network  a PyTorch module to train instead: `network(x, mask)` returns logits, where hidden
-             entries of `x` are 0 and `mask` has its shape
-    device   where to train and predict; by default the CPU, or where `network` is
+    >>> x, model = np.random.default_rng(0).normal(size=(99, 4)), lambda x: x[:, 0]
+    >>> surrogate = stook.shapley.Surrogate((16,), seed=0).fit(model, x, epochs=1)
+    >>> surrogate(x[:3], masks=[1, 0, 1, 1]).shape
+    (3,)
+
+    Args:
+        hidden: The widths of the built-in network's hidden layers.
+        groups: Columns that count as one player, as in `explain`.
+        network: A PyTorch module to train instead. `network(x, mask)` returns logits, where hidden
+            entries of `x` are 0 and `mask` has its shape.
+        device: Where to train and predict; by default the CPU, or where `network` is.
+        seed: Fixes the initial weights and the masks: an int or a tuple of ints.
     """
 
     __module__ = "stook.shapley"  # what pickles record
@@ -84,12 +91,26 @@ class Surrogate(MaskedModel):
         check: bool = True,
         progress: bool | None = None,
     ) -> Surrogate:
-        """Learns `model`'s outputs from rows under random masks, and returns this surrogate.
+        """Learn `model`'s outputs from rows under random masks, and return this surrogate.
 
-        `loss` is "kl" for probabilities, "mse" for anything else, or "auto". Without `x_val`, a
-        tenth of the rows is held out. Training stops after `patience` epochs with no better
-        validation loss, or at Ctrl-C, and keeps the best epoch. `history` has those losses.
-        With `check`, a model that is random or mixes its rows is refused.
+        >>> x, model = np.random.default_rng(0).normal(size=(99, 4)), lambda x: x[:, 0]
+        >>> len(stook.shapley.Surrogate((16,)).fit(model, x, epochs=2).history)
+        2
+
+        It keeps the best epoch, also at Ctrl-C. `history` has each epoch's validation loss.
+
+        Args:
+            model: Any callable from rows to (rows,) or (rows, outputs).
+            x_train: The training rows: an array, a tensor or a frame.
+            x_val: The validation rows; by default, a tenth of `x_train` is held out.
+            epochs: The most passes over the training rows.
+            batch_size: The number of rows in one training step.
+            loss: "kl" for probabilities, "mse" for anything else, or "auto" to choose by the
+                outputs.
+            learning_rate: Adam's first learning rate.
+            patience: Training stops after so many epochs with no better validation loss.
+            check: Whether to refuse a model that is random, or mixes its rows.
+            progress: Whether to show a progress bar; by default, in a terminal or a notebook.
         """
         name = "Surrogate.fit"
         check_choice(name, "loss", loss, ("auto", "kl", "mse"))
@@ -128,9 +149,11 @@ class Surrogate(MaskedModel):
         return self
 
     def __call__(self, x: Any, masks: Any) -> Array:
-        """Predictions for `masks` (rows, players), where nonzero shows a player.
+        """Predict the model's mean output, given only the players that are shown.
 
-        One row of either goes with every row of the other.
+        Args:
+            x: The rows. One row goes with every mask.
+            masks: (rows, players), where nonzero shows a player. One mask goes with every row.
         """
         name = "Surrogate"
         fitted = fitted_of(name, self)
@@ -169,7 +192,14 @@ class Surrogate(MaskedModel):
         return fitted_of(name, self).encoder.as_rows(name, "x", x), game
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """For `stook.shapley.load`. The file is replaced whole or not at all."""
+        """Write the surrogate to an `.npz` file, for `stook.shapley.load`.
+
+        >>> x, model = np.random.default_rng(0).normal(size=(99, 4)), lambda x: x[:, 0]
+        >>> stook.shapley.Surrogate((16,)).fit(model, x, epochs=1).save("surrogate.npz")
+
+        Args:
+            path: The file's name. The file is replaced whole or not at all.
+        """
         files.write(path, {"surrogate": self._record(fitted_of("save", self))})
 
     def _record(self, fitted: Fitted) -> files.Record:

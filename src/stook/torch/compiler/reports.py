@@ -60,8 +60,11 @@ def report(*, code: bool = False, clear: bool = False) -> str:
     graph of ...
       left cumsum: there is nothing to gain
 
-    It covers the last 256 graphs that this process compiled. `code` adds the function that each
-    region became. `clear` forgets these graphs, so that the next report has only later ones.
+    It covers the last 256 graphs that this process compiled.
+
+    Args:
+        code: Whether to add the function that each region became.
+        clear: Whether to forget these graphs, so that the next report has only later ones.
     """
     text = "\n".join(line for each in list(REPORTS) for line in each.lines(code))
     if clear:

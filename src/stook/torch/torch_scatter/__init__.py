@@ -5,6 +5,7 @@ To serve code that imports the original, put this module in `sys.modules["torch_
 
 from torch import Tensor
 
+from stook.core.public import complete_docstrings
 from stook.torch.torch_scatter import rows
 from stook.torch.torch_scatter.composite import scatter_log_softmax as scatter_log_softmax
 from stook.torch.torch_scatter.composite import scatter_logsumexp as scatter_logsumexp
@@ -24,15 +25,8 @@ def scatter(
 ) -> Tensor:
     """Reduce the entries of `src` that share an `index` along `dim`.
 
-    >>> import torch
-    >>> from stook.torch import torch_scatter
-    >>> torch_scatter.scatter(torch.tensor([1, 2, 4]), torch.tensor([2, 0, 2])).tolist()
-    [2, 0, 5]
-
-    An `index` of one axis lies along `dim`; any other has the first axes of `src`, and broadcasts.
-    `dim_size` is the number of groups, by default one more than the largest index. `out` takes part
-    in the reduction, and is updated in place. `reduce` is "sum" or "add", "mul", "mean", "min" or
-    "max". An empty group gives 0, or 1 for "mul".
+    >>> torch_scatter.scatter(src, index, reduce="max").tolist()
+    [3.0, 0.0, 4.0]
     """
     return rows.reduced(src, index, dim, out, dim_size, reduce)
 
@@ -44,7 +38,11 @@ def scatter_sum(
     out: Tensor | None = None,
     dim_size: int | None = None,
 ) -> Tensor:
-    """Each group's sum."""
+    """Each group's sum.
+
+    >>> torch_scatter.scatter_sum(src, index).tolist()
+    [4.0, 0.0, 4.0]
+    """
     return rows.reduced(src, index, dim, out, dim_size, "sum")
 
 
@@ -55,7 +53,11 @@ def scatter_mul(
     out: Tensor | None = None,
     dim_size: int | None = None,
 ) -> Tensor:
-    """Each group's product."""
+    """Each group's product.
+
+    >>> torch_scatter.scatter_mul(src, index).tolist()
+    [3.0, 1.0, 4.0]
+    """
     return rows.reduced(src, index, dim, out, dim_size, "mul")
 
 
@@ -66,7 +68,11 @@ def scatter_mean(
     out: Tensor | None = None,
     dim_size: int | None = None,
 ) -> Tensor:
-    """Each group's mean; that of integers is rounded down."""
+    """Each group's mean; that of integers is rounded down.
+
+    >>> torch_scatter.scatter_mean(src, index).tolist()
+    [2.0, 0.0, 4.0]
+    """
     return rows.reduced(src, index, dim, out, dim_size, "mean")
 
 
@@ -77,7 +83,11 @@ def scatter_min(
     out: Tensor | None = None,
     dim_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Each group's least entry and its first position, or 0 and the number of positions."""
+    """Each group's least entry and its first position, or 0 and the number of positions.
+
+    >>> torch_scatter.scatter_min(src, index)
+    (tensor([1., 0., 4.]), tensor([0, 3, 2]))
+    """
     return rows.extremes(src, index, dim, out, dim_size, "min")
 
 
@@ -88,7 +98,11 @@ def scatter_max(
     out: Tensor | None = None,
     dim_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Each group's greatest entry and its first position, or 0 and the number of positions."""
+    """Each group's greatest entry and its first position, or 0 and the number of positions.
+
+    >>> torch_scatter.scatter_max(src, index)
+    (tensor([3., 0., 4.]), tensor([1, 3, 2]))
+    """
     return rows.extremes(src, index, dim, out, dim_size, "max")
 
 
@@ -99,80 +113,151 @@ def segment_coo(
     dim_size: int | None = None,
     reduce: str = "sum",
 ) -> Tensor:
-    """`scatter` along the last axis of `index`."""
+    """`scatter` along the last axis of `index`.
+
+    >>> torch_scatter.segment_coo(src, index, reduce="max").tolist()
+    [3.0, 0.0, 4.0]
+    """
     return rows.reduced(src, index, index.dim() - 1, out, dim_size, reduce)
 
 
 def segment_sum_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
-    """`scatter_sum` along the last axis of `index`."""
+    """`scatter_sum` along the last axis of `index`.
+
+    >>> torch_scatter.segment_sum_coo(src, index).tolist()
+    [4.0, 0.0, 4.0]
+    """
     return scatter_sum(src, index, index.dim() - 1, out, dim_size)
 
 
 def segment_mean_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
-    """`scatter_mean` along the last axis of `index`."""
+    """`scatter_mean` along the last axis of `index`.
+
+    >>> torch_scatter.segment_mean_coo(src, index).tolist()
+    [2.0, 0.0, 4.0]
+    """
     return scatter_mean(src, index, index.dim() - 1, out, dim_size)
 
 
 def segment_min_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    """`scatter_min` along the last axis of `index`."""
+    """`scatter_min` along the last axis of `index`.
+
+    >>> torch_scatter.segment_min_coo(src, index)
+    (tensor([1., 0., 4.]), tensor([0, 3, 2]))
+    """
     return scatter_min(src, index, index.dim() - 1, out, dim_size)
 
 
 def segment_max_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    """`scatter_max` along the last axis of `index`."""
+    """`scatter_max` along the last axis of `index`.
+
+    >>> torch_scatter.segment_max_coo(src, index)
+    (tensor([3., 0., 4.]), tensor([1, 3, 2]))
+    """
     return scatter_max(src, index, index.dim() - 1, out, dim_size)
 
 
 def segment_csr(
     src: Tensor, indptr: Tensor, out: Tensor | None = None, reduce: str = "sum"
 ) -> Tensor:
-    """Reduce the runs from indptr[..., i] to indptr[..., i + 1], along the last axis of `indptr`.
+    """Reduce each run of consecutive entries of `src`, along the last axis of `indptr`.
 
-    `out` is overwritten. `reduce` is as in `scatter`, without "mul".
+    >>> torch_scatter.segment_csr(src, torch.tensor([0, 2, 3]), reduce="max").tolist()
+    [3.0, 4.0]
+
+    Args:
+        reduce: "sum" or "add", "mean", "min" or "max". An empty run gives 0.
     """
     return rows.reduced_runs(src, indptr, out, reduce)
 
 
 def segment_sum_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
-    """Each run's sum."""
+    """Each run's sum.
+
+    >>> torch_scatter.segment_sum_csr(src, torch.tensor([0, 2, 3])).tolist()
+    [4.0, 4.0]
+    """
     return rows.reduced_runs(src, indptr, out, "sum")
 
 
 def segment_mean_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
-    """Each run's mean; that of integers is rounded down."""
+    """Each run's mean; that of integers is rounded down.
+
+    >>> torch_scatter.segment_mean_csr(src, torch.tensor([0, 2, 3])).tolist()
+    [2.0, 4.0]
+    """
     return rows.reduced_runs(src, indptr, out, "mean")
 
 
 def segment_min_csr(
     src: Tensor, indptr: Tensor, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Each run's least entry and its first position, or 0 and the number of positions."""
+    """Each run's least entry and its first position, or 0 and the number of positions.
+
+    >>> torch_scatter.segment_min_csr(src, torch.tensor([0, 2, 3]))
+    (tensor([1., 4.]), tensor([0, 2]))
+    """
     return rows.extremes_of_runs(src, indptr, out, "min")
 
 
 def segment_max_csr(
     src: Tensor, indptr: Tensor, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Each run's greatest entry and its first position, or 0 and the number of positions."""
+    """Each run's greatest entry and its first position, or 0 and the number of positions.
+
+    >>> torch_scatter.segment_max_csr(src, torch.tensor([0, 2, 3]))
+    (tensor([3., 4.]), tensor([1, 2]))
+    """
     return rows.extremes_of_runs(src, indptr, out, "max")
 
 
 def gather_coo(src: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
-    """Each position gets its group's entry of `src`: the transpose of `segment_sum_coo`."""
+    """Each position gets its group's entry of `src`: the transpose of `segment_sum_coo`.
+
+    >>> torch_scatter.gather_coo(src, index).tolist()
+    [1.0, 1.0, 4.0]
+
+    Args:
+        src: An entry for each group.
+    """
     return rows.gathered(src, index, out)
 
 
 def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
-    """Each position gets its run's entry of `src`: the transpose of `segment_sum_csr`."""
+    """Each position gets its run's entry of `src`: the transpose of `segment_sum_csr`.
+
+    >>> torch_scatter.gather_csr(src, torch.tensor([0, 2, 2, 3])).tolist()
+    [1.0, 1.0, 4.0]
+
+    Args:
+        src: An entry for each run.
+    """
     return rows.gathered_runs(src, indptr, out)
 
 
 scatter_add, segment_add_coo, segment_add_csr = scatter_sum, segment_sum_coo, segment_sum_csr
+
+complete_docstrings(
+    [each for name, each in globals().items() if name.startswith(("scatter", "segment", "gather"))],
+    setup=(
+        ">>> import torch\n"
+        ">>> from stook.torch import torch_scatter\n"
+        ">>> src, index = torch.tensor([1.0, 3.0, 4.0]), torch.tensor([0, 0, 2])"
+    ),
+    src="The entries to reduce.",
+    index="Each entry's group. With several axes it has the first ones of `src`, and broadcasts.",
+    indptr="Run i is the entries from indptr[..., i] to indptr[..., i + 1].",
+    dim="The axis of `src` along which the groups lie.",
+    out="A tensor for the result. In a reduction by `index`, its values take part.",
+    dim_size="The number of groups; by default, one more than the largest index.",
+    reduce='"sum" or "add", "mul", "mean", "min" or "max". An empty group gives 0 (1 for "mul").',
+    eps="Has no effect: the result is accurate without it.",
+)
