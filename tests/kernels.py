@@ -35,8 +35,10 @@ def run_on(queue, steps, arrays):
     blocks = [queue.pool.allocator(array.nbytes)() for array in arrays]
     for block, array in zip(blocks, arrays, strict=True):
         queue.upload(block.memory, array.reshape(-1).view(np.uint8))
-    launches = [queue.bind("test", step) for step in steps if step.groups]
-    queue.run(launches, [(block.memory, 0) for block in blocks], LookupError)
+    program, words = queue.scripts.assemble("test", [step for step in steps if step.groups])
+    queue.run(
+        program, np.array(words, np.int64), [(block.memory, 0) for block in blocks], LookupError
+    )
     try:
         for block, array in zip(blocks, arrays, strict=True):
             queue.download(array.reshape(-1).view(np.uint8), block.memory)

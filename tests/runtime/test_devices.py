@@ -80,10 +80,10 @@ def test_a_kernel_that_allows_only_small_groups_is_planned_again(rng, gpu, lesse
     )
     name, x = lesser(), rng.integers(-9, 9, (3, 700)).astype("i4")
     a, bound = stook.asarray(x, device=name), []
-    bind = Device.bind
-    monkeypatch.setattr(Device, "bind", lambda *call: bound.append(call[-1]) or bind(*call))
+    run = Device.run
+    monkeypatch.setattr(Device, "run", lambda *call: bound.extend(call[1].launches) or run(*call))
     assert stook.sum(a[[2, 0]], axis=1).tolist() == x[[2, 0]].sum(1).tolist()
-    assert max(step.kernel.group_size for step in bound) == 128
+    assert max(launch.group_size for launch in bound) == 128
 
 
 def test_too_many_work_items_for_one_launch(lesser):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -14,7 +13,8 @@ from stook.core.arrays.kind import Allocate, Call, Form, Key, Kind, Launch
 from stook.core.operation import Array, DType, Shape, Spelling, View
 from stook.ir import Buffer, Builder, Immediate, Step, Target
 from stook.runtime.cpu.native import native
-from stook.runtime.gpu.device import Argument, Device, lock, or_zeros
+from stook.runtime.gpu.device import Device, lock, or_zeros
+from stook.runtime.gpu.script import Argument, Script
 from stook.runtime.program import Program
 
 
@@ -77,22 +77,11 @@ class DeviceArrays(Kind):
                         items = steps[-1].kernel.group_size
                         steps.append(Step.of(nothing, groups=1, work=0, group_size=items))
                     steps[-1] = or_zeros(steps[-1], view.buffer, view.nbytes)
-            for step in steps:
-                kernels.get(name, step.kernel)
-        words = [word for step in steps for word in (step.groups, *step.words)]
-        return [(step.kernel, len(step.words)) for step in steps], words
+            return self.device.scripts.assemble(name, steps)
 
-    def launcher(self, call: Call, outline: Any, words: bytes, scratch: int) -> Launch:
-        device, name, given = self.device, call.spelling.name, iter(memoryview(words).cast("q"))
-        steps = [
-            Step(kernel, groups=next(given), words=tuple(itertools.islice(given, size)), work=0)
-            for kernel, size in outline
-        ]
-        with lock:
-            device.check()
-            device.driver.refuse_capture()
-            launches = [device.bind(name, step) for step in steps if step.groups]
-        can_fail, lease = any(each.can_fail for each in launches), device.pool.allocator(scratch)
+    def launcher(self, call: Call, outline: Script, words: bytes, scratch: int) -> Launch:
+        device, name, own = self.device, call.spelling.name, outline.words_in(words)
+        can_fail, lease = bool(outline.fallible), device.pool.allocator(scratch)
         views = call.views()[: len(call.arrays) - call.outs] if can_fail else []
         explain = functools.partial(_failure, call.spelling, call.options, views)
 
@@ -109,7 +98,7 @@ class DeviceArrays(Kind):
                     arguments.append((memory.memory, 0))
                 if crosses_streams:
                     device.wait(everything=True)
-                device.run(launches, arguments, explain)
+                device.run(outline, own, arguments, explain)
                 if owners:
                     device.hold(owners)
                 self.mark_written(results)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from stook.codegen.c_dialects import CUDA
-from stook.runtime.gpu.driver import STAGED_BYTES, Bytes, DeviceError, Driver, Properties
+from stook.runtime.gpu.driver import STAGED_BYTES, Bytes, DeviceError, Driver, Properties, Words
 
 _EXTRAS = "install stook with its [cuda] extra, or [cuda12] for a CUDA 12 driver"
 
@@ -203,16 +203,17 @@ class CudaDriver(Driver):
         module = self._call(cu.cuModuleLoadData, binary + b"\0")  # PTX is a C string
         return self._call(cu.cuModuleGetFunction, module, name.encode())
 
-    def bind(self, kernel: Any, groups: int, group_size: int, words: array[int]) -> Any:
-        parameters = array("Q", words.buffer_info()[:1])  # the address of each: here, of one
-        grid, block, address = (groups, 1, 1), (group_size, 1, 1), parameters.buffer_info()[0]
-        return (kernel, *grid, *block, 0, self._stream, address, 0), (parameters, words)
+    def bind(self, kernel: Any, group_size: int, words: Words) -> Any:
+        parameters = array("Q", [words[1:].ctypes.data])  # the address of each: here, of one
+        return kernel, group_size, words.data, parameters.buffer_info()[0], parameters
 
     def launch(self, launches: Sequence[Any], buffers: Sequence[Sequence[Any]]) -> None:
         self._enter()
         try:
-            for arguments, _ in launches:
-                _checked(cu.cuLaunchKernel(*arguments))
+            for kernel, size, words, given, _ in launches:
+                _checked(
+                    cu.cuLaunchKernel(kernel, words[0], 1, 1, size, 1, 1, 0, self._stream, given, 0)
+                )
         finally:
             cu.cuCtxPopCurrent()
 

@@ -5,36 +5,22 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from stook.codegen.c import Header, Status
-from stook.ir import (
-    IMMEDIATE,
-    POINTER,
-    U8,
-    Address,
-    Buffer,
-    Builder,
-    Immediate,
-    Kernel,
-    Size,
-    Step,
-)
+from stook.codegen.c import Status
+from stook.ir import U8, Address, Buffer, Builder, Kernel, Size, Step
 from stook.runtime import locks
-from stook.runtime.gpu.driver import Block, Bytes, DeviceError, Driver, Pool
+from stook.runtime.gpu.driver import Block, Bytes, DeviceError, Driver, Pool, Words
 from stook.runtime.gpu.kernels import Kernels
+from stook.runtime.gpu.script import Argument, Script, Scripts
 
-# A launch's operand: memory and an offset in it, or an immediate's bytes.
-Argument: TypeAlias = Any
 Explain: TypeAlias = Callable[[Sequence[int]], Exception]
 
 MAX_QUEUED = 4096  # launches; it bounds what the queue, and the record of them, can hold
-_MAX_GROUPS = 2**31 - 1
 
 counts: Counter[str] = Counter()  # of launches, uploads and downloads
 # One lock for all devices. Setting a kernel's arguments is not thread-safe, a program's launches
@@ -53,16 +39,6 @@ def forked_error(name: str) -> DeviceError:
         f"{name} was opened before this process was forked, and cannot be used in it; start "
         "workers with the 'spawn' method, or keep device work in the parent"
     )
-
-
-class Launch(NamedTuple):
-    """A step with its record of words, where only the operands are still to be filled in."""
-
-    bound: Any
-    can_fail: bool
-    words: array[int]
-    buffers: Sequence[tuple[int, int, int]]  # the word, the slot and the offset of each
-    immediates: Sequence[tuple[int, int]]
 
 
 def or_zeros(step: Step, result: Buffer, size: int) -> Step:
@@ -93,6 +69,7 @@ class Device:
         self.name, self.driver, self.pool = name, driver, Pool(name, driver)
         self.home: Device = home or self  # itself, unless this is a stream of another library's
         self.kernels: Kernels = home.kernels if home else Kernels(name, driver)
+        self.scripts: Scripts = home.scripts if home else Scripts(name, driver, self.kernels)
         self._generation = generation()
         self._status: Block | None = None
         self._is_clear = False
@@ -124,58 +101,19 @@ class Device:
             counts["downloads"] += 1
             self._let_go()
 
-    def bind(self, name: str, step: Step) -> Launch:
-        self.check()
-        items = step.groups * step.kernel.group_size
-        if step.groups > _MAX_GROUPS or items > self.driver.properties.launch_items:
-            raise ValueError(
-                f"{name}: {items:,} work-items are too many for one launch on {self.name}; "
-                "split the work"
-            )
-        built, given = self.kernels.get(name, step.kernel), iter(step.words)
-        words, buffers, immediates = array("q", [0] * Header.SIZE), [], []
-        for type in built.parameters:
-            if type == POINTER:
-                buffers.append((len(words), next(given), next(given)))
-                words.append(0)
-            elif type == IMMEDIATE:
-                immediates.append((len(words), next(given)))
-                assert next(given) == 0
-                words.extend([0] * (Immediate.BYTES // 8))
-            else:
-                words.append(next(given))
-        bound = self.driver.bind(built.handle, step.groups, step.kernel.group_size, words)
-        return Launch(bound, built.can_fail, words, buffers, immediates)
-
     def run(
-        self, launches: Sequence[Launch], arguments: Sequence[Argument], explain: Explain
+        self, script: Script, words: Words, arguments: Sequence[Argument], explain: Explain
     ) -> None:
-        """Queue a program. If one launch fails, those after it do nothing."""
-        if self._launched - self._seen >= MAX_QUEUED:
+        """Queue a program."""
+        before = self._launched
+        if before - self._seen >= MAX_QUEUED:
             self.wait()
         self._let_go()
         status = self._clear_status()
-        has_addresses, number, first_fallible = self.driver.dialect.has_addresses, self._launched, 0
-        program, memories = [], []
-        for bound, can_fail, words, buffers, immediates in launches:
-            number += 1
-            words[_NUMBER], words[_GUARDED_FROM] = number, first_fallible or number
-            if can_fail:
-                self._fallible[number], first_fallible = explain, first_fallible or number
-            if has_addresses:
-                words[_STATUS] = status
-                for position, slot, offset in buffers:
-                    memory, start = arguments[slot]
-                    words[position] = memory + start + offset
-            else:
-                memories.append([status, *[arguments[slot][0] for _, slot, _ in buffers]])
-                for position, slot, offset in buffers:
-                    words[position] = arguments[slot][1] + offset
-            for position, slot in immediates:
-                words[position : position + 2] = array("q", arguments[slot])
-            program.append(bound)
-        self._launched = number
-        self.driver.launch(program, memories)
+        for number in script.fallible:
+            self._fallible[before + number] = explain
+        self._launched += len(script.launches)
+        script.launch(self.driver, words, arguments, status, before)
         counts["launches"] += 1
 
     def hold(self, owners: object) -> None:
@@ -234,6 +172,3 @@ class Device:
             self.driver.upload(self._status.memory, words.view(np.uint8))
             self._is_clear = True
         return self._status.memory
-
-
-_STATUS, _NUMBER, _GUARDED_FROM = map(int, (Header.STATUS, Header.NUMBER, Header.GUARDED_FROM))

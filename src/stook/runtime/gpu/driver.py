@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 from abc import ABC, abstractmethod
-from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -16,6 +15,7 @@ from stook.codegen.c_dialects import Dialect
 from stook.runtime import environment
 
 Bytes: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]  # contiguous
+Words: TypeAlias = np.ndarray[Any, np.dtype[np.int64]]
 STAGED_BYTES = 1 << 20  # a larger upload is worth waiting for, to spare a second copy
 
 
@@ -69,8 +69,8 @@ class Driver(ABC):
         """A kernel for `launch`, valid on every queue of this device."""
 
     @abstractmethod
-    def bind(self, kernel: Any, groups: int, group_size: int, words: array[int]) -> Any:
-        """A launch on this queue, which reads `words` anew each time."""
+    def bind(self, kernel: Any, group_size: int, words: Words) -> Any:
+        """A launch for any queue. Each time, it reads its number of groups and then its record."""
 
     @abstractmethod
     def launch(self, launches: Sequence[Any], buffers: Sequence[Sequence[Any]]) -> None:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 import warnings
-from array import array
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from stook.codegen.c_dialects import OPENCL
-from stook.runtime.gpu.driver import STAGED_BYTES, Bytes, DeviceError, Driver, Properties
+from stook.runtime.gpu.driver import STAGED_BYTES, Bytes, DeviceError, Driver, Properties, Words
 
 try:
     import pyopencl as cl
@@ -121,16 +120,16 @@ class OpenCLDriver(Driver):
         query = cl.kernel_work_group_info.WORK_GROUP_SIZE
         return int(kernel.get_work_group_info(query, self._device))
 
-    def bind(self, kernel: Any, groups: int, group_size: int, words: array[int]) -> Any:
-        return kernel, words, (groups * group_size,), (group_size,)
+    def bind(self, kernel: Any, group_size: int, words: Words) -> Any:
+        return kernel, group_size, words.data, words[1:].data
 
     @_translating
     def launch(self, launches: Sequence[Any], buffers: Sequence[Sequence[Any]]) -> None:
-        for (kernel, words, items, group), own in zip(launches, buffers, strict=True):
+        for (kernel, size, words, record), own in zip(launches, buffers, strict=True):
             for position, buffer in enumerate(own):
                 kernel.set_arg(position, buffer)
-            _set_bytes(kernel, len(own), words)
-            cl.enqueue_nd_range_kernel(self._queue, kernel, items, group)
+            _set_bytes(kernel, len(own), record)
+            cl.enqueue_nd_range_kernel(self._queue, kernel, (words[0] * size,), (size,))
 
     @_translating
     def wait(self, everything: bool = False) -> None:

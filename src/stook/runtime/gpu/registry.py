@@ -46,7 +46,7 @@ class _BackEnd:
             with self._noting_refusal():
                 device = Device(f"{self.kind}:{number}" if number else self.kind, open_driver())
                 if self.kind == "opencl":  # an old PoCL lists a processor that it cannot build for
-                    device.bind("probe", Step.of(probe, Buffer(0), groups=1, work=0))
+                    device.kernels.get("probe", Step.of(probe, Buffer(0), groups=1, work=0).kernel)
                 self.opened.append(device)
                 return True
         return False
