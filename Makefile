@@ -9,7 +9,7 @@ KERNEL_TESTS := tests/ir tests/primitives tests/sorting tests/segments tests/ran
 	$(addprefix tests/conformance/test_,cases.py elementwise.py reductions.py)
 NARROWER := from stook.runtime.cpu.targets import runnable_isas; print(*runnable_isas()[1:])
 
-.PHONY: demo test soak lint format bench develop
+.PHONY: demo test soak lint docs format bench develop
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/stook bench --quick
@@ -33,6 +33,9 @@ lint: develop
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: develop
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build  # it formats signatures with ruff
 
 format: develop
 	$(BIN)/ruff format .

@@ -101,3 +101,9 @@ def test_every_public_name_has_an_example_and_explains_its_parameters():
     assert {"stook.take", "stook.Array.size", "stook.array_api.acos"} < PUBLIC.keys()
     faults = {name: list(faults_of(value, TEXTS[name])) for name, value in PUBLIC.items()}
     assert {name: own for name, own in faults.items() if own} == {}
+
+
+def test_the_reference_lists_every_name():
+    """The other modules' pages take whole modules; this one sorts its names by topic."""
+    listed = re.findall(r"^::: stook\.(\w+)$", TEXTS["docs/reference/stook.md"], re.MULTILINE)
+    assert sorted(listed) == stook.__all__
