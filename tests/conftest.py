@@ -38,7 +38,8 @@ def pytest_collection_modifyitems(items):
 def _on_devices_in_turn(items):
     """OpenCL and CUDA share their kernels, and compiling for both is most of a run's time.
 
-    So the variants of a test take turns on them. The cases of `stook check` run on both.
+    So each variant of a test runs on one of them: every fourth on OpenCL, since PoCL takes four
+    times as long as NVRTC and the shim. The cases of `stook check` run on both.
     """
     variants = collections.defaultdict(list)
     for item in items:
@@ -50,7 +51,8 @@ def _on_devices_in_turn(items):
         item
         for (function, name), own in variants.items()
         if len(own) == len(variants.get((function, "opencl" if name == "cuda" else "cuda"), ())) > 1
-        for item in own[name == "opencl" :: 2]
+        for number, item in enumerate(own)
+        if (number % 4 == 0) != (name == "opencl")
     }
     return [item for item in items if item not in left_out]
 

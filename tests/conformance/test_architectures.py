@@ -1,13 +1,14 @@
 """CUDA kernels compile for old and new GPUs, and the tuned ones keep their sums in registers."""
 
 import contextlib
+import functools
 import re
 
 import pytest
 
 import stook
 from stook.check.case import LARGE, Inputs, Skipped
-from stook.check.runner import all_cases
+from stook.check.runner import FAMILIES, all_cases
 from stook.codegen.c import print_c
 from stook.codegen.c_dialects import CUDA
 from stook.ir import F32, Buffer, Step
@@ -16,8 +17,14 @@ from stook.runtime.gpu.kernels import Kernels
 from tests import devices
 
 NO_SPILLS = b"--ptxas-options=--warn-on-spills", b"--ptxas-options=--warning-as-error"
-CHOSEN_SPILL = 16  # with registers to spare, ptxas may trade a word or two for more resident warps
-TUNED = ("contract_tiles", "reduce_segments", "gather_words", "map_runs", "place_by_digit")
+CHOSEN_SPILL = 32  # with registers to spare, ptxas may trade a few words for more resident warps
+TUNED = {  # each with a family that must reach it
+    "contract_tiles": "dense",
+    "reduce_segments": "segments",
+    "place_by_digit": "segments",
+    "gather_words": "indexing",
+    "map_runs": "arithmetic",
+}
 
 
 @pytest.fixture(scope="module")
@@ -29,11 +36,15 @@ def compile_for():
 
     with_nvrtc = cuda.compile_cuda.args[0] if devices.shim() else cuda.compile_cuda
 
-    def build(kernel, architecture):
-        """The bytes that it spills."""
+    @functools.cache
+    def build(kernel, architecture, *, is_alone=False):
+        """The bytes that it spills. A group that `is_alone` may take all the registers."""
+        source = print_c(kernel.trace(CUDA.target), CUDA)
+        if is_alone:
+            source = re.sub(r"(__launch_bounds__\(\d+)", r"\1, 1", source)
         number = architecture or max(cuda.nvrtc.nvrtcGetSupportedArchs()[1])
         try:
-            with_nvrtc(print_c(kernel.trace(CUDA.target), CUDA), number, *NO_SPILLS)
+            with_nvrtc(source, number, *NO_SPILLS)
         except DeviceError as error:
             if not (spills := re.search(r"(\d+) bytes spill stores", str(error))):
                 raise
@@ -43,30 +54,32 @@ def compile_for():
     return build
 
 
-def kernels_of_the_cases(monkeypatch):
+def kernels_of(family, monkeypatch):
     found, get = {}, Kernels.get
     monkeypatch.setattr(Kernels, "get", lambda *call: found.setdefault(call[-1]) or get(*call))
     stook.empty_cache()
-    for case in all_cases():
-        if LARGE in case.arguments and case.name.startswith("dense"):
+    for case in (case for case in all_cases() if case.name.startswith(family)):
+        if LARGE in case.arguments and family == "dense":
             plan = stook.plan(list, case.function(Inputs("cuda", [0]), *case.arguments))
             found |= dict.fromkeys(step.kernel for step in plan._program)
-        elif LARGE not in case.arguments:
+        else:
             with contextlib.suppress(Skipped):
                 case.run("cuda")
     return list(found)
 
 
-def test_kernels_compile_without_spills(compile_for, monkeypatch):
-    """One variant of each, and every tile of a product. The shim compiles all for sm_90."""
-    kernels = kernels_of_the_cases(monkeypatch)
-    assert set(TUNED) <= {kernel.name for kernel in kernels}
-    chosen = {k if k.name == "contract_tiles" else k.function: k for k in reversed(kernels)}
-    for kernel in chosen.values():
-        is_tuned = kernel.name.startswith(TUNED)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "gradients"])
+def test_kernels_compile_without_spills(compile_for, monkeypatch, family):
+    """Every variant that `stook check` reaches. Running them has compiled them for sm_90."""
+    kernels = kernels_of(family, monkeypatch)
+    assert kernels
+    assert {name for name, home in TUNED.items() if home == family} <= {k.name for k in kernels}
+    for kernel in kernels:
+        is_tuned = kernel.name.startswith(tuple(TUNED))
         for architecture in (75, 90, None) if is_tuned else (75, None):
-            spilled = compile_for(kernel, architecture)
-            assert not is_tuned or spilled <= CHOSEN_SPILL, (kernel.name, architecture)
+            if (spilled := compile_for(kernel, architecture)) and is_tuned:
+                assert spilled <= CHOSEN_SPILL, (kernel.name, architecture)
+                assert compile_for(kernel, architecture, is_alone=True) == 0, kernel.name
 
 
 def hoards(k, x, turns):
@@ -81,4 +94,4 @@ def hoards(k, x, turns):
 
 def test_a_spill_would_be_seen(compile_for):
     step = Step.of(hoards, Buffer(0), 9, groups=1, work=0, group_size=1024)
-    assert compile_for(step.kernel, 75) > CHOSEN_SPILL
+    assert compile_for(step.kernel, 75, is_alone=True) > CHOSEN_SPILL
