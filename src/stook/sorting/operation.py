@@ -46,7 +46,10 @@ class Sort(Operation[Sorting]):
         if target.is_gpu:
             steps, found = gpu.plan_sort(site, keys, ordering.gives_positions, bits)
         else:
-            steps, found = cpu.plan_sort(site, keys, ordering.gives_positions)
+            found = result._replace(dtype=keys.dtype)
+            if not (result.is_dense and result.dtype.itemsize == keys.dtype.itemsize):
+                found = site.scratch.array(x.shape, keys.dtype)
+            steps = cpu.plan_sort(site, keys, found, ordering.gives_positions)
         if ordering.gives_positions:
             return encoding + steps + plan_conversion(found, result, target)
         decoding = from_keys(x.dtype, ordering, keys.dtype)
