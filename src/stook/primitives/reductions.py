@@ -28,19 +28,20 @@ def _limits(type: Type) -> tuple[float, float]:
     return (-math.inf, math.inf) if type.kind == "float" else integer_limits(type)
 
 
-def _keeping_nan(k: Builder, earlier: Value, extreme: Value) -> Value:
-    if earlier.type.kind != "float":
+def _keeping_nan(k: Builder, later: Value, extreme: Value) -> Value:
+    """`extreme` has kept an earlier NaN. Testing the later term adds nothing to a total's chain."""
+    if later.type.kind != "float":
         return extreme
-    # Given `earlier` itself, LLVM would update it with a masked store, which AMD's run slowly.
-    return k.select(earlier != earlier, earlier + earlier, extreme)
+    # Given `later` itself, LLVM could choose it by a masked store, which AMD's run slowly.
+    return k.select(later != later, later + later, extreme)
 
 
 OPERATORS = {
     # Its identity is -0.0, since -0.0 + 0.0 is 0.0.
     "sum": Operator(lambda k, a, b: a + b, lambda t: -0.0 if t.kind == "float" else 0, "biufc"),
     "prod": Operator(lambda k, a, b: a * b, lambda t: 1, "biufc", empty=1),
-    "min": Operator(lambda k, a, b: _keeping_nan(k, a, k.min(a, b)), lambda t: _limits(t)[1]),
-    "max": Operator(lambda k, a, b: _keeping_nan(k, a, k.max(a, b)), lambda t: _limits(t)[0]),
+    "min": Operator(lambda k, a, b: _keeping_nan(k, b, k.min(b, a)), lambda t: _limits(t)[1]),
+    "max": Operator(lambda k, a, b: _keeping_nan(k, b, k.max(b, a)), lambda t: _limits(t)[0]),
 }
 _LAST = Operator(lambda k, a, b: b, lambda t: 0)
 
