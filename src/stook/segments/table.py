@@ -34,7 +34,7 @@ class Entries(Protocol):
 
     @property
     def width(self) -> Size:
-        """The elements in a cell: `Fixed` where that is one vector."""
+        """The elements in a cell: `Fixed` where they are few, or one vector."""
 
     @property
     def lanes(self) -> Fixed: ...
@@ -88,7 +88,7 @@ class Table(NamedTuple):
 def accumulate(k: Builder, entries: Entries, table: Table, updates: Updates) -> None:
     own, size, lanes = table.address + k.group * table.spacing, table.element.bytes, entries.lanes
 
-    def combined(entry: Entry, column: Operand) -> Value:
+    def combined(entry: Entry, column: Operand, lanes: int = lanes) -> Value:
         term = table.term(k, updates, entry, column, lanes)
         total = table.element.load(own + entry.offset + column * size, lanes)
         return table.reduction.combine(k, total, term)
@@ -102,21 +102,33 @@ def accumulate(k: Builder, entries: Entries, table: Table, updates: Updates) -> 
     piece = entries.columns(k)
     left, right = piece or (0, entries.width)
     for entry, upcoming in entries.each(k):
-        # The last vector may overlap the one before it, so it is read before that is written.
-        last = right - lanes
-        ending = combined(entry, last)
-        if not isinstance(entries.width, Fixed):
-            for column in k.range(left, last, lanes):
+        totals = own + entry.offset
+        if isinstance(entries.width, Fixed):
+            for column, part in _disjoint_vectors(entries.width, lanes):
+                table.element.store(totals + column * size, combined(entry, column, part))
+        else:
+            # The last vector may overlap the one before it, so it is read before that is written.
+            ending = combined(entry, right - lanes)
+            for column in k.range(left, right - lanes, lanes):
                 prefetch(upcoming, column)
-                table.element.store(own + entry.offset + column * size, combined(entry, column))
+                table.element.store(totals + column * size, combined(entry, column))
+            table.element.store(totals + (right - lanes) * size, ending)
         prefetch(upcoming, right - 1)
-        table.element.store(own + entry.offset + last * size, ending)
         if table.counts is not None:
             with nullcontext() if piece is None else k.when(k.group == 0):
                 count = table.counts.add(k, table, table.counts.cell_at(entry.offset + table.first))
             if table.counts.carries is not None:
                 with k.when((count & (CARRIED_CHAIN - 1)) == 0, likely=False):
                     _carry(k, entries, table, k.group * table.spacing + entry.offset, count)
+
+
+def _disjoint_vectors(width: int, lanes: int) -> Iterator[tuple[int, int]]:
+    """Each one's first column and lanes. A load that overlaps two recent stores waits for both."""
+    column = 0
+    while column < width:
+        lanes = min(lanes, 1 << (width - column).bit_length() - 1)
+        yield column, lanes
+        column += lanes
 
 
 def _carry(k: Builder, entries: Entries, table: Table, offset: Value, count: Value) -> None:

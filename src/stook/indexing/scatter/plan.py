@@ -26,7 +26,7 @@ PROBED_IDS = 1024  # for fewer, the second set of kernels is not worth compiling
 PROBED_BYTES = 512 << 10  # unless it spares this much the passes through a scratch table
 SEGMENT_BYTES = 16  # in a shorter segment, finding its ends costs more than registers save
 ORDERED_ROW_BYTES = 32  # shorter rows read faster in memory's order than in their segments'
-SORTED_ROW_BYTES = 256  # for longer rows, sorting the ids costs less than it saves,
+SORTED_ROW_BYTES = 192  # for longer rows, sorting the ids costs less than it saves,
 TABLE_REUSE = 64  # unless a table that stays in L2 is updated this often
 ARG_ROW_BYTES = 32  # shorter rows find their extremes' positions faster in a table
 FAR_ROW_BYTES = 1024  # out of order, shorter rows come from memory at half its speed
@@ -81,7 +81,7 @@ def _streams(request: Request, row_bytes: int) -> bool:
     if request.reduction.op != "sum" or request.updates.dtype.itemsize < 4:
         return False
     size, table = request.updates.nbytes, request.result.nbytes
-    fits = table <= smaller(PRIVATE_TABLE_BYTES, size // (2 * PRIVATE_REUSE))
+    fits = table <= smaller(PRIVATE_TABLE_BYTES // 2, size // (2 * PRIVATE_REUSE))
     return row_bytes < FAR_ROW_BYTES and size > kept_bytes(request.target) and fits
 
 

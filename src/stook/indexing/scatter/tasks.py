@@ -39,6 +39,7 @@ SLICE_COLUMNS_BYTES = 256  # narrower slices would fetch lines that their neighb
 PRIVATE_TABLE_BYTES = 8 << 20  # a table for each task pays while it stays in the cache,
 PRIVATE_REUSE = 4  # and its updates are this many times the work of clearing it
 PIECE_BYTES = 16 << 10  # of a wide cell: long enough to stream, and stays in L1 if it repeats
+FIXED_WIDTH = 8  # a loop over so few elements would cost more than they do
 MAX_TABLES = 16
 MAX_OWNERS = 8  # every owner reads every index
 CACHED_SHARE = 3 / 4  # of L2: smaller tables and updates need no prefetching
@@ -75,7 +76,7 @@ def all_cells(request: Request, table: View, counted: bool = False) -> Cells:
     return Cells(
         nest=nest,
         tiling=Tiling.of(nest.rows, nest.inner.extent, nest.rows, nest.inner.extent),
-        width=Fixed(width) if width == lanes else width,
+        width=Fixed(width) if width <= FIXED_WIDTH or width == lanes else width,
         lanes=Fixed(lanes),
         stride=None if items == 1 or stride == updates.dtype.itemsize else stride or Fixed(0),
         same_columns=at_least(BLOCK, nest.inner.extent) * nest.repeats_columns,
