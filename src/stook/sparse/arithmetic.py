@@ -120,7 +120,7 @@ def normalised(a: Matrices) -> Array:
 def with_diagonal(a: Matrices, diagonal: Any) -> Matrices:
     name = "add_diagonal"
     kinds.need_cpu(name, a.values)
-    lengths = np.broadcast_to(np.min(a.sizes, axis=-1), a.layout.members)
+    lengths = np.full(a.layout.members, np.min(a.sizes, 1) if a.is_packed else min(a.largest))
     count = int(lengths.sum())
     shape = (*((count,) if a.is_packed else (*a.batch, min(a.largest))), *a.dense_shape)
     if not isinstance(diagonal, int | float | complex | np.generic):
@@ -146,12 +146,10 @@ def _diagonals(frame: Frame) -> Pattern:
     members, rows, columns = frame.layout[:3]
     length = min(rows, columns)
     dtype = frame.layout.index_dtype(members * length)
-    offsets, numbers = np.zeros(members * rows + 1, dtype), np.arange(length, dtype=dtype)
-    ends = offsets[1:].reshape(members, rows)
-    firsts = length * np.arange(members, dtype=dtype)[:, None]
-    np.add(firsts + 1, numbers, out=ends[:, :length])
-    ends[:, length:] = firsts + length
-    return Pattern(frame, offsets, np.tile(numbers, members))
+    offsets = np.arange(members * rows + 1, dtype=dtype)
+    if length < rows:
+        offsets = offsets // rows * length + np.minimum(offsets % rows, length)
+    return Pattern(frame, offsets, np.arange(length, dtype=dtype)[None].repeat(members, 0).ravel())
 
 
 @untraced

@@ -176,7 +176,7 @@ def swapped(array: Array, one: int, other: int) -> Array:
 
 def zeros(name: str, model: Array, shape: Shape) -> Array:
     """Of the kind and dtype of `model`. A tensor's are one zero, repeated."""
-    if type(model) is np.ndarray and shape in ((), (1,)):
+    if type(model) is np.ndarray:
         return np.zeros(shape, model.dtype)
     if intake.is_tensor(model):
         return model.new_zeros(()).expand(shape)
