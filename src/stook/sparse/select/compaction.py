@@ -7,13 +7,14 @@ bitmap would cost more than sorting the entries, they are sorted, so the width b
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stook.core import intake
 from stook.core.operation import Array, DType, NDArray, Shaped, Site, View
-from stook.ir import I64, U64, Address, Builder, Pointer, Step, Value, smaller
+from stook.ir import I64, U64, Address, Builder, Operand, Pointer, Step, Value, smaller
 from stook.primitives.loops import at_most, ceil_div
 from stook.primitives.rank_sort import OVERREAD
 from stook.primitives.sort import Cargo, Keys
@@ -23,7 +24,7 @@ from stook.sparse.pattern import kinds
 from stook.sparse.pattern.layout import Layout
 from stook.sparse.pattern.matrices import Format, Matrices, untraced
 from stook.sparse.pattern.pattern import Frame, Pattern
-from stook.sparse.pattern.structure import PatternOperation, Structure, cargo_of
+from stook.sparse.pattern.structure import PatternOperation, Span, Structure, cargo_of, plan_span
 from stook.sparse.select.filter import plan_row_sort
 from stook.sparse.select.keys import as_rows
 
@@ -39,7 +40,7 @@ class _Bitmaps(NamedTuple):
     address: Address
     places: Address  # in `first`, of each of that set
 
-    def pair(self, which: int, column: Value) -> Pointer:
+    def pair(self, which: Operand, column: Value) -> Pointer:
         pair: Pointer = self.address.of(U64).at((column >> 6) * 4 + which)
         return pair
 
@@ -49,7 +50,7 @@ class _Bitmaps(NamedTuple):
     def has(self, which: int, column: Value) -> Value:
         return (self.pair(which, column)[0] & _bit(column)) != 0
 
-    def rank(self, k: Builder, which: int, column: Value) -> Value:
+    def rank(self, k: Builder, which: Operand, column: Value) -> Value:
         pair = self.pair(which, column)
         return (pair[1] + k.popcount(pair[0] & (_bit(column) - 1))).to(I64)
 
@@ -80,13 +81,18 @@ class Compaction(PatternOperation[Layout]):
         def spare(size: int, dtype: DType) -> View:
             return site.scratch.array((size + OVERREAD,), dtype)
 
-        words = spare(4 * ceil_div(layout.columns, 64), kinds.INT64)
-        bitmaps = _Bitmaps(words.buffer, spare(first.size, indices.dtype).buffer)
+        words = ceil_div(layout.columns, 64)
+        table, places = spare(4 * words, kinds.INT64), spare(first.size, indices.dtype)
+        bitmaps, keys = _Bitmaps(table.buffer, places.buffer), Keys.of(first, layout.columns)
         sorts = first.size > 0  # the other columns keep their order
         numbers, cargo = (spare(s.count, out.dtype) if sorts else out for out in (indices, items))
-        outs = (columns.buffer, numbers.buffer, cargo_of(arrays[2:], cargo))
-        arguments = (s, Keys.of(first, layout.columns), bitmaps, *outs)
-        steps = [Step.of(renumber_entries, *arguments, groups=1, work=s.count * _ENTRY_WORK)]
+        outs = (numbers.buffer, cargo_of(arrays[2:], cargo))
+        plan = partial(plan_span, work=s.count * _ENTRY_WORK, target=target)
+        steps = [
+            Step.of(mark_columns, s, keys, bitmaps, columns.buffer, groups=1, work=table.nbytes),
+            *plan(renumber_entries, s, bitmaps, *outs, count=s.count),
+            *plan(list_columns, bitmaps, columns.buffer, count=words),
+        ]
         if not sorts:
             return steps
         unsorted = s._replace(indices=numbers.buffer)
@@ -101,8 +107,8 @@ def _repeated(first: NDArray) -> ValueError:
     return ValueError(f"{_NAME}: first has column {first[1:][first[1:] == first[:-1]][0]} twice")
 
 
-def _mark_columns(k: Builder, s: Structure, first: Keys, bitmaps: _Bitmaps, out: Address) -> None:
-    """Fills the bitmaps, and writes the number of columns and the first ones."""
+def mark_columns(k: Builder, s: Structure, first: Keys, bitmaps: _Bitmaps, out: Address) -> None:
+    """One task fills the bitmaps, and writes the number of columns and the first ones."""
     columns, leading, used = out.of(I64).at(1), k.var(0), k.var(first.count)
     for left in k.range(0, s.columns, 64):
         bitmaps.pair(_FIRST, left).store(k.constant(0, U64.vector(4)))
@@ -125,26 +131,25 @@ def _mark_columns(k: Builder, s: Structure, first: Keys, bitmaps: _Bitmaps, out:
 
 
 def renumber_entries(
-    k: Builder,
-    s: Structure,
-    first: Keys,
-    bitmaps: _Bitmaps,
-    out: Address,
-    numbers: Address,
-    cargo: Cargo,
+    k: Builder, span: Span, s: Structure, bitmaps: _Bitmaps, numbers: Address, cargo: Cargo
 ) -> None:
-    """One task, since the bitmaps would cost more to pass between cores than to read.
-
-    Each entry lists its own column, so that no time goes to searching the bitmaps for them.
-    """
-    _mark_columns(k, s, first, bitmaps, out)
-    for entry in k.range(0, s.count):
+    for entry in span.positions(k):
         column = at_most(k, s.index_of(entry), s.columns - 1)
-        number = k.var(bitmaps.rank(k, _OTHERS, column))
-        with k.when(bitmaps.has(_FIRST, column), likely=False):
-            number.set(bitmaps.places.of(s.type)[bitmaps.rank(k, _FIRST, column)].to(I64))
-        numbers.of(s.type)[entry], out.of(I64)[1 + number] = number.to(s.type), column
+        is_first = bitmaps.has(_FIRST, column)
+        rank = bitmaps.rank(k, k.select(is_first, _FIRST, _OTHERS), column)
+        place = bitmaps.places.of(s.type)[k.select(is_first, rank, 0)]
+        numbers.of(s.type)[entry] = k.select(is_first, place, rank.to(s.type))
         cargo.out.of(cargo.type)[entry] = cargo.item(k, entry)
+
+
+def list_columns(k: Builder, span: Span, bitmaps: _Bitmaps, out: Address) -> None:
+    """Those after the first ones, a word of the bitmap at a time."""
+    for word in span.positions(k):
+        pair = bitmaps.pair(_OTHERS, word * 64)
+        bits, first = k.var(pair[0]), 1 + pair[1].to(I64)
+        for place in k.range(first, first + k.popcount(pair[0]).to(I64)):
+            out.of(I64)[place] = word * 64 + k.popcount(~bits & (bits - 1)).to(I64)
+            bits.set(bits & (bits - 1))
 
 
 _COMPACTION = Compaction()
