@@ -23,13 +23,13 @@ def launches(gpu, monkeypatch):
     return count
 
 
-@pytest.mark.parametrize("rows", [3000, 200_000])
-def test_segment_reductions(gpu, launches, rows):
-    segments, values = rows // 10, stook.empty((rows, 4), device=gpu)
+@pytest.mark.parametrize(("rows", "segments"), [(3000, 300), (200_000, 20_000), (200_000, 200_000)])
+def test_segment_reductions(gpu, launches, rows, segments):
+    values = stook.empty((rows, 4), device=gpu)
     ids = stook.asarray(np.arange(rows) * 7 % segments, device=gpu)
     grouped = stook.Segments(ids, segments)
     assert launches(lambda: stook.segment_reduce(values, ids, segments, reduce="max")) == 3
-    assert launches(lambda: stook.segment_reduce(values, ids, segments)) == 6
+    assert launches(lambda: stook.segment_reduce(values, ids, segments)) == 5 + (segments > 65_535)
     assert launches(lambda: stook.segment_reduce(values, grouped)) == 2
     assert launches(lambda: stook.segment_softmax(values, grouped)) == 2
     layer, x = stook.fuse(gine), stook.empty((segments, 4), device=gpu)

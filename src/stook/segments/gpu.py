@@ -11,11 +11,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stook.core.operation import Scratch
-from stook.ir import I64, Address, Builder, Pointer, Size, Step, Target, Value, Variable, smaller
+from stook.ir import I64, Address, Builder, Pointer, Size, Step, Target, Value, Variable
+from stook.ir.recorded import larger, smaller
 from stook.primitives.elements import dtype_holding
 from stook.primitives.groups import divide, group_each, item_each, own_position
 from stook.primitives.loops import ceil_div, first_where
 from stook.segments.contract import Groups, Panel, Read, Reducer, Traffic
+from stook.segments.runs import Sorted, find_key_offsets, plan_key_offsets
 
 BLOCK_BITS = 6
 _SECTOR_BYTES = 32  # the least that a GPU fetches at once
@@ -38,8 +40,13 @@ class Level(NamedTuple):
     start: Size
 
 
-def plan_on_device(job: Reducer, traffic: Traffic, scratch: Scratch, target: Target) -> list[Step]:
-    steps, blocks = _plan_blocks(job, scratch, target)
+def plan_on_device(
+    job: Reducer, traffic: Traffic, scratch: Scratch, target: Target, keys: Sorted | None = None
+) -> list[Step]:
+    """With the entries' `keys`, the first launch also finds the offsets from them."""
+    steps, blocks = _plan_blocks(job, scratch, target, keys)
+    if keys is not None and not steps:
+        steps = [plan_key_offsets(keys, job.groups.offsets, job.groups.segments, target)]
     groups, items = job.groups, job.groups.segments * _panels(job)
     work = (groups.count + groups.segments) * traffic.work
     return [*steps, item_each(reduce_segments, job, blocks, count=items, target=target, work=work)]
@@ -62,7 +69,9 @@ def _panels(job: Reducer) -> Size:
     return tile.copies * (tile.height // tile.rows) * (tile.width // tile.lanes)
 
 
-def _plan_blocks(job: Reducer, scratch: Scratch, target: Target) -> tuple[list[Step], Blocks]:
+def _plan_blocks(
+    job: Reducer, scratch: Scratch, target: Target, keys: Sorted | None = None
+) -> tuple[list[Step], Blocks]:
     groups, tile, panels = job.groups, job.tile, _panels(job)
     count = 0 if job.reduction.op == "set" else groups.count  # which needs only the last entry
     room = count // ((1 << BLOCK_BITS) - 1)
@@ -78,7 +87,9 @@ def _plan_blocks(job: Reducer, scratch: Scratch, target: Target) -> tuple[list[S
     for shift in range(BLOCK_BITS, count.bit_length(), 2 * BLOCK_BITS):
         lower, upper = Level(shift, start), Level(shift + BLOCK_BITS, start + (count >> shift))
         launched = ceil_div(count >> shift, 1 << BLOCK_BITS) * ceil_div(panels, abreast)
-        arguments = job, blocks, below, lower, upper, abreast
+        offsets = 0 if keys is None or steps else groups.segments + 1
+        launched = larger(launched, ceil_div(offsets, target.group_size))
+        arguments = job, blocks, below, lower, upper, abreast, keys, offsets
         steps.append(group_each(total_blocks, *arguments, count=launched, target=target))
         below, start = upper, upper.start + (count >> upper.shift)
     return steps, blocks
@@ -92,8 +103,12 @@ def total_blocks(
     lower: Level,
     upper: Level,
     abreast: Size,
+    keys: Sorted | None,
+    offsets: Size,
 ) -> None:
     """A group totals the blocks of the lower level that make up one of the upper, then that one."""
+    if keys is not None:
+        find_key_offsets(k, keys, job.groups.offsets, offsets)
     panels, is_narrow = k.coerce(_panels(job), I64), blocks.is_narrow
     strips = divide(panels + abreast - 1, abreast, is_narrow)
     large = divide(k.group, strips, is_narrow)
@@ -107,16 +122,28 @@ def total_blocks(
             number = (k.group - large * strips - row) * abreast + slot
             with k.when((number < panels) & (block < job.groups.count >> level.shift)):
                 _, panel = _panel(k, job, number, k.constant(1), is_narrow)
-                _total_block(k, job, blocks, panel, level, parts, block)
+                _total_block(k, job, blocks, panel, level, parts, block, keys)
         k.barrier(is_global=True)
 
 
 def _total_block(
-    k: Builder, job: Reducer, blocks: Blocks, panel: Panel, level: Level, below: Level, block: Value
+    k: Builder,
+    job: Reducer,
+    blocks: Blocks,
+    panel: Panel,
+    level: Level,
+    below: Level,
+    block: Value,
+    keys: Sorted | None,
 ) -> None:
     first, last = block << level.shift, (block + 1) << level.shift
-    segment = _segment_of(k, job.groups, first)
-    with k.when(last <= job.groups.offset(k, segment + 1)):
+    if keys is None:
+        segment = _segment_of(k, job.groups, first)
+        is_inside = last <= job.groups.offset(k, segment + 1)
+    else:
+        segment = keys.key(k, first)
+        is_inside = (keys.key(k, last - 1) == segment) & segment.below(job.groups.segments)
+    with k.when(is_inside):
         panel, totals = panel._replace(segment=segment), job.new_totals(k)
         for source, _, _ in job.stretches(k, panel.copy, segment, segment + 1):
             parts = first >> below.shift, last >> below.shift

@@ -25,9 +25,9 @@ from stook.primitives.radix_sort import plan_radix_sort
 from stook.primitives.reductions import Reduction
 from stook.segments.atomics import Table, commutes, plan_atomically
 from stook.segments.contract import ONE, Groups, Panel, Read, Reducer, Tile, Traffic
+from stook.segments.gpu import plan_on_device
 from stook.segments.grouping import Grouping, index_type
-from stook.segments.plan import plan_grouped
-from stook.segments.runs import Sorted, plan_key_offsets, plan_run_offsets
+from stook.segments.runs import Sorted, plan_run_offsets
 from stook.segments.sinks import Output, floor_divide
 from stook.segments.sources import Updates
 
@@ -175,7 +175,8 @@ def plan_scatter(request: Request, packed: View | None) -> list[Step]:
     both = both._replace(sorted=sorted)
     job = Reducer(groups, both, output.reduction, both, tile)
     traffic = Traffic(tile.width * request.elements[1].bytes)
-    return [*steps, *start, *plan_grouped(job, traffic, request.scratch, target)]
+    unsettled = sorted if by_key and not is_grouped else None
+    return [*steps, *start, *plan_on_device(job, traffic, request.scratch, target, unsettled)]
 
 
 def _serves_as_base(request: Request) -> bool:
@@ -189,16 +190,16 @@ def _serves_as_base(request: Request) -> bool:
 def _plan_groups(
     request: Request, count: int, places: int, by_key: bool
 ) -> tuple[list[Step], Sorted, Groups]:
+    """The offsets of keys are left to the engine, which spares a launch."""
     scratch, target, type = request.scratch, request.target, index_type(count, places + 1)
     segments = places if by_key else count
     keys, order, offsets = (
         scratch.array((size,), dtype_holding(type)).buffer for size in (count, count, segments + 1)
     )
     sorted, made_by = Sorted(keys, order, count, type), Keyed.of(request, places)
-    steps = [
-        *plan_radix_sort(keys, order, count, places, type, scratch, target, made_by),
-        (plan_key_offsets if by_key else plan_run_offsets)(sorted, offsets, segments, target),
-    ]
+    steps = plan_radix_sort(keys, order, count, places, type, scratch, target, made_by)
+    if not by_key:
+        steps.append(plan_run_offsets(sorted, offsets, segments, target))
     return steps, sorted, Groups(count, segments, offsets, order, type)
 
 
