@@ -39,6 +39,29 @@ def test_padding_needs_no_copy_and_reads_nothing_outside(rng, channels, groups, 
 
 
 @pytest.mark.parametrize(
+    ("width", "taps", "stride", "padding"),
+    [
+        (23, (3, 3), 1, (1, 1)),
+        (28, (2, 3), 2, (0, 1)),
+        (6, (3, 5), 1, (2, 1)),
+        (1, (1, 7), 2, (3, 3)),
+    ],
+)
+def test_depthwise_tiles_share_their_loads(rng, small_tasks, width, taps, stride, padding):
+    x, w, bias = normal(rng, 2, 5, width, 37), normal(rng, *taps, 1, 37), normal(rng, 37)
+    w[0, 0, 0, 3] = np.inf  # NaN where it meets the padding
+    options = {"padding": ((4, 1), padding), "stride": (2, stride), "dilation": (2, 1)}
+    options |= {"groups": 37, "activation": "relu"}
+    assert "convolve_depthwise" in str(stook.plan(stook.conv2d, x, w, bias, **options))
+    with np.errstate(invalid="ignore"):
+        expected = oracle.conv2d(x, w, bias, **options)
+    for at_end in (True, False):
+        out = guarded(np.empty(expected.shape, np.float32), at_end)
+        stook.conv2d(guarded(x, at_end), guarded(w, at_end), bias, out=out, **options)
+        np.testing.assert_allclose(out, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
     ("padding", "stride", "sides"),
     [("same", 1, ((1, 2), (0, 1))), ("same", 2, ((1, 1), (0, 1))), ("valid", 1, ((0, 0), (0, 0))),
      (2, 1, ((2, 2), (2, 2))), ([1, (0, 2)], 1, ((1, 1), (0, 2)))],

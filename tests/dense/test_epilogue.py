@@ -41,7 +41,7 @@ def test_after_matmul(rng, tune, formula, depth, kernel):
     ("layout", "groups", "channels", "taps", "algorithm", "sign"),
     [
         ("NHWC", 1, 16, 3, "direct", "contract"),
-        ("NHWC", 20, 1, 3, "direct", "contract"),
+        ("NHWC", 20, 1, 3, "direct", "convolve_depthwise"),
         ("NCHW", 1, 16, 1, "direct", "yxi"),
         ("NCHW", 2, 3, 3, "direct", "convolve_planes"),
         ("NCHW", 1, 16, 3, "winograd", "Winograd"),

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from stook.core.operation import View
 from stook.dense.contraction.panels import Prepacked
 from stook.dense.contraction.plan import Directives, plan_contraction
+from stook.dense.conv.depthwise import plan_depthwise
 from stook.dense.conv.geometry import FEW_CHANNELS, Convolution, Window, is_interleaved
 from stook.dense.conv.planes import plan_planes
 from stook.dense.loops import (
@@ -31,6 +32,7 @@ from stook.primitives.loops import ceil_div, merge
 
 # Where small planes fill their tiles this badly, so many channels repay a change of layout.
 _MAX_WASTE_PERCENT, _MANY_CHANNELS = 20, 128
+_FEW_PLANES = 4
 CHANNELS_LAST = (0, 1, 2, 3)
 
 
@@ -44,7 +46,7 @@ def plan_direct(
     directives: Directives = None,
     prepacked: Prepacked | None = None,
 ) -> None:
-    out = conv.out
+    out, step = conv.out, None
     if conv.x.size and out.size and not work.target.is_gpu and directives is None:
         if (pointwise := _pointwise(conv, work.target)) is not None:
             plan_contraction(work, pointwise)
@@ -52,11 +54,18 @@ def plan_direct(
         if (step := plan_planes(conv, work.target)) is not None:
             work.steps.append(step)
             return
+        # A tile reads an image one number at a time, and so takes a few planes as they lie.
+        if conv.x.shape[3] > _FEW_PLANES or conv.w.shape[0] > 1:
+            conv = conv._replace(x=interleaved(work, conv.x))
         conv = with_channels_last(work, conv)
         conv = conv if prepacked else _with_weights_for_vectors(work, conv)
-    if out.size and not _can_check_margins(work, conv, directives):
-        conv = padded(work, conv, conv.x.order)
-    plan_contraction(work, contraction_of(conv, directives), directives, prepacked)
+        step = plan_depthwise(conv, work.target)
+    if step is not None:
+        work.steps.append(step)
+    else:
+        if out.size and not _can_check_margins(work, conv, directives):
+            conv = padded(work, conv, conv.x.order)
+        plan_contraction(work, contraction_of(conv, directives), directives, prepacked)
     if conv.out is not out:
         work.assign(out, conv.out)
 
@@ -152,13 +161,13 @@ def contraction_of(conv: Convolution, directives: Directives) -> Contraction:
 
 
 def with_channels_last(work: Workspace, conv: Convolution) -> Convolution:
-    """Vectors run along the channels. If `out` is replaced, the caller must copy it back."""
+    """Of the result and the epilogue's operands. The caller copies back an `out` that is new."""
 
     def arranged(view: View) -> View:
         return interleaved(work, view) if all(view.strides[1:]) else view
 
     out = conv.out
-    conv = conv._replace(x=interleaved(work, conv.x), epilogue=conv.epilogue.with_each(arranged))
+    conv = conv._replace(epilogue=conv.epilogue.with_each(arranged))
     return conv if is_interleaved(out) else conv._replace(out=work.array(out.shape, out.dtype))
 
 

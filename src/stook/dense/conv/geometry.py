@@ -13,7 +13,7 @@ from stook.core.arguments import as_int, check_choice, holds
 from stook.core.operation import Shape, View
 from stook.dense.epilogue import Epilogue
 from stook.dense.workspace import permuted
-from stook.ir import larger
+from stook.ir import Address, Size, larger
 
 ALGORITHMS = ("auto", "direct", "winograd")
 MAX_SPACING = 2**31 - 1  # of a stride, a dilation or padding, so that no offset overflows
@@ -42,8 +42,12 @@ class Window(NamedTuple):
         return (self.outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
     @property
+    def after(self) -> int:
+        return self.span - self.before - self.size
+
+    @property
     def is_padded(self) -> bool:
-        return self.before > 0 or self.span - self.before > self.size
+        return self.before > 0 or self.after > 0
 
     def simplified(self) -> Window:
         """Steps that are never taken may be of any size, and must not reach a kernel."""
@@ -63,6 +67,17 @@ class Convolution(NamedTuple):
     @property
     def is_depthwise(self) -> bool:
         return self.w.shape[0] > 1 and self.w.shape[3:] == (1, 1)
+
+
+class Strided(NamedTuple):
+    """An image or weights, as a kernel takes them."""
+
+    address: Address
+    strides: tuple[Size, ...]
+
+    @staticmethod
+    def of(view: View) -> Strided:
+        return Strided(view.buffer, view.strides)
 
 
 def is_interleaved(image: View) -> bool:

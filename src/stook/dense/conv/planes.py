@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stook.core.operation import CACHE_LINE
-from stook.dense.conv.geometry import FEW_CHANNELS, Convolution, Window, is_interleaved
+from stook.dense.conv.geometry import FEW_CHANNELS, Convolution, Strided, Window, is_interleaved
 from stook.dense.epilogue import Output, before_activation, dot, is_short
 from stook.dense.schedule.costs import fits_registers, work_of
 from stook.dense.tile import Tile, add_products, new_tile, spill, tile_lines, whole_vectors
 from stook.dense.workspace import permuted
-from stook.ir import I64, Address, Builder, Fixed, Pointer, Size, Step, Target, Type, Value
+from stook.ir import I64, Builder, Fixed, Pointer, Size, Step, Target, Type, Value
 from stook.ir.recorded import larger, smaller
 from stook.primitives.elements import Element
 from stook.primitives.loops import ceil_div, task_work
@@ -40,11 +40,6 @@ class _Code:
     lanes: int
 
 
-class _Array(NamedTuple):
-    address: Address
-    strides: tuple[Size, ...]
-
-
 class _Patch(NamedTuple):
     """Laid out as [channel][line][residue][pitch], for `height` by `width` outputs."""
 
@@ -56,8 +51,8 @@ class _Patch(NamedTuple):
 
 class _Layer(NamedTuple):
     code: _Code
-    x: _Array
-    w: _Array
+    x: Strided
+    w: Strided
     out: Output  # its axes are (n, y, filter, x)
     down: Window
     across: Window
@@ -72,9 +67,8 @@ def plan_planes(conv: Convolution, target: Target) -> Step | None:
     (x, w, out, (down, across), epilogue), size = conv, conv.x.dtype.itemsize
     (groups, _, _, channels, filters), type = w.shape, Element.of(x.dtype).type
     terms, widest = math.prod(w.shape[1:4]), target.lanes(type)
-    is_planar = not (is_interleaved(x) and is_interleaved(out))
     is_narrow = (groups if conv.is_depthwise else filters) < widest
-    if not (is_planar or is_narrow) or channels >= FEW_CHANNELS:
+    if (is_interleaved(out) and not is_narrow) or channels >= FEW_CHANNELS:
         return None
     if terms > MAX_TERMS or across.outputs < smaller(MIN_WIDTH, widest):
         return None
@@ -92,8 +86,8 @@ def plan_planes(conv: Convolution, target: Target) -> Step | None:
     along_x = Fixed(size) if x.strides[2] == size else x.strides[2]
     arguments = _Layer(
         code,
-        _Array(x.buffer, (*x.strides[:2], along_x, x.strides[3])),
-        _Array(w.buffer, w.strides),
+        Strided(x.buffer, (*x.strides[:2], along_x, x.strides[3])),
+        Strided.of(w),
         Output.of(epilogue.formula, [permuted(v, (0, 1, 3, 2)) for v in (out, *epilogue.operands)]),
         down,
         across._replace(stride=Fixed(across.stride)) if across.stride <= 2 else across,

@@ -11,7 +11,7 @@ from stook.core.operation import CACHE_LINE
 from stook.dense.contraction.panels import Form, Panels, Prepacked, in_panels
 from stook.dense.contraction.plan import nest_for, plan_contraction
 from stook.dense.conv import transforms
-from stook.dense.conv.direct import plan_direct, with_channels_last
+from stook.dense.conv.direct import interleaved, plan_direct, with_channels_last
 from stook.dense.conv.geometry import FEW_CHANNELS, Convolution
 from stook.dense.epilogue import Output
 from stook.dense.loops import GROUP, B, Contraction, axis, loop, reduction
@@ -31,9 +31,10 @@ _LONGEST_CHAIN = 128  # the error grows with its square root, so it is the same 
 ROUND_BYTES = 4 << 20
 # but be enough to repay reading all the transformed filters.
 ROUND_TILES = 96
-# In FMAs: moving one transformed vector of a patch or product; of a filter; and packing one.
+# In FMAs: moving one transformed vector of a patch or product; making one of a filter, or fetching
+# it from memory, where a network's packed weights are; and the same for a plain filter's.
 _PATCH_COST, _FILTER_COST, _PACKING_COST = 32, 20, 12
-# Transformed filters that outgrow the last cache go to memory and back.
+# Filters that are transformed in every call, and outgrow the last cache, go to memory and back.
 _FAR_FILTER_BYTES, _FAR_FILTER_COST = 12 << 20, 50
 _STEPS_COST = 100_000
 _FILTER_RUN = 32
@@ -58,13 +59,12 @@ def choose_outputs(
     widest = target.lanes(Element.of(conv.out.dtype).type)
     weights = groups * channels * ceil_div(filters, widest)
     vectors = sum(ceil_div(groups * count, widest) for count in (channels, filters))
-    costs = {0: 9 * weights * (n * height * width + _PACKING_COST * (not is_packed))}
+    costs = {0: 9 * weights * (n * height * width + _PACKING_COST)}
     costs[0] //= 1 + may_pair  # bfloat16 takes two terms at a time, but only directly
     for m in OUTPUTS:
         tiles = n * ceil_div(height, m) * ceil_div(width, m)
-        # Even packed filters have to be fetched, and there are more of them.
         is_far = (m + 2) ** 2 * weights * target.vector_bytes > _FAR_FILTER_BYTES
-        fetching = (_FAR_FILTER_COST if is_far else _FILTER_COST) // (3 if is_packed else 1)
+        fetching = _FAR_FILTER_COST if is_far and not is_packed else _FILTER_COST
         each = tiles * (weights + vectors * _PATCH_COST) + weights * fetching
         costs[m] = (m + 2) ** 2 * each + _STEPS_COST
     if must or channels < FEW_CHANNELS or filters < widest:
@@ -141,7 +141,8 @@ def plan_winograd(
     work: Workspace, given: Convolution, outputs: int, prepacked: Prepacked | None, is_auto: bool
 ) -> None:
     """Transforms, products and back, a round of tiles at a time; then, if need be, directly."""
-    conv, dtype = with_channels_last(work, given), given.out.dtype
+    conv = with_channels_last(work, given._replace(x=interleaved(work, given.x)))
+    dtype = conv.out.dtype
     if prepacked is None:
         form = form_for(conv, outputs, "", work.target)
         prepacked = Prepacked(form, work.array((packed_size(conv, form),), dtype))

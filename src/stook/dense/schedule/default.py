@@ -46,7 +46,7 @@ SMALL_BYTES = 64 << 10
 MAX_UNROLL, UNROLLED_FMAS = 4, 48
 # But a tap's few terms are written out whole, up to this many: entering a loop would take as long.
 WHOLE_FMAS = 144
-_TASKS_PER_THREAD = 4
+_TASKS_PER_THREAD = 8
 _VARYING_VECTORS = (2, 4)  # across a tile: one wastes little of a short row, one is the fastest
 _STREAMED_ROWS = 6  # of a matrix times a vector: they and the vector fit one set of the first cache
 _INNER_DEPTH = 4  # blocks: each visit to such a tile ends by adding up every vector's lanes
@@ -77,9 +77,6 @@ def choices(contraction: Contraction, target: Target, will_be_packed: bool = Fal
         few = rows if rows <= 2 else 4
     if form == "inner" and few is None and columns == 1:
         few = _STREAMED_ROWS
-    if form == "depthwise":  # with a stride memory is the limit, and likes to be read in order
-        skips = abs(contraction.rows.strides[A]) > abs(contraction.axes[-2].strides[A])
-        few = 1 if skips else None
     shapes = ranked_tiles(few, columns, lanes, "outer" if form == "transposed" else form, target)
     if contraction.columns_vary:
         shapes = [shape for shape in shapes if shape.vectors in _VARYING_VECTORS] or shapes
@@ -264,7 +261,7 @@ def _unroll(contraction: Contraction, shape: TileShape) -> int:
     fmas, terms = shape.rows * shape.vectors, contraction.axes[-1].extent
     # Around lines that may point at the padding's zeros, LLVM spills a longer body.
     is_tap = terms < contraction.depth and contraction.margins is None
-    if is_tap and MAX_UNROLL < terms <= WHOLE_FMAS // fmas:
+    if is_tap and 1 < terms <= WHOLE_FMAS // fmas:
         return terms
     return MAX_UNROLL if fmas * MAX_UNROLL <= UNROLLED_FMAS else MAX_UNROLL // 2
 

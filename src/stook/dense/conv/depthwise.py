@@ -1,0 +1,119 @@
+"""Depthwise convolution of channels-last images, with the vectors along the channels.
+
+No load is shared between channels, so a contraction would make one for each multiply-add. Here the
+register tile is a run of neighbouring outputs, and each input is loaded once for all that read it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stook.dense.conv.geometry import Convolution, Strided, Window
+from stook.dense.epilogue import Output
+from stook.dense.schedule.costs import work_of
+from stook.dense.tile import Tile, accumulate, new_tile, whole_vectors
+from stook.ir import Builder, Pointer, Size, Step, Target, Type, Value, larger
+from stook.primitives.elements import Element
+from stook.primitives.loops import ceil_div, task_work
+
+_WIDTHS = (8, 7, 4, 1)  # of a tile. Many networks' images are a multiple of 7 wide
+_TILE_COST = 2  # in outputs: its weights, and the inputs that it shares with its neighbours
+_MAX_TAPS, _MAX_STRIDE = 7, 2  # along x. A row of taps waits in registers
+
+
+@dataclass(frozen=True, slots=True)
+class _Code:
+    vector: Type
+    width: int
+    taps: int
+    stride: int
+
+    @property
+    def reach(self) -> int:
+        """The inputs under a tile."""
+        return (self.width - 1) * self.stride + self.taps
+
+    def may_be_padding(self, position: int) -> bool:
+        return min(position, self.reach - 1 - position) < self.taps // 2
+
+
+class _Layer(NamedTuple):
+    x: Strided
+    w: Strided
+    out: Output
+    down: Window
+    across: Window
+    channels: Size
+
+
+def plan_depthwise(conv: Convolution, target: Target) -> Step | None:
+    """None for what is left to a contraction. The channels of every array must be contiguous."""
+    (x, w, out, (down, across), epilogue), type = conv, Element.of(conv.x.dtype).type
+    vector, padding = type.vector(target.lanes(type)), larger(across.before, across.after)
+    if not conv.is_depthwise or x.shape[3] < vector.lanes or across.dilation > 1:
+        return None
+    if across.taps > _MAX_TAPS or across.stride > _MAX_STRIDE or padding > across.taps // 2:
+        return None
+    width = min(
+        (each for each in _WIDTHS if each <= across.outputs),
+        key=lambda each: ceil_div(across.outputs, each) * (each + _TILE_COST),
+    )
+    code = _Code(vector, width, int(across.taps), int(across.stride))
+    output = Output.of(epilogue.formula, [out, *epilogue.operands])
+    layer = _Layer(Strided.of(x), Strided.of(w), output, down, across, x.shape[3])
+    tiles = x.shape[0] * down.outputs * ceil_div(across.outputs, width)
+    work = work_of(out.size * down.taps * code.taps, vector.lanes) + x.nbytes + out.nbytes
+    chunk = larger(1, task_work(work) * tiles // work)
+    arguments = code, layer, tiles, chunk
+    step = Step.of(convolve_depthwise, *arguments, groups=ceil_div(tiles, chunk), work=work)
+    return step.noting("{} outputs of {} lanes", width, vector.lanes)
+
+
+def convolve_depthwise(k: Builder, code: _Code, layer: _Layer, tiles: Value, chunk: Value) -> None:
+    """A row's last tile shifts back to fit."""
+    x, down, across = layer.x, layer.down, layer.across
+    in_a_row = (across.outputs + (code.width - 1)) // code.width
+    for tile in k.range(k.group * chunk, k.min((k.group + 1) * chunk, tiles)):
+        image, y = tile // in_a_row // down.outputs, tile // in_a_row % down.outputs
+        first = k.min(tile % in_a_row * code.width, across.outputs - code.width)
+        columns = [first * code.stride - across.before + each for each in range(code.reach)]
+        own = layer._replace(x=x._replace(address=x.address + image * x.strides[0]))
+        for channel in whole_vectors(k, 0, layer.channels, code.vector.lanes):
+            sums = _sum_tile(k, code, own, y * down.stride - down.before, columns, channel)
+            for (output,), total in sums.items():
+                layer.out.at(image, y, first + output, channel).finish(k, total.get())
+
+
+def _sum_tile(
+    k: Builder, code: _Code, layer: _Layer, top: Value, columns: Sequence[Value], channel: Value
+) -> Tile:
+    (x, w, _, down, across, _), vector = layer, code.vector
+    sums, offset = new_tile(k, vector, code.width), channel * vector.scalar.bytes
+
+    def read(row: Value, position: int) -> Value:
+        line: Pointer = x.address.of(vector) + (row * x.strides[1] + offset)
+        if not code.may_be_padding(position):
+            return (line + columns[position] * x.strides[2]).load()
+        nearest = line + k.clamp(columns[position], 0, across.size - 1) * x.strides[2]
+        return k.select(columns[position].below(across.size), nearest.load(), 0)
+
+    for tap in k.range(0, down.taps):
+        row, taps = top + tap * down.dilation, w.address + (tap * w.strides[1] + offset)
+        weights = [(taps + each * w.strides[2]).of(vector).load() for each in range(code.taps)]
+        with k.when(row.below(down.size), likely=True):
+            _add_row(k, code, sums, weights, lambda position: read(row, position))  # noqa: B023
+        with k.otherwise():  # zero times a weight may still be NaN
+            _add_row(k, code, sums, weights, lambda position: k.constant(0, vector))
+    return sums
+
+
+def _add_row(
+    k: Builder, code: _Code, sums: Tile, weights: Sequence[Value], read: Callable[[int], Value]
+) -> None:
+    for position in range(code.reach):
+        value = read(position)
+        for (output,), total in sums.items():
+            if 0 <= (tap := position - output * code.stride) < code.taps:
+                accumulate(k, total, value, weights[tap])
