@@ -53,6 +53,13 @@ class DryRun(NamedTuple):
     convolving: convolution.Convolving | None
     paired: tuple[int, int] | None = None  # the axes along which bfloat16 is read in pairs
 
+    @property
+    def innermost(self) -> int:
+        """The axis along which the weights must be contiguous, or a call would copy them."""
+        if self.convolving and self.convolution().is_depthwise:
+            return self.convolving.geometry.axis("w", "out")
+        return self.paired[B] if self.paired else -1
+
     def views(self, weights: View | None = None) -> tuple[View, View, View, Epilogue]:
         dtype = working_dtype(self.shapes[2].dtype)
         a, b, out = (View.dense(Buffer(0), shape, dtype) for shape, _ in self.shapes)
@@ -156,8 +163,7 @@ def pack(
     weights, form = intake.detached(intake.as_array("pack", w)), None
     if not intake.is_on_device(weights):
         call, form = _form(call)
-    # Where its pairs are neighbours, a call need not interleave the snapshot.
-    weights = _snapshot(weights, call.paired[B] if call.paired else -1)
+    weights = _snapshot(weights, call.innermost)
     if form is None:
         return Packed(weights, None, None)
     out = None
@@ -170,7 +176,7 @@ def pack(
 def _snapshot(weights: Array, innermost: int) -> Array:
     if intake.is_tensor(weights):
         return weights.movedim(innermost, -1).contiguous().clone().movedim(-1, innermost)
-    if innermost == -1:
+    if type(weights) is not np.ndarray:
         return weights.copy("C")
     return np.moveaxis(np.moveaxis(weights, innermost, -1).copy("C"), -1, innermost)
 
@@ -278,10 +284,18 @@ def with_epilogue(
     is_apart = len(operands) > MAX_OPERANDS or (
         intake.is_tensor(x) and intake.tensor_support().needs_rules((x, w, *operands))
     )
-    given, form = operands_of(x, w, *() if is_apart else operands)
-    options = None if is_apart else formula, None, form, rules_for(*given[:2])
+    if not is_apart:
+        return invoke(*fused_call(formula, x, w, *operands, conv2d=conv2d))
+    product = invoke(*fused_call(None, x, w, conv2d=conv2d))
+    return invoke(spelled("epilogue", MAP), (formula,), (product, *operands))
+
+
+def fused_call(
+    formula: Formula | None, x: Array, w: Array, *operands: Array, conv2d: tuple[Any, ...] | None
+) -> tuple[Spelling, tuple[Any, ...], tuple[Array, ...]]:
+    """The arguments of `invoke` for that one pass."""
+    given, form = operands_of(x, w, *operands)
+    options = formula, None, form, rules_for(*given[:2])
     if conv2d is None:
-        result = invoke(matmul.MATMUL, options, given)
-    else:
-        result = invoke(convolution.CONV2D, (conv2d, *options), given)
-    return invoke(spelled("epilogue", MAP), (formula,), (result, *operands)) if is_apart else result
+        return matmul.MATMUL, options, given
+    return convolution.CONV2D, (conv2d, *options), given

@@ -134,6 +134,10 @@ class Contraction(NamedTuple):
         """The number of terms in each sum."""
         return size_of(self.reductions)
 
+    def size(self, stream: int) -> int:
+        """The elements of an operand, or of the result."""
+        return size_of(each for each in self.axes if each.moves(stream))
+
     @property
     def is_in_parts(self) -> bool:
         return self.last_part is not None

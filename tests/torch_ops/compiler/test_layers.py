@@ -10,8 +10,9 @@ from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
 
 import stook
+from stook.dense.contraction import cpu
 from stook.torch.compiler.api import backend
-from stook.torch.compiler.layers import batches, products
+from stook.torch.compiler.layers import products, stacks
 from stook.torch.compiler.layers.weights import Watch
 from tests.torch_ops.compiler.eager import FUNCTIONS, check, compiled, left, ran
 
@@ -78,11 +79,32 @@ def test_a_large_batch_goes_a_few_images_at_a_time(monkeypatch, dynamic):
             x = F.max_pool2d(self.stem(x).relu(), 2)
             return self.mix(self.deep(x) * each + shared) + x
 
-    monkeypatch.setattr(batches, "CACHED_BYTES", 80_000)  # three images, and then one is left
+    monkeypatch.setattr(stacks, "CACHED_BYTES", 80_000)  # three images, and then one is left
     inputs = *images(16, 40), torch.randn(16, 16, 1, 1), torch.randn(1, 16, 1, 1)
     check(Residual().eval(), inputs, learns=False, dynamic=dynamic)
-    assert "took a few images at a time (convolution, pooling); calls: 1" in stook.torch.report()
+    assert "took stack of layers (convolution, pooling); calls: 1" in stook.torch.report()
     assert "took pooling (max_pool2d); calls: 6" in stook.torch.report()
+
+
+def test_a_stack_is_one_launch_that_keeps_what_later_layers_read(monkeypatch):
+    class Skips(nn.ModuleList):
+        def forward(self, x, scale):
+            a = self[0](x)
+            b = self[1](a).relu()
+            c = self[2](b) + a
+            return self[4](self[3](c) * scale + b) + a
+
+    monkeypatch.setattr(cpu, "SMALL_BYTES", 0)  # every layer prefetches
+    model = Skips(nn.Conv2d(size, 32, 3, padding=1) for size in (3, 32, 32, 32, 32))
+    (x,), scale = images(3), torch.randn(32, 1, 1)
+    turned = x.contiguous(memory_format=torch.channels_last)
+    check(model, (x, scale), (x[1:], -scale), (turned, scale), learns=False)
+    run = compiled(model)
+    with torch.no_grad():
+        run(x, scale)
+        before = stook.stats().launches
+        run(x, scale)
+    assert stook.stats().launches == before + 2  # the other hashes the weights
 
 
 def test_autocast_is_pytorchs():

@@ -6,27 +6,35 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from stook.core.operation import CACHE_LINE
-from stook.dense.contraction.visit import Code, Edge, Launch, Offsets, Place, Visit, Walk
+from stook.core.operation import CACHE_LINE, View
+from stook.dense.contraction.visit import Code, Edge, Errand, Launch, Offsets, Place, Visit, Walk
 from stook.dense.epilogue import dot
-from stook.dense.loops import MARGINS, ZERO_BYTES, A, B, Contraction, size_of
+from stook.dense.loops import MARGINS, ZERO_BYTES, A, B, Contraction
 from stook.dense.schedule.costs import total_work
+from stook.dense.schedule.default import SMALL_BYTES
 from stook.dense.schedule.nest import Level, Nest
 from stook.dense.schedule.report import Report
 from stook.ir import BOOL, U8, Builder, Fixed, Pointer, Size, Step, Target, Value, larger, smaller
 from stook.primitives.loops import Loop, ceil_div, task_work
+from stook.runtime.program import Program
 
 # A visit to a tile with so few terms would spend as long on placing its vectors around a tail.
 BRIEF_TERMS = 8
 # Looking ahead is not for operands that are in the second cache already. And with fewer terms of a
 # tile than this for each line, memory is the limit whoever asks.
 FAR_BYTES, _TERMS_PER_LINE = 256 << 10, 8
+_ERRAND_FMAS = 12  # in a tile. A smaller one has no load to spare for an errand
 
 
 def plan(
-    contraction: Contraction, nest: Nest, target: Target, prefetch: int = 0, is_staged: bool = False
+    contraction: Contraction,
+    nest: Nest,
+    target: Target,
+    prefetch: int = 0,
+    is_staged: bool = False,
+    later: View | None = None,
 ) -> Step:
-    """`prefetch` is how many bytes ahead of each load of `b` to ask for."""
+    """`prefetch` is how many bytes ahead of each load of `b` to ask for. `later` is an errand."""
     axes, size = contraction.axes, contraction.dtype.itemsize
     is_fixed = not contraction.columns_vary
     edges = tuple(
@@ -44,11 +52,12 @@ def plan(
     is_brief = _turns(nest.summed) <= BRIEF_TERMS < contraction.depth
     has_tail = bool(edges) and edges[-1].lanes > 1 and not edges[-1].divides
     peels = is_brief and has_tail and not is_staged
-    code = Code(elements, contraction.epilogue, edges, packed, prefetch, is_staged, peels)
+    code = Code(elements, contraction.epilogue, edges, packed, prefetch, is_staged, is_brief, peels)
     points = _turns(nest.parallel)
     work = total_work(contraction, nest.lanes)
     chunk = larger(1, task_work(work) * points // larger(work, 1))
     zero_bytes = size * (contraction.columns if contraction.is_depthwise else axes[-1]).extent
+    tasks, terms = ceil_div(points, chunk), chunk * _turns(nest.serial + nest.summed)
     launch = Launch(
         code,
         contraction.buffers,
@@ -59,10 +68,29 @@ def plan(
         tuple(Walk.of(level, axes[level.axis].is_reduction) for level in nest.serial),
         tuple(_summed(contraction, nest)),
         contraction.last_part and (Fixed(contraction.last_part[0]), contraction.last_part[1]),
+        later and _errand(later, tasks, terms),
     )
     arguments = launch, _lookaheads(contraction, nest), points, chunk, zero_bytes
-    step = Step.of(contract, *arguments, groups=ceil_div(points, chunk), work=work)
+    step = Step.of(contract, *arguments, groups=tasks, work=work)
     return step._replace(details=Report(contraction, nest, target, is_staged))
+
+
+def fetching_ahead(program: Program) -> Program:
+    """Each product with packed weights prefetches those of the next, which are out in memory."""
+    steps, later = list(program), None
+    for number, step in reversed(list(enumerate(program))):
+        report = getattr(step, "details", None)
+        if isinstance(report, Report) and report.contraction.packed[B]:
+            contraction, nest, target, _ = report
+            if later and later.nbytes > SMALL_BYTES and nest.accumulators >= _ERRAND_FMAS:
+                steps[number] = plan(contraction, nest, target, later=later)
+            later = View.dense(contraction.buffers[B], (contraction.size(B),), contraction.dtype)
+    return steps
+
+
+def _errand(later: View, tasks: int, terms: int) -> Errand:
+    pace = smaller(later.nbytes // (tasks * terms), CACHE_LINE)
+    return Errand(later.buffer, pace * terms, pace)
 
 
 def _parts(contraction: Contraction, nest: Nest, number: int) -> tuple[Loop, ...]:
@@ -122,6 +150,7 @@ def contract(
 ) -> None:
     """A task takes `chunk` neighbouring points of the parallel loops."""
     zeros = None if launch.margins is None else _zeros(k, zero_bytes)
+    fetched = k.var(k.group * launch.errand.share if launch.errand else 0)
     for point in k.range(k.group * chunk, k.min((k.group + 1) * chunk, points)):
         starts = [k.constant(0)] * len(launch.extents)
         counters = _digits(point, [walk.turns for walk in launch.parallel])
@@ -134,7 +163,7 @@ def contract(
             axis, extent = launch.last_part
             extents[axis] = k.select(starts[0] == extents[0] - 1, extent, extents[axis])
         with k.when(is_inside):
-            visit = Visit(k, launch._replace(extents=tuple(extents)), zeros)
+            visit = Visit(k, launch._replace(extents=tuple(extents)), zeros, fetched)
             _descend(k, visit, launch.serial, Place(starts, {}, always, always), ahead)
 
 
@@ -271,7 +300,7 @@ def _lookaheads(contraction: Contraction, nest: Nest) -> tuple[Lookahead, ...]:
         if axes[block.axis] is axes[-1] and len(axes[own].parts) == 1:  # only the task's own share
             run = smaller(level.turns * level.step * size + CACHE_LINE - size, stride)
         lines = ceil_div(block.step * ceil_div(run, CACHE_LINE), _turns(tiles))
-        is_far = size * size_of(axis for axis in axes if axis.moves(stream)) > FAR_BYTES
+        is_far = size * contraction.size(stream) > FAR_BYTES
         if is_far and lines > 0 and lines * _TERMS_PER_LINE <= _turns(nest.summed):
             found.append(Lookahead(Fixed(stream), run, stride, lines))
     return tuple(found)

@@ -15,7 +15,7 @@ from stook.dense.schedule.nest import Level
 from stook.dense.tile import Cell, Tile, add_products, new_tile, spill
 from stook.formula.emission import emit
 from stook.formula.graph import Formula
-from stook.ir import I32, I64, Address, Builder, Fixed, Pointer, Size, Value
+from stook.ir import I32, I64, Address, Builder, Fixed, Pointer, Size, Value, Variable
 from stook.primitives.elements import Element
 from stook.primitives.loops import Loop, ceil_div
 
@@ -44,6 +44,7 @@ class Code:
     packed: tuple[int | None, ...]  # the axis along which a, and b, lie in panels
     prefetch: int
     is_staged: bool  # each task copies the panel of b that it is about to use
+    is_brief: bool  # a visit sums only a few terms
     peels: bool  # tiles with no tail have code of their own
 
 
@@ -64,6 +65,14 @@ class Walk(NamedTuple):
         return Walk(Fixed(axis), step, turns, Fixed(unroll), Fixed(lanes), is_reduction)
 
 
+class Errand(NamedTuple):
+    """Memory that a later step will read. With each term of a sum, a task asks for a little."""
+
+    start: Address
+    share: Size  # the bytes for each task
+    pace: Size  # and for each term
+
+
 class Launch(NamedTuple):
     code: Code
     buffers: tuple[Address, ...]
@@ -74,6 +83,7 @@ class Launch(NamedTuple):
     serial: tuple[Walk, ...]
     summed: tuple[Walk, ...]
     last_part: tuple[Fixed, Size] | None
+    errand: Errand | None
 
 
 class Place(NamedTuple):
@@ -98,8 +108,10 @@ class _Cursor(NamedTuple):
 
 
 class Visit:
-    def __init__(self, k: Builder, launch: Launch, zeros: Pointer | None) -> None:
-        self.k, self.launch, self.zeros = k, launch, zeros
+    def __init__(
+        self, k: Builder, launch: Launch, zeros: Pointer | None, fetched: Variable
+    ) -> None:
+        self.k, self.launch, self.zeros, self.fetched = k, launch, zeros, fetched
         self.edges, self.type = launch.code.edges, launch.code.elements[OUT].type
         self.cells = list(itertools.product(*[range(edge.slots) for edge in self.edges]))
         self.vector = self.edges[-1] if self.edges and self.edges[-1].lanes > 1 else None
@@ -114,7 +126,7 @@ class Visit:
         """Its vectors are a fixed distance apart, so that one address serves a row of them."""
         edges = (*self.edges[:-1], replace(self.edges[-1], divides=True))
         code = replace(self.launch.code, edges=edges, peels=False)
-        return Visit(self.k, self.launch._replace(code=code), self.zeros)
+        return Visit(self.k, self.launch._replace(code=code), self.zeros, self.fetched)
 
     def stage(self, place: Place) -> None:
         """Copy what the tiles of these columns will read of `b`, in the order that they read it."""
@@ -129,6 +141,7 @@ class Visit:
     def compute(self, place: Place) -> None:
         k, lanes = self.k, self.summed_vector.lanes if self.summed_vector else self.lanes
         sums = new_tile(k, self.type.vector(lanes), *[edge.slots for edge in self.edges])
+        self._fetch_results(place)
         if (height := self._short_height()) is None:
             self._sum(place, sums)
         else:
@@ -142,6 +155,16 @@ class Visit:
         if self.summed_vector:
             sums = {cell: k.var(k.fold(Value.__add__, total)) for cell, total in sums.items()}
         self._finish(place, sums)
+
+    def _fetch_results(self, place: Place) -> None:
+        """Their cache lines, and those of a residual, then arrive during the sum."""
+        if self.vector is None or self.launch.code.is_brief:
+            return
+        for stream in range(OUT, len(self.launch.buffers)):
+            if not any(_is(self._stride(edge.axis, stream), 0) for edge in self.edges):
+                for cell in self.cells:
+                    if cell[-1] * self.lanes * self.type.bytes % CACHE_LINE == 0:
+                        self._address(place, cell, stream).prefetch()
 
     def _short_height(self) -> int | None:
         """The rows of a second, shorter tile, which wastes less at the end of a short axis."""
@@ -231,6 +254,9 @@ class Visit:
             add_products(k, sums, a, b, keys.__getitem__)
             if self.panel is not None:
                 used += self.edges[-1].slots * self.lanes
+            if launch.errand is not None:
+                (launch.errand.start + self.fetched).prefetch()
+                self.fetched += launch.errand.pace
 
     def _operand(self, place: Place, cursor: _Cursor, key: Cell, stream: int) -> Value:
         address = self._along(place, cursor.lines[stream][self._line(key)], key, stream)

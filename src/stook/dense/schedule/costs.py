@@ -44,13 +44,12 @@ def work_of(products: int, lanes: int) -> int:
 
 def total_work(contraction: Contraction, lanes: int) -> int:
     """The products, or where each number is used only once or twice, reading it."""
-    axes = contraction.axes
     read = sum(
-        contraction.element(stream).bytes * size_of(axis for axis in axes if axis.moves(stream))
+        contraction.element(stream).bytes * contraction.size(stream)
         for stream in (A, B)
         if len(contraction.reductions) == 1  # a convolution's taps read the same pixels
     )
-    return max(work_of(size_of(axes), lanes), read)
+    return max(work_of(size_of(contraction.axes), lanes), read)
 
 
 def vector_registers(accumulators: int, loads: tuple[int, int], target: Target) -> int:

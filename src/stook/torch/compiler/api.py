@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from stook.torch.compiler.blocks import Blocks
-from stook.torch.compiler.layers import batches, layouts, products
+from stook.torch.compiler.layers import layouts, products, stacks
 from stook.torch.compiler.messages.regions import regions_of
 from stook.torch.compiler.nodes import example, is_plain, name_of, spelling_of
 from stook.torch.compiler.parts import Replacement, laid_out
@@ -67,7 +67,7 @@ def _take_over(graph: Graph, reasons: dict[Node, str]) -> None:
     convolutions = [call for block in blocks for call in products.take_over(block, reasons)]
     layouts.keep_channels_last(graph, convolutions, blocks, reasons)
     for block in blocks:
-        batches.split_batches(block)
+        stacks.stack_layers(block)
 
 
 def _obstacle(graph: Graph, inputs: Sequence[Any]) -> str | None:

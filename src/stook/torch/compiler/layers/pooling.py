@@ -9,12 +9,13 @@ import torch
 from torch.fx import Node
 
 from stook.core.dispatch import invoke
-from stook.core.operation import Declined, Operation, Shaped, Site, Spelling, Tensor
+from stook.core.operation import Declined, Operation, Shape, Shaped, Site, Spelling, Tensor, View
+from stook.dense.workspace import Workspace, permuted
 from stook.ir import F32, Address, Builder, Size, Step
 from stook.primitives.reductions import Reduction
 from stook.runtime.program import Program
+from stook.torch.compiler.layers.stacks import CHANNELS_LAST, Stackable
 from stook.torch.compiler.nodes import bound, example, pair_of
-from stook.torch.compiler.parts import Replacement
 
 
 class Axis(NamedTuple):
@@ -37,18 +38,23 @@ Window = tuple[Axis, Axis]
 
 
 class MaxPool(Operation[Window]):
-    """Of contiguous float32 (images, height, width, channels)."""
+    """Of float32 (images, channels, height, width). The result has its channels last in memory."""
 
     name = "max_pool"
 
     def result(self, window: Window, operands: Sequence[Shaped]) -> Shaped:
-        (images, *plane, channels), dtype = operands[0]
-        return Shaped((images, *map(Axis.outputs, window, plane), channels), dtype)
+        (images, channels, *plane), dtype = operands[0]
+        return Shaped((images, channels, *map(Axis.outputs, window, plane)), dtype)
+
+    def order(self, window: Window, operands: Sequence[View]) -> Shape:
+        return CHANNELS_LAST
 
     def program(self, window: Window, site: Site) -> Program:
-        (x,), out = site.operands, site.result
+        x, out = (permuted(view, CHANNELS_LAST) for view in (*site.operands, site.result))
+        work = Workspace(self.name, site.scratch, site.target)
+        x = x if x.is_dense else work.copy(x, order=(0, 1, 2, 3))
         rows, arguments = out.shape[0] * out.shape[1], (x.buffer, out.buffer, x.shape[1:], window)
-        return [Step.of(max_pool, *arguments, groups=rows, work=2 * x.nbytes)]
+        return [*work.steps, Step.of(max_pool, *arguments, groups=rows, work=2 * x.nbytes)]
 
 
 def max_pool(k: Builder, x: Address, out: Address, shape: Sequence[Size], window: Window) -> None:
@@ -70,18 +76,20 @@ def max_pool(k: Builder, x: Address, out: Address, shape: Sequence[Size], window
 _MAX_POOL = Spelling("max_pool2d", MaxPool())
 
 
-class Pooling(Replacement):
+class Pooling(Stackable):
     def __init__(self, node: Node) -> None:
         """Raises `Declined` for a pooling that stays PyTorch's."""
-        value, (x, self._window) = example(node), bound(_max_pool2d, node)
+        value, (_, self._window) = example(node), bound(_max_pool2d, node)
         if value.dtype != torch.float32 or value.ndim != 4 or value.requires_grad:
             raise Declined("stook pools only float32 batches that need no gradient")
         super().__init__("pooling", [node])
-        self._x, self.images = self.reader(x), [0]
+        self.images = self.arrays = [0]
 
     def ours(self, inputs: tuple[Any, ...]) -> Tensor:
-        images = self._x(inputs).permute(0, 2, 3, 1).contiguous()
-        return invoke(_MAX_POOL, (self._window,), (images,)).permute(0, 3, 1, 2)
+        return invoke(*self.call(inputs))
+
+    def call(self, inputs: Any) -> tuple[Spelling, tuple[Any, ...], tuple[Tensor, ...]]:
+        return _MAX_POOL, (self._window,), (inputs[0],)
 
 
 def _max_pool2d(

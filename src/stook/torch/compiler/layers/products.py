@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from stook.core.operation import Declined, Tensor
-from stook.dense.api import pack, with_epilogue
+from stook.core.operation import Declined, Spelling, Tensor
+from stook.dense.api import fused_call, pack, with_epilogue
 from stook.dense.conv.api import conv2d
 from stook.dense.conv.geometry import as_options
 from stook.dense.epilogue import ACTIVATIONS, MAX_OPERANDS
 from stook.dense.matmul import matmul
 from stook.torch.compiler.formulas import Function, expression_of, is_elementwise, typed
+from stook.torch.compiler.layers.stacks import Stackable
 from stook.torch.compiler.layers.weights import Watch
 from stook.torch.compiler.nodes import (
     aliased_by,
@@ -36,7 +37,7 @@ from stook.torch.compiler.nodes import (
     spelling_of,
     typical,
 )
-from stook.torch.compiler.parts import TOO_SMALL, Replacement, laid_out, order_of
+from stook.torch.compiler.parts import TOO_SMALL, laid_out, order_of
 
 # Of a linear layer. With fewer, our way through Python takes longer than our kernel saves.
 LEAST_PRODUCTS = 1 << 21
@@ -228,7 +229,7 @@ def _fits_epilogue(node: Node, start: Node) -> bool:
     return are_equal(shape_of(node), shape_of(start)) and not example(node).requires_grad
 
 
-class Layer(Replacement):
+class Layer(Stackable):
     takes_any_strides = True
 
     def __init__(self, chain: Chain, kept: Node | None) -> None:
@@ -253,9 +254,11 @@ class Layer(Replacement):
             function.assign(node, text, [*map(function.name_of, read)])
         operands = list(function.parameters)[len(names) :]
         self._operands = [*map(self.reader, operands)]
-        if chain.watched and self._options:
+        if kept and self._options:
             batches = [e for e in operands if len(shape_of(e)) == 4 and fixed(shape_of(e)[0]) != 1]
             self.images = [*map(self._inputs.index, (x, *batches))]
+            self.arrays = [*map(self._inputs.index, (x, *operands))]
+            self.kept = self._inputs.index(kept)
         dtypes = [str(example(last).dtype).removeprefix("torch.")] * len(function.parameters)
         self._formula = typed(function.source, *dtypes)
         self.part.source = function.source if chain.epilogue else ""
@@ -274,6 +277,14 @@ class Layer(Replacement):
             if self._options:
                 return conv2d(x, weight, bias, activation=self._activation, **self._options)
             return matmul(x, weight, bias=bias, activation=self._activation)
+        return with_epilogue(self._formula, x, *self._further(x, inputs), conv2d=self._conv2d)
+
+    def call(self, inputs: Any) -> tuple[Spelling, tuple[Any, ...], tuple[Tensor, ...]]:
+        x = self._x(inputs)
+        return fused_call(self._formula, x, *self._further(x, inputs), conv2d=self._conv2d)
+
+    def _further(self, x: Tensor, inputs: tuple[Any, ...]) -> list[Any]:
+        """The weights, any bias, and the epilogue's own operands."""
         if (kept := self._kept(inputs)) is None:
             leading = self._leading(*self._parameters(inputs))
         elif (leading := kept.get(self)) is None:
@@ -281,8 +292,7 @@ class Layer(Replacement):
             operation = conv2d if self._options else matmul
             packed = pack(operation, x, weight, **self._options or {})
             leading = kept[self] = self._leading(packed, None if bias is None else bias.clone())
-        operands = [read(inputs) for read in self._operands]
-        return with_epilogue(self._formula, x, *leading, *operands, conv2d=self._conv2d)
+        return [*leading, *[read(inputs) for read in self._operands]]
 
     def _parameters(self, inputs: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
         weight, bias = self._weight(inputs), self._bias(inputs)
