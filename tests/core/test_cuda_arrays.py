@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import stook
-from stook.core import cache, dispatch
+from stook.core import cache, dispatch, front
 from stook.core.arrays import cuda_tensors, dlpack
 from stook.runtime.cpu.native import native
 from stook.runtime.gpu import registry
@@ -48,7 +48,8 @@ def to_gpu(request, monkeypatch):
         return None if is_on_gpu else on_host(spelling, options, arrays)
 
     monkeypatch.setattr(native(), "describe", describe)
-    monkeypatch.setattr(dispatch, "_describe", describe)
+    monkeypatch.setattr(dispatch, "_front", describe)
+    monkeypatch.setattr(front, "loaded", lambda: describe)
     stook.empty_cache()
     driver.streams.clear()
     yield lambda tensor: tensor

@@ -101,7 +101,7 @@ def test_a_kept_product_of_any_layout_is_not_computed_again(rng):
         theirs = functional.silu(functional.conv2d(view, w))
         assert_close(ours, theirs)
         before = stook.stats().launches
-        found = torch.autograd.grad(ours.mul_(2).sum(), w)
+        found = torch.autograd.grad(ours.mul_(2).sum(), w, create_graph=True)
         assert stook.stats().launches - before == 3  # the slope, and the two gradients
         assert_close(found, torch.autograd.grad(2 * theirs.sum(), w))
 

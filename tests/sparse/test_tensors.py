@@ -181,7 +181,7 @@ def test_the_backward_pass_reuses_the_transposed_pattern(rng):
         before = stook.stats().launches
         (gradient,) = torch.autograd.grad((a @ x).sum(), x)
         launches.append(stook.stats().launches - before)
-    assert launches == [4, 3]
+    assert launches == [3, 2]
     assert gradient[:, 0].tolist() == dense.sum(0).tolist()
 
 

@@ -10,7 +10,7 @@ from stook.core.arrays import resident
 from stook.core.arrays.resident import Resident
 from stook.core.public import is_being_read, outside_graph
 from stook.dense.matmul import matmul
-from stook.elementwise import shortcut
+from stook.elementwise import operand_code
 from stook.elementwise.api import spelling_of
 from stook.elementwise.operation import apply
 from stook.formula.graph import Operators, Symbol
@@ -25,12 +25,12 @@ def _direct(op: str) -> tuple[Method, Method]:
 
     def method(self: Arithmetic, other: Any) -> Any:
         is_read = "torch._dynamo" in modules and is_being_read()
-        result = None if is_read else shortcut.repeat(spelling, (self, other))
+        result = None if is_read else operand_code.try_apply(spelling, (self, other))
         return self._compute(op, self, other) if result is None else result
 
     def reflected(self: Arithmetic, other: Any) -> Any:
         is_read = "torch._dynamo" in modules and is_being_read()
-        result = None if is_read else shortcut.repeat(spelling, (other, self))
+        result = None if is_read else operand_code.try_apply(spelling, (other, self))
         return self._compute(op, other, self) if result is None else result
 
     return method, reflected
@@ -55,7 +55,7 @@ class Arithmetic(Resident, Operators):
         if "torch._dynamo" in modules and is_being_read():
             return outside_graph(Arithmetic._compute, self, op, *operands)
         spelling = spelling_of(op, len(operands))
-        if (result := shortcut.repeat(spelling, operands)) is not None:
+        if (result := operand_code.try_apply(spelling, operands)) is not None:
             return result
         for operand in operands:
             is_foreign_text = isinstance(operand, str) and self._dtype.kind not in "SU"

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from stook.core import cache
 from stook.core.arrays.kind import Call, Key, Kind
 from stook.core.cache import plans
-from stook.core.operation import Array, Spelling
+from stook.core.operation import Array, Declined, Spelling
 from stook.core.templates import Draft, Plan
 
 T = TypeVar("T")
@@ -49,7 +49,7 @@ def run(
     if plan is None or dry_runs:
         call = Call(kind, spelling, options, operands + outs, len(outs), in_place)
         plan = (dry_runs and _dry_plan(call)) or plan or cache.find(key, call)
-    allocate, launch, hazards = plan
+    allocate, launch, hazards, remark = plan
     for above, (slot, place, may_coincide), below in hazards:
         distance = addresses[slot] - addresses[place]
         if above < distance < below and (distance or not may_coincide):
@@ -57,7 +57,7 @@ def run(
     result = outs or allocate()
     if launch(operands, result):
         raise _failure(Call(kind, spelling, options, operands))
-    return result
+    return result if remark is None else (result, remark)
 
 
 def _failure(call: Call) -> Exception:
@@ -111,10 +111,12 @@ def dry_run() -> Iterator[list[Draft]]:
 def _dry_plan(call: Call) -> Plan | None:
     if _thread.drafts is None:
         return None
+    if call.kind.has_fallback:  # it is not stook's call, so it must run, in its owner's way
+        raise Declined
     _thread.drafts.append(draft := Draft(call, call.options, call.views()))
     if call.spelling.operation.measures:
         return None
-    return draft.new_results, lambda operands, result: 0, ()
+    return draft.new_results, lambda operands, result: 0, (), draft.remark
 
 
 def effect(action: Callable[[], T], stand_in: Callable[[], Any] = lambda: None) -> T:

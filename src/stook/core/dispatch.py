@@ -9,11 +9,12 @@ from typing import Any
 
 from numpy import ndarray
 
-from stook.core import intake, placement
+from stook.core import front, intake, placement
 from stook.core.arrays import resident
 from stook.core.arrays.device_arrays import arrays_on, is_immediate
 from stook.core.arrays.ndarrays import NDARRAYS
 from stook.core.arrays.resident import Resident
+from stook.core.autograd.gradients import StandIn
 from stook.core.call import run
 from stook.core.operation import Array, Spelling
 from stook.core.public import outside_graph
@@ -29,10 +30,12 @@ def invoke(
     An operation with several results gives a tuple, and takes one as `out`.
     """
     if out is None:
-        outs, key = (), _describe(spelling, options, operands)
+        outs, key = (), _front(spelling, options, operands)
+        if type(key) is not tuple and key is not None:
+            return key  # it is the result
     else:
         outs = out if type(out) is tuple and out else (out,)
-        key = _describe(spelling, options, operands + outs)
+        key = native().describe(spelling, options, operands + outs)
     if key and not key[0]:
         result = run(NDARRAYS, key, spelling, options, operands, outs)
     elif key and spelling.operation.data_operands >= key[0] <= len(operands):
@@ -47,9 +50,9 @@ def invoke(
 invoke._torchdynamo_inline = lambda *call: outside_graph(invoke, *call)  # type: ignore[attr-defined]
 
 
-def _describe(*call: Any) -> Any:
-    """Loads the native entry, whose function then takes this one's place."""
-    globals()["_describe"] = native().describe
+def _front(*call: Any) -> Any:
+    """The native `describe` takes this function's place, and later `front` may take that one's."""
+    globals()["_front"] = native().describe
     return native().describe(*call)
 
 
@@ -60,7 +63,15 @@ def recorded_as(
     compute: Callable[[], Array],
 ) -> Array:
     """What `compute` gives, with the gradients of that call. For plain reverse mode only."""
-    return _bridge().in_reverse_mode(spelling, options, operands, compute)
+    return _bridge().reverse.recorded(spelling, options, operands, compute)
+
+
+def kept_operands(
+    spelling: Spelling, options: tuple[Any, ...], operands: tuple[Array, ...]
+) -> Sequence[bool]:
+    """Which of them that call would keep for its backward pass."""
+    kept: Sequence[bool] = _bridge().reverse.keeping_of(spelling, options, operands).kept
+    return kept[: len(operands)]
 
 
 @functools.cache
@@ -74,7 +85,11 @@ def _on_any_arrays(
     spelling: Spelling, options: tuple[Any, ...], given: tuple[Any, ...], outs: tuple[Any, ...]
 ) -> Any:
     name, data = spelling.name, spelling.operation.data_operands
+    if StandIn in map(type, given):
+        joined = next(each.joined for each in given if type(each) is StandIn)
+        return joined.add(spelling, options, given)
     if hosts := _as_ndarrays(given, outs, data):
+        globals()["_front"] = front.loaded()
         if outs:
             return invoke(spelling, options, hosts[: len(given)], hosts[len(given) :])
         return _as_residents(invoke(spelling, options, hosts), given)

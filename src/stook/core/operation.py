@@ -170,6 +170,10 @@ class Operation(ABC, Generic[P]):
         """How a new result's axes lie in memory, from the outermost; None for row-major."""
         return None
 
+    def orders(self, parameters: P, operands: Sequence[View], count: int) -> list[Shape | None]:
+        """The same for each of `count` results."""
+        return [self.order(parameters, operands)] * count
+
     @abstractmethod
     def program(self, parameters: P, site: Site) -> Program: ...
 
@@ -254,6 +258,12 @@ class Spelling:
                 f"the limit is {MAX_RANK}"
             )
         return parameters, results
+
+    def remark(self, options: tuple[Any, ...], operands: Sequence[Shaped], parameters: Any) -> Any:
+        """What the caller must know of the lowering. If not None, a call gives (result, remark).
+
+        It is kept with the plan, and so holds no size.
+        """
 
 
 @functools.cache

@@ -6,9 +6,11 @@ A call with `out` also gets its hazards: the operands that each `out` may overla
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import operator
 import struct
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -83,8 +85,8 @@ def _overlaps_itself(view: View) -> bool:
     return False
 
 
-# The last part holds each hazard of a call with `out`, between its two bounds.
-Plan: TypeAlias = tuple[Allocate, Launch, Sequence[tuple[int, Hazard, int]]]
+# After the two steps come each hazard of a call with `out`, between its bounds, and the remark.
+Plan: TypeAlias = tuple[Allocate, Launch, Sequence[tuple[int, Hazard, int]], Any]
 
 _BYTE = np.dtype(np.uint8)
 
@@ -94,18 +96,20 @@ class Draft:
 
     def __init__(self, call: Call, options: tuple[Any, ...], views: Sequence[View]) -> None:
         name, first = call.spelling.name, len(views) - call.outs
-        spelling, options, self.operands = call.spelling.restated(options, views[:first])
+        spelling, own, self.operands = call.spelling.restated(options, views[:first])
         self.call, self.operation, self.results = call, spelling.operation, views[first:]
-        self.parameters, shapes = spelling.lowered(options, [v.shaped for v in self.operands])
+        operands = [view.shaped for view in self.operands]
+        self.parameters, shapes = spelling.lowered(own, operands)
+        self.remark = call.spelling.remark(options, operands, self.parameters)
         if first + len(shapes) >= MAX_ARRAYS:  # the last is for the working memory
             raise ValueError(f"{name}: a call takes at most {MAX_ARRAYS - 1} arrays and results")
-        self.order: Shape | None = None
+        self.orders: list[Shape | None] = []
         if call.outs:
             check_outs(name, [view.shaped for view in self.results], shapes)
         else:
-            self.order = self.operation.order(self.parameters, self.operands)
-            new = enumerate(shapes, first)
-            self.results = [call.kind.new_view(name, *each, self.order) for each in new]
+            self.orders = self.operation.orders(self.parameters, self.operands, len(shapes))
+            new = zip(itertools.count(first), shapes, self.orders)
+            self.results = [call.kind.new_view(name, *each) for each in new]
         self.hazards = hazards_of(spelling, views, first) if call.outs else {}
 
     def program(self, target: Target) -> tuple[Program, int]:
@@ -117,7 +121,8 @@ class Draft:
 
     def new_results(self) -> Any:
         kind, name = self.call.kind, self.call.spelling.name
-        results = tuple(kind.empty(name, view.shaped, self.order) for view in self.results)
+        pairs = zip(self.results, self.orders, strict=True)
+        results = tuple(kind.empty(name, view.shaped, order) for view, order in pairs)
         return results if len(results) > 1 else results[0]
 
 
@@ -128,32 +133,32 @@ class Template(NamedTuple):
     sizes: struct.Struct  # the working memory's, the hazards' bounds, then each new result's
     hazards: Sequence[Hazard]
     results: Sequence[tuple[Any, ...]]
+    remark: Any
 
     def plan(self, call: Call, words: bytes) -> Plan:
-        outline, layout, hazards, results = self
-        kind, sizes, is_transient, allocators = (
-            call.kind,
-            layout.unpack(words),
-            call.is_transient,
-            [],
-        )
-        launch = kind.launcher(call, outline, words, sizes[0])
+        outline, layout, hazards, results, remark = self
+        kind, sizes, is_transient = call.kind, layout.unpack(words), call.is_transient
+        launch, allocators = kind.launcher(call, outline, words, sizes[0]), []
         if call.outs:
             bounded = list(zip(sizes[1::2], hazards, sizes[2::2], strict=True))
-            return tuple, kind.writing(launch), bounded
+            return tuple, kind.writing(launch), bounded, remark
         for form, size, shape, strides in results:
             allocate = kind.allocator(form, sizes[size], sizes[shape], sizes[strides], is_transient)
             allocators.append(allocate)
         if len(allocators) > 1:
-            return lambda: tuple([each() for each in allocators]), launch, ()
-        return allocate, launch, ()
+            return lambda: tuple(map(operator.call, allocators)), launch, (), remark
+        return allocate, launch, (), remark
 
 
 class Refusal:
-    """The template of calls that are declined, so that finding out costs only a replay."""
+    """The template of calls that are declined, so that finding out costs no more than a plan."""
 
     def plan(self, call: Call, words: bytes) -> Plan:
-        raise Declined
+        return decline, decline, (), None
+
+
+def decline(*arguments: Any) -> NoReturn:
+    raise Declined
 
 
 def compiled(
@@ -177,11 +182,11 @@ def compiled(
                 raise
             target = dataclasses.replace(target, group_size=target.group_size // 2)
     sizes, results = [scratch, *(n for bounds in draft.hazards.values() for n in bounds)], []
-    for view in new:
+    for view, order in zip(new, draft.orders, strict=True):
         start, rank = len(sizes), len(view.shape)
-        sizes += view.nbytes, *view.shape, *dense_strides(view.shape, 1, draft.order)
+        sizes += view.nbytes, *view.shape, *dense_strides(view.shape, 1, order)
         axes = slice(start + 1, start + 1 + rank), slice(start + 1 + rank, len(sizes))
-        is_row_major = draft.order in (None, tuple(range(rank)))
+        is_row_major = order in (None, tuple(range(rank)))
         results.append((Form(view.dtype, is_row_major), start, *axes))
     layout = struct.Struct(f"{8 * len(words)}x{len(sizes)}q")
-    return Template(outline, layout, list(draft.hazards), results), [*words, *sizes]
+    return Template(outline, layout, list(draft.hazards), results, draft.remark), [*words, *sizes]

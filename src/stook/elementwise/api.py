@@ -12,7 +12,7 @@ from stook.core.arguments import check_choice
 from stook.core.arrays.resident import Resident
 from stook.core.operation import Array, Spelling
 from stook.core.public import is_being_read, public
-from stook.elementwise import shortcut
+from stook.elementwise import operand_code
 from stook.elementwise.operation import apply, spelling_for
 from stook.formula.graph import Formula, Graph, Symbol
 
@@ -46,7 +46,7 @@ def call(op: str, out: Array | None, *operands: Any) -> Array:
         return _recorded(*operands, op=op, out=out)
     spelling = spelling_of(op, len(operands))
     is_own = out is None and isinstance(operands[0], Resident)
-    result = shortcut.repeat(spelling, operands) if is_own else None
+    result = operand_code.try_apply(spelling, operands) if is_own else None
     return apply(spelling, operands, out) if result is None else result
 
 

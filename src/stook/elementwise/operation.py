@@ -223,7 +223,7 @@ def as_operands(
     """The options and operands for `invoke`. A number becomes a 0-d array, read at run time."""
     options: list[Any] = [NUMPY, into]
     operands: list[Array] = []
-    lists = []
+    lists, tensor = [], None
     for value in values:
         kind, hint = type(value), None
         if kind is ndarray:
@@ -235,7 +235,7 @@ def as_operands(
         elif kind in _SCALAR_DTYPES:
             value, hint = python_scalar(value)
         elif intake.is_tensor(value):
-            options[0] = rules_for(value)
+            tensor = value
         elif isinstance(value, np.generic):
             value, hint = np.asarray(value), _NUMPY_SCALAR
         elif hasattr(value, "__dlpack__"):
@@ -247,6 +247,8 @@ def as_operands(
             value = intake.as_array(name, value)
         operands.append(value)
         options.append(hint)
+    if tensor is not None:
+        options[0] = rules_for(tensor)
     for slot in lists:  # a list is on no device of its own
         model = next(filter(intake.is_on_device, operands), None)
         if model is not None:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from stook.core.arrays.cpu_tensors import Tensors
 from stook.core.arrays.kind import Launch
 from stook.core.arrays.tensors import hide_from_compiler
-from stook.core.call import effect, run
+from stook.core.call import run
 from stook.core.operation import Declined, Spelling, Tensor, View, spelled
+from stook.core.templates import decline
 from stook.indexing.access import Access
 from stook.indexing.operation import GATHER, SCATTER
 from stook.runtime.cpu.native import native
@@ -25,6 +25,8 @@ _is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 class _Dispatched(Tensors):
     """Inside one of PyTorch's kernels, where the dispatcher has counted the write already."""
+
+    has_fallback = True
 
     def writing(self, launch: Launch) -> Launch:
         return launch
@@ -44,11 +46,6 @@ class _Translated(Spelling):
         return spelled(self.name, operation), (found.parameters,), found.operands
 
 
-def _decline(*arguments: Any) -> NoReturn:
-    """Only a failed launch is lowered as it was spelled. It has written nothing."""
-    raise Declined
-
-
 _DISPATCHED = _Dispatched()
 
 
@@ -61,7 +58,8 @@ def kernel_for(name: str, operator: Operator, is_on: list[bool]) -> Callable[...
     fall_back = torch.library.get_kernel(theirs, "CPU").call_boxed
     cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
     _, gain, arguments, translate, in_place, finish = operator
-    spelling, describe = _Translated(name, SCATTER, _decline, translate), native().describe
+    # Only a failed launch is lowered as it was spelled. It has written nothing.
+    spelling, describe = _Translated(name, SCATTER, decline, translate), native().describe
 
     def ours(options: tuple[Any, ...], tensors: tuple[Tensor, ...]) -> Tensor | None:
         x, outs = tensors[0], tensors[:in_place]
@@ -81,7 +79,7 @@ def kernel_for(name: str, operator: Operator, is_on: list[bool]) -> Callable[...
     def kernel(*args: Any, **kwargs: Any) -> Tensor:
         if is_on[0] and gain(*args, **kwargs) >= gains.WORTHWHILE:
             given = arguments(*args, **kwargs)
-            if given and (result := effect(functools.partial(ours, *given))) is not None:
+            if given and (result := ours(*given)) is not None:
                 return result
         return fall_back(cpu, *args, **kwargs)
 

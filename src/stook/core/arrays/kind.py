@@ -45,6 +45,7 @@ class Kind(ABC):
     """Its methods take only arrays that `placement` has made ready for it."""
 
     place = "cpu"
+    has_fallback = False  # somebody else makes any call that is `Declined`
 
     @abstractmethod
     def describe(self, spelling: Spelling, options: Any, arrays: tuple[Array, ...]) -> Key: ...

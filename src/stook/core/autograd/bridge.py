@@ -14,27 +14,24 @@ from functools import partial
 from typing import Any
 
 import torch
-from numpy import ndarray
 from torch.autograd import forward_ad, profiler
 
-from stook.core import cache, placement
+from stook.core import placement
 from stook.core.arrays import tensors
 from stook.core.arrays.cpu_tensors import TENSORS
 from stook.core.arrays.kind import Key
 from stook.core.arrays.tensors import is_watched, profiled, to_torch, wants_gradient
-from stook.core.autograd import autocast, forms
+from stook.core.autograd import autocast, forms, reverse
 from stook.core.call import effect, run
 from stook.core.operation import Array, Operation, Saved, Shaped, Spelling, Tensor, spelled
 from stook.core.templates import check_outs
 from stook.runtime import locks
-from stook.runtime.cpu.native import native
 
 _library = torch.library.Library("stook", "DEF")
 # A result's strides follow the operands', and a CUDA graph would keep our working memory.
 _TAGS = [torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe]
 _names: set[str] = set()
 _lock = locks.new()
-_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,10 +43,7 @@ class Call:
     parameters: Any
 
     def run(self, operands: tuple[Array, ...]) -> Any:
-        spelling, options = spelled(self.name, self.operation), (self.parameters,)
-        if (key := native().describe(spelling, options, operands)) is None:
-            return placement.compute(spelling, options, operands, ())
-        return run(TENSORS, key, spelling, options, operands)
+        return reverse.computed(spelled(self.name, self.operation), (self.parameters,), operands)
 
     def results(self, operands: Sequence[Tensor]) -> Sequence[Shaped]:
         return self.operation.results(self.parameters, list(map(tensors.shaped, operands)))
@@ -151,22 +145,8 @@ def on_plain_tensors(
         if not wants_gradient(operands + outs):
             return run(TENSORS, key, spelling, options, operands, outs)
         if not outs:
-            lowered = cache.remembered(
-                (Lowered, *key), lambda: Lowered(spelling, options, operands)
-            )
-            return lowered.visible(_record(lowered, *operands))
+            return reverse.recorded(spelling, options, operands)
     return on_tensors(spelling, options, operands, outs)
-
-
-def in_reverse_mode(
-    spelling: Spelling,
-    options: tuple[Any, ...],
-    operands: tuple[Array, ...],
-    compute: Callable[[], Array],
-) -> Any:
-    lowered = Lowered(spelling, options, operands)
-    lowered.run = lambda operands: compute()
-    return _record(lowered, *operands)
 
 
 def on_tensors(
@@ -196,27 +176,39 @@ def _on_tensors(
     if torch._C._is_tracing():
         raise RuntimeError(f"{name}: torch.jit.trace is not supported; use torch.compile")
     inputs = [tensors.as_tensor(name, operand) for operand in operands]
-    lowered = Lowered(spelling, options, inputs)
-    call, device = lowered.call, tensors.leading(inputs).device
+    operation, device = spelling.operation, tensors.leading(inputs).device
+    for slot in range(operation.data_operands, len(inputs) if device.type == "cuda" else 0):
+        if inputs[slot].ndim and inputs[slot].is_cpu:
+            inputs[slot] = inputs[slot].to(device)  # once, for the rules too
     if outs:
-        check_outs(name, list(map(tensors.shaped, outs)), lowered.results)
-    for slot, tensor in enumerate(inputs):
-        is_data = slot < call.operation.data_operands
-        if not is_data and tensor.ndim and tensor.is_cpu and device.type == "cuda":
-            inputs[slot] = tensor.to(device)  # once, for the rules too
-        elif outs and is_data and call.operation.keeps_data(call.parameters):
-            inputs[slot] = tensor.clone()  # what the rules keep must outlive the write
-    if _is_functionalizing():  # which takes operators, and no `autograd.Function`
-        operator, arguments = as_operator(call, inputs)
-        value = operator(*arguments)
-    elif is_watched() or tensors.is_dispatched(inputs):
-        value = _apply(call, *inputs)
+        parameters, results = spelling.lowered(options, list(map(tensors.shaped, inputs)))
+        check_outs(name, list(map(tensors.shaped, outs)), results)
+        if operation.keeps_data(parameters):  # what the rules keep must outlive the write
+            data = operation.data_operands
+            inputs[:data] = [tensor.clone() for tensor in inputs[:data]]
+    if is_watched() or tensors.is_dispatched(inputs):
+        value = _with_rules(spelling, options, inputs)
     else:
-        value = _record(lowered, *inputs)
-    value = lowered.visible(value)
+        value = reverse.recorded(spelling, options, inputs)
     for out, own in zip(outs, value if type(value) is tuple else (value,), strict=False):
         effect(partial(out.copy_, own))
     return value
+
+
+def _with_rules(spelling: Spelling, options: tuple[Any, ...], operands: Sequence[Tensor]) -> Any:
+    shapes = list(map(tensors.shaped, operands))
+    parameters, results = spelling.lowered(options, shapes)
+    if wants_gradient(operands):
+        parameters = spelling.operation.with_residuals(parameters, shapes)
+    call = Call(spelling.name, spelling.operation, parameters)
+    if _is_functionalizing():  # which takes operators, and no `autograd.Function`
+        operator, arguments = as_operator(call, operands)
+        value = operator(*arguments)
+    else:
+        value = _apply(call, *operands)
+    if type(value) is not tuple:
+        return value
+    return value[: len(results)] if len(results) > 1 else value[0]
 
 
 def _is_functionalizing() -> bool:
@@ -224,26 +216,6 @@ def _is_functionalizing() -> bool:
     return (
         transform is not None and transform.key() == torch._C._functorch.TransformType.Functionalize
     )
-
-
-class Lowered:
-    """What autograd must know of a call besides its tensors."""
-
-    def __init__(
-        self, spelling: Spelling, options: tuple[Any, ...], operands: Sequence[Array]
-    ) -> None:
-        operation, self.shapes = spelling.operation, list(map(tensors.shaped, operands))
-        parameters, self.results = spelling.lowered(options, self.shapes)
-        if wants_gradient(operands):
-            parameters = operation.with_residuals(parameters, self.shapes)
-        self.call = Call(spelling.name, operation, parameters)
-        self.run: Callable[[tuple[Array, ...]], Any] = self.call.run
-
-    def visible(self, value: Any) -> Any:
-        """Without the residuals."""
-        if type(value) is not tuple:
-            return value
-        return value[: len(self.results)] if len(self.results) > 1 else value[0]
 
 
 class Rules(torch.autograd.Function):
@@ -258,22 +230,29 @@ class Rules(torch.autograd.Function):
     @staticmethod
     def setup_context(context: Any, inputs: tuple[Any, ...], value: Any) -> None:
         call, *operands = inputs
-        shapes = list(map(tensors.shaped, operands))
-        context.save_for_forward(*_keep(context, call, shapes, operands, value))
+        results = value if type(value) is tuple else (value,)
+        flags = reverse.kept_by(call.operation, call.parameters, len(operands), len(results))
+        kept = [
+            each if is_kept else None
+            for each, is_kept in zip((*operands, *results), flags, strict=True)
+        ]
+        for slot in range(call.operation.data_operands, len(operands)):
+            kept[slot] = reverse.storable(call.name, kept[slot])
+        context.call, context.shapes = call, list(map(tensors.shaped, operands))
+        context.set_materialize_grads(False)
+        context.save_for_backward(*kept)
+        context.save_for_forward(*kept)
+        discrete = [each for each in results if not (each.is_floating_point() or each.is_complex())]
+        context.is_discrete = len(discrete) == len(results)
+        if discrete:
+            context.mark_non_differentiable(*discrete)
 
     @staticmethod
     @tensors.hide_from_compiler
     def backward(context: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        if _is_any_autocast_enabled():  # the forward pass has chosen the dtypes
-            with torch._C._DisableAutocast():
-                return Rules.backward(context, *gradients)
-        call, shapes, found = context.call, context.shapes, ()
-        count, gradient = len(shapes), gradients[0] if len(gradients) == 1 else gradients
-        if gradients[0] is not None or any(each is not None for each in gradients):
-            kept = context.saved_tensors
-            saved = Saved(kept[:count], shapes, kept[count:], context.needs_input_grad[1:])
-            found = call.operation.vjp(call.parameters, saved, gradient)
-        return None, *found, *[None] * (count - len(found))
+        call, kept, count = context.call, context.saved_tensors, len(context.shapes)
+        saved = Saved(kept[:count], context.shapes, kept[count:], context.needs_input_grad[1:])
+        return None, *reverse.gradients_by_rule(call.operation, call.parameters, saved, gradients)
 
     @staticmethod
     def jvp(context: Any, _: None, *tangents: Tensor | None) -> Any:
@@ -294,55 +273,6 @@ class Rules(torch.autograd.Function):
         return call.batch(operands, axes[1:], info.batch_size)
 
 
-class Reverse(torch.autograd.Function):
-    """Plain reverse mode, for a fraction of what `Rules.apply` costs."""
-
-    @staticmethod
-    def forward(context: Any, lowered: Lowered, *operands: Array) -> Any:
-        value = lowered.run(operands)
-        call = lowered.call
-        unread = call.operation.unread(call.parameters, context.needs_input_grad[1:])
-        _keep(context, call, lowered.shapes, operands, value, unread)
-        return value
-
-    backward = staticmethod(Rules.backward)  # type: ignore[assignment]
-
-
-def _keep(
-    context: Any,
-    call: Call,
-    shapes: Sequence[Shaped],
-    operands: Sequence[Array],
-    value: Any,
-    unread: Sequence[int] = (),
-) -> list[Tensor | None]:
-    """Gives `context` what the rules will need. The rest may be freed, or changed."""
-    operation, parameters = call.operation, call.parameters
-    results, data = value if type(value) is tuple else (value,), operation.data_operands
-    kept: list[Any] = [] if operation.keeps_data(parameters) else [None] * min(data, len(operands))
-    for slot in range(len(kept), len(operands)):
-        operand = operands[slot]
-        if type(operand) is ndarray:
-            operand = tensors.as_tensor(call.name, operand)
-        kept.append(operand.clone() if slot >= data and operand.is_inference() else operand)
-    dropped = 0
-    if not operation.keeps_result(parameters):
-        dropped = len(results) - operation.residuals(parameters)
-    kept += [None] * dropped + [*results[dropped:]]
-    for place in unread:
-        kept[place] = None
-    context.call, context.shapes = call, shapes
-    context.set_materialize_grads(False)
-    context.save_for_backward(*kept)
-    discrete = [each for each in results if not (each.is_floating_point() or each.is_complex())]
-    context.is_discrete = len(discrete) == len(results)
-    if discrete:
-        context.mark_non_differentiable(*discrete)
-    return kept
-
-
-# Below `Function.apply`, which only prepares the arguments for `torch.func`.
-_record: Callable[..., Any] = super(torch.autograd.Function, Reverse).apply
 # `apply` asks for this signature on every call, and working it out takes longer than the call.
 Rules.forward.__signature__ = inspect.signature(Rules.forward)  # type: ignore[attr-defined]
 _apply: Callable[..., Any] = Rules.apply

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import stook
-from stook.elementwise import shortcut
+from stook.elementwise import operand_code
 from stook.elementwise.api import spelling_of
 from tests.processes import run_python
 
@@ -29,7 +29,7 @@ def test_it_gives_what_the_first_call_gave():
         first = described(operator.mul(*values))
         for _ in range(2):  # only a plan that is used again is kept
             operator.mul(*values)
-        assert described(shortcut.repeat(spelling_of("multiply", 2), values)) == first
+        assert described(operand_code.try_apply(spelling_of("multiply", 2), values)) == first
     assert np.signbit(a * -0.0).all()
 
 
@@ -39,11 +39,23 @@ def test_it_leaves_other_calls_alone(device):
         assert ((a + a).tolist(), (a + 1).tolist()) == ([2, 4], [2, 3])
     assert "add on cpu" in str(stook.plan(operator.add, a, a))
     assert (a.to(device) + 1).device == device
-    assert shortcut.repeat(spelling, (1, 2)) is shortcut.repeat(spelling, (a, "1")) is None
+    assert operand_code.try_apply(spelling, (1, 2)) is None
+    assert operand_code.try_apply(spelling, (a, "1")) is None
     with pytest.raises(OverflowError, match="256 does not fit uint8"):
         a + 256
     with a.host(), pytest.raises(RuntimeError, match="open on the host"):
         a + a
+
+
+def test_it_serves_every_operation():
+    x, indices = np.arange(6.0).reshape(3, 2), np.array([2, 0])
+    a, own = stook.asarray(x), stook.asarray(indices)
+    for _ in range(4):
+        assert described(stook.take(a, own, 0)) == described(stook.asarray(x[indices]))
+        assert described(stook.segment_reduce(a, np.arange(3), 3)) == described(a)
+        assert type(stook.take(x, own, 0)) is type(stook.take(x, indices, 0)) is np.ndarray
+    with pytest.raises(IndexError, match="index 3 is out of range"):
+        stook.take(a, indices + 1, 0)
 
 
 def test_it_keeps_no_references():
@@ -55,7 +67,7 @@ def test_it_keeps_no_references():
     for _ in range(2000):
         result = weakref.ref(a * 2.5)
         assert result() is None
-        shortcut.repeat(spelling_of("multiply", 2), (a, None))
+        operand_code.try_apply(spelling_of("multiply", 2), (a, None))
     assert (sys.getrefcount(a), sys.getrefcount(host)) == counts
     assert sys.getallocatedblocks() < blocks + 1000
 

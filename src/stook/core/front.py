@@ -1,0 +1,107 @@
+"""The steps of `invoke` in compiled code, for a call on the CPU whose plan is kept.
+
+It unwraps each `stook.Array`, runs the plan and wraps the result, which in Python takes six times
+as long as a small call's own work. It stands in for `describe` once an `Array` has been met.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from stook.core import cache, call
+from stook.core.arrays import resident
+from stook.core.arrays.resident import Resident, Storage
+from stook.ir import I64, POINTER, Pointer, Value
+from stook.ir.host import HostBuilder
+from stook.runtime.cpu import objects
+from stook.runtime.cpu.native import builtin, native
+from stook.runtime.cpu.references import References, is_same, slot
+
+_ATTRIBUTES = ("shape", "strides", "dtype", "nbytes", "operation", "data_operands")
+
+
+@functools.cache
+def loaded() -> Any:
+    return builtin(front, **{name: id(each) for name, each in _imports().items()})
+
+
+@functools.cache
+def _imports() -> dict[str, Any]:
+    """The Python objects that the compiled code names."""
+    model = resident.on_cpu(np.empty(0))
+    return {
+        "Array": type(model),
+        "Storage": Storage,
+        "model_storage": model._storage,
+        "describe": native().describe,
+        "plans": cache.plans,
+        "dry_runs": call.dry_runs,
+        **{f"is_{each}": each for each in (None, True, False, 0)},
+        **{f"name_{each}": each for each in _ATTRIBUTES},
+    }
+
+
+def front(k: HostBuilder, state: Value, arguments: Value, count: Value) -> Value:
+    """`front(spelling, options, operands)`: the one result, or else what `describe` gives."""
+    spelling, options, given = (Pointer(arguments, POINTER)[place] for place in range(3))
+    references, nothing = References(k), k.symbol("is_None")
+    references.give_if(~objects.is_a(k, given, "PyTuple_Type"), nothing)
+    first, operands, follows = k.var(-1), k.var(given.to(I64)), k.var(1)
+    for place in k.range(0, objects.length(given)):
+        is_first = (first < 0) & objects.is_a(k, objects.items(given)[place], "Array")
+        first.set(k.select(is_first, place, first))
+    with k.when(first > 0):  # indices do not decide the result's kind
+        data = references.attribute(references.attribute(spelling, "operation"), "data_operands")
+        references.give_if(first >= k.call("PyLong_AsLongLong", I64, data), nothing)
+    with k.when(first >= 0):
+        operands.set(_unwrapped(k, references, given, follows).to(I64))
+
+    key = references.called(k.symbol("describe"), spelling, options, operands.to(POINTER))
+    undone = k.select(first < 0, key, nothing)
+    references.give_if(is_same(k, key, "is_None"), nothing)
+    has_tensor = ~is_same(k, objects.items(key)[0], "is_0")
+    references.give_if(has_tensor | (objects.length(k.symbol("dry_runs")) > 0), undone)
+    plan = k.call("PyDict_GetItem", POINTER, k.symbol("plans"), key)
+    references.give_if(plan.to(I64) == 0, undone)
+    steps = objects.items(references.hold(objects.shared(k, plan)))
+    result = references.called(steps[0])
+    references.give_if(~objects.is_a(k, result, "ndarray"), undone)
+    failed = references.called(steps[1], operands.to(POINTER), result)
+    references.give_if(~is_same(k, failed, "is_0"), undone)  # Python will fail again, and say why
+    references.give_if(first < 0, result)
+    return references.give(_wrapped(k, references, result, follows != 0))
+
+
+def _unwrapped(k: HostBuilder, references: References, given: Value, follows: Any) -> Value:
+    """With the ndarray inside each `Array`. Clears `follows` unless all of those do."""
+    operands = references.new_tuple(objects.length(given))
+    for place in k.range(0, objects.length(given)):
+        value, operand = objects.items(given)[place], objects.items(operands).at(place)
+        with k.when(objects.is_a(k, value, "Array")):
+            host, storage = (slot(value, Resident, n).load() for n in ("_ndarray", "_storage"))
+            references.give_if(host.to(I64) == 0, k.symbol("is_None"))
+
+            def holds(name: str, constant: Any) -> Value:
+                return is_same(k, slot(storage, Storage, name).load(), f"is_{constant}")  # noqa: B023
+
+            is_ready = ~is_same(k, host, "is_None") & holds("device", None) & holds("holders", 0)
+            references.give_if(~is_ready, k.symbol("is_None"))
+            follows.set(follows & holds("follows", True).to(I64))
+            operand.store(objects.shared(k, host))
+        with k.otherwise():
+            operand.store(objects.shared(k, value))
+    return operands
+
+
+def _wrapped(k: HostBuilder, references: References, host: Value, follows: Value) -> Value:
+    """As `resident.on_cpu`."""
+    shape, strides, dtype, nbytes = (references.attribute(host, name) for name in _ATTRIBUTES[:4])
+    model = k.symbol("model_storage")
+    usual = {name: slot(model, Storage, name).load() for name in Storage.__slots__}
+    flag = k.select(follows, k.symbol("is_True"), k.symbol("is_False"))
+    storage = references.new(Storage, usual | {"nbytes": nbytes, "mirror": host, "follows": flag})
+    layout = {"_offset": k.symbol("is_0"), "_shape": shape, "_strides": strides, "_dtype": dtype}
+    return references.new(_imports()["Array"], {"_storage": storage, "_ndarray": host, **layout})
