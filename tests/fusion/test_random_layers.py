@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import stook
-from stook.fusion import emission, plan, schedule
+from stook.fusion import emission, schedule
+from stook.segments import sources
 from tests.arrays import relaid
 from tests.devices import put, read
 from tests.fusion.layers import TORCH, Layer
@@ -36,7 +37,7 @@ def derivatives(function, layer, seed, order):
 def test_values_and_gradients(rng, request, tune, case):
     if case % 2:
         request.getfixturevalue("small_tasks")
-        tune(plan, CACHED_SHARE=0)
+        tune(sources, CACHED_SHARE=0)
     order = 1 + (case % 4 == 0)
     layer = Layer(rng, KINDS[case % len(KINDS)], steps=9 if order == 1 else 6)
     plain = functools.partial(layer, stook)

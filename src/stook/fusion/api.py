@@ -10,8 +10,7 @@ from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, overload
 import numpy as np
 
 from stook.core import intake
-from stook.core.arguments import as_count
-from stook.core.dispatch import invoke
+from stook.core.dispatch import invoke, kept_operands
 from stook.core.operation import Spelling
 from stook.core.public import is_being_read, outside_graph, public
 from stook.elementwise.operation import MAX_OPERANDS, as_operands, spelling_for
@@ -74,14 +73,21 @@ class Fused:
             return self._record(args, kwargs, out)
         if Symbol in map(type, values):
             return self._function(*args, **kwargs)
-        signature = (len(args), *kwargs)
+        return _run(self._traced((len(args), *kwargs), values), values, out)
+
+    def _kept(self, *args: Any) -> Sequence[bool]:
+        """Which of these tensors and `Segments` the call's backward pass would read."""
+        traced = self._traced((len(args),), args)
+        return kept_operands(traced.spelling, *_arguments(traced, args))
+
+    def _traced(self, signature: tuple[Any, ...], values: Sequence[Any]) -> _Traced:
         key = _with_shapes(signature, values) if self._reads_shapes else signature
         if traced := self._traces.get(key):
             for get, value in traced.reads:
                 if get() is not value:
                     self._traces, self._may_change, traced = {}, True, None
                     break
-        return _run(traced or self._trace(signature, values), values, out)
+        return traced or self._trace(signature, values)
 
     def __reduce__(self) -> tuple[Any, ...] | str:
         """By name, if it has taken its function's place as a decorator does."""
@@ -171,8 +177,12 @@ class Fused:
 def _with_shapes(signature: tuple[Any, ...], values: Sequence[Any]) -> tuple[Any, ...]:
     """All that a general trace may depend on."""
     for value in values:
-        (rows, segments), shape = sizes_of(value), shape_of(value)
-        signature += (type(value), rows == 1, segments == 1, len(shape), shape[1:])
+        if (kind := type(value)) is Segments:
+            signature += (kind, value._count == 1, value._segments == 1)
+        elif shape := shape_of(value):
+            signature += (kind, shape[0] == 1, shape[1:])
+        else:
+            signature += (kind, isinstance(value, int) and value == 1)
     return signature
 
 
@@ -236,46 +246,54 @@ def _spelling(steps: tuple[Step, ...], shared: tuple[int, ...] | None) -> Spelli
 
 def _run(traced: _Traced, args: Sequence[Any], out: Any, floats: Sequence[int] = ()) -> Any:
     """`floats` lists the operands that are Python floats in the guise of tensors."""
-    spelling, results, numbers, constants, counts, _ = traced
+    results = traced.results
     if not args:
         raise ValueError("fuse: a function needs an argument")
     if results and out is not None:
         if not (isinstance(out, tuple | list) and len(out) == results):
             raise TypeError(f"fuse: out must be a tuple of {results} arrays, one for each result")
         out = tuple(out)
-    if constants is None:
-        constants = _constants(numbers := [_present(number, args) for number in numbers])
-    grouped: tuple[Any, ...] = ()
+    try:
+        result = invoke(traced.spelling, *_arguments(traced, args, floats), out)
+    except UnfitError as error:
+        raise error.naming("fuse", (*args, *_present(traced.numbers, args))) from None
+    return (result,) if results == 1 and out is None else result
+
+
+def _arguments(
+    traced: _Traced, args: Sequence[Any], floats: Sequence[int] = ()
+) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The options and operands for `invoke`."""
+    spelling, _, numbers, constants, counts, _ = traced
+    hints, given = constants or _constants(_present(numbers, args))
+    sizes: tuple[Any, ...] = ()
     if spelling.operation is LOOPS:
-        counts = tuple([as_count("fuse", "num_segments", _present(n, args)) for n in counts])
-        if Segments in map(type, args):
-            grouped = tuple([sizes_of(a) if type(a) is Segments else None for a in args])
-            args = [arg._packed if type(arg) is Segments else arg for arg in args]
-        args = _with_indices(args, spelling.lower.indices)  # type: ignore[attr-defined]
+        grouped, arrays = [None] * len(args), list(args)
+        for slot, arg in enumerate(args):
+            if type(arg) is Segments:
+                grouped[slot], arrays[slot] = (arg._count, arg._segments), arg._packed  # type: ignore[call-overload]
+        sizes = _present(counts, args), tuple(grouped)
+        args = _with_indices(arrays, spelling.lower.indices)  # type: ignore[attr-defined]
     options, operands = as_operands("fuse", args)
-    options += constants[0]
+    options += hints
     for slot in floats:
         options = (*options[: 2 + slot], hint_for(0.0), *options[3 + slot :])
-    if spelling.operation is LOOPS:
-        options = (counts, grouped, *options)
-    try:
-        result = invoke(spelling, options, operands + constants[1], out)
-    except UnfitError as error:
-        raise error.naming("fuse", (*args, *numbers)) from None
-    return (result,) if results == 1 and out is None else result
+    return sizes + options, operands + given
 
 
 def _with_indices(args: Sequence[Any], slots: frozenset[int]) -> Sequence[Any]:
     """Indices may be an empty list, and never decide that the result is a tensor."""
-    if len({type(arg) for arg in args}.difference((int, float))) <= 1 and type(args[0]) is not list:
+    is_one_kind = len(set(map(type, args)) - {int, float}) <= 1 and type(args[0]) is not list
+    if is_one_kind or all(map(intake.is_tensor, args)):
         return args
     has_tensor = any(intake.is_tensor(arg) for slot, arg in enumerate(args) if slot not in slots)
     args = [intake.as_indices("fuse", a) if slot in slots else a for slot, a in enumerate(args)]
     return [a.numpy() if not has_tensor and intake.is_tensor(a) and a.is_cpu else a for a in args]
 
 
-def _present(number: Any, args: Sequence[Any]) -> Any:
-    return sizes_of(args[number.slot])[number.which] if type(number) is _Size else number
+def _present(numbers: Sequence[Any], args: Sequence[Any]) -> tuple[Any, ...]:
+    """Their values in this call."""
+    return tuple([sizes_of(args[n.slot])[n.which] if type(n) is _Size else n for n in numbers])
 
 
 @public

@@ -67,23 +67,35 @@ class _Differentiation:
         picks = tuple(self.slots.get(id, id + shift) for id in pipeline.operands)
         return Derivative(pipeline, picks, tuple(places))
 
+    def _ties(self, number: int) -> tuple[Symbol, Symbol]:
+        """Which elements equal a minimum or maximum, and how many do."""
+        node = self.graph.nodes[number]
+        x, *index = (Symbol(self.graph, arg) for arg in node.args)
+        ties = (x == self._spread(number, Symbol(self.graph, number))) | (x != x)
+        counted = [ties.converted(node.dtype), *index]
+        return ties, self.graph.node(node.op, counted, "sum", *details(node)[1:])
+
+    def _spread(self, number: int, reduced: Symbol) -> Symbol:
+        """Over the elements of that reduction."""
+        index = [Symbol(self.graph, arg) for arg in self.graph.nodes[number].args[1:]]
+        return self.graph.node("take", [reduced, *index]) if index else reduced
+
     def among_ties(self, number: int, change: Symbol) -> Symbol:
         """The elements that tie for a minimum or maximum share its derivative equally."""
-        graph, node = self.graph, self.graph.nodes[number]
+        node = self.graph.nodes[number]
+        if node.op == "rivalled":
+            count = self._ties(node.args[0])[1]
+            return where(Symbol(self.graph, node.args[1]), change * count / (count + 1), change)
         if node.op not in ("segment", "along") or details(node)[0] == "sum":
             return change
-        x, *index = (Symbol(graph, arg) for arg in node.args)
-
-        def spread(reduced: Symbol) -> Symbol:
-            return graph.node("take", [reduced, *index]) if index else reduced
-
-        ties = (x == spread(Symbol(graph, number))) | (x != x)
-        count = graph.node(node.op, [ties.converted(node.dtype), *index], "sum", *details(node)[1:])
-        return where(ties, change / spread(count), 0)
+        ties, count = self._ties(number)
+        return where(ties, change / self._spread(number, count), 0)
 
     def pushed(self, number: int, side: int, change: Symbol) -> Symbol | None:
         """What a change in a node's argument does to the node."""
         graph, node = self.graph, self.graph.nodes[number]
+        if node.op == "rivalled":
+            return self.among_ties(number, change)
         if node.op not in _LINEAR:
             term = through(Symbol(graph, number), side, change)
             return None if term is None else graph.shaped_as(term, graph.forms[number])
@@ -101,7 +113,7 @@ class _Differentiation:
                 return graph.node("segment", [gradient, index], "sum")
             case "segment":
                 return self.among_ties(number, graph.node("take", [gradient, index]))
-            case "along" | "total" | "first":
+            case "along" | "total" | "first" | "rivalled":
                 return graph.shaped_as(self.among_ties(number, gradient), graph.forms[arg])
             case "reshape":
                 return graph.reshaped(gradient, graph.forms[arg].tail)

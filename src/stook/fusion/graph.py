@@ -15,6 +15,7 @@ one of the call's sizes. Besides the element-wise functions there are these node
     reshape (tail,)
     expand (rows, tail)        x broadcast
     detach, copy (place,)      x itself: without its derivative, and as a result of its own
+    rivalled                   a segment's extreme itself, where a flag counts as one more tie
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ from stook.runtime import locks
 
 INDICES = ("index", "ids")
 REDUCTIONS = ("segment", "total")
-RESHAPES = ("reshape", "expand", "detach", "copy")  # they only pass elements on
+RESHAPES = ("reshape", "expand", "detach", "copy", "rivalled")  # they only pass elements on
 
 
 class Form(NamedTuple):

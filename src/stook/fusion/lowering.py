@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from stook.core.arguments import broadcast, check_axis, is_one
+from stook.core.arguments import as_count, broadcast, check_axis, is_one
 from stook.core.operation import DType, Shape, Shaped, dtype_named
 from stook.elementwise.reductions import summed
 from stook.formula.functions import FUNCTIONS, call, where
@@ -80,6 +80,7 @@ class Lowering:
             else:
                 rows = place(shape[0]) if shape else None
                 arguments.append(Argument(dtype, hint, rows, tuple(map(int, shape[1:]))))
+        counts = [as_count(name, "num_segments", count) for count in counts]
         key = (tuple(arguments), tuple(map(place, counts)), rules)
         pattern = (key, *map(is_one, sizes))
         compiled_in = [int(sizes[rows]) for rows in self._compiled_in.get(pattern, ())]
@@ -183,6 +184,8 @@ class _Typing:
         x, shape = Symbol(graph, args[0].number), self._shape(args[0].number)
         if name == "detach":
             return graph.node(name, [x])
+        if name == "rivalled":
+            return graph.node(name, [x, Symbol(graph, args[1].number)])
         if not shape:
             raise ValueError(f"{_NAME}: {name} needs an array with rows, not a number")
         rows = graph.forms[x.number].rows

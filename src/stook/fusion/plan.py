@@ -12,7 +12,7 @@ from stook.fusion.graph import INDICES, details, operand_id, reached, stored_dty
 from stook.fusion.kernels import Body, map_columns, map_rows
 from stook.fusion.lowering import Fusion
 from stook.fusion.schedule import Loop, is_given_index, scheduled
-from stook.ir import Fixed, Step, larger, smaller
+from stook.ir import Fixed, Step, larger
 from stook.primitives.elements import Element, index_dtype
 from stook.primitives.groups import item_each, item_lanes
 from stook.primitives.loops import ceil_div, task_work
@@ -22,11 +22,10 @@ from stook.runtime.program import Branch, Program
 from stook.segments.contract import MAX_TILE_ROWS, Groups, Reducer, Tile, Traffic
 from stook.segments.grouping import Grouping, plan_checked_ids, plan_grouping
 from stook.segments.plan import plan_grouped
+from stook.segments.sources import outgrows_cache, rows_ahead
 
-CACHED_SHARE = 1  # of L2: arrays that stay there together need no prefetching
 _ROW_WORK = 24  # what a row costs besides its elements, in bytes moved
 _USUAL_ROWS = 3  # that a reduction reads for each entry
-_PREFETCH_BYTES, _MAX_AHEAD = 4096, 16
 
 
 class Planner:
@@ -80,7 +79,7 @@ class Planner:
         rows, tail = self.graph.forms[number]
         count, limit = self._rows(number), self._limit(number)
         shape = tail if rows is None else (count, *tail)
-        shape = shape if limit is None else (2 * count + limit + 2,)
+        shape = shape if limit is None else Grouping.shaped(count, limit).shape
         if view.shape != shape or not (limit is None or view.is_dense):
             raise ValueError(f"fuse: this was traced for an array of {shape}, not of {view.shape}")
         if limit is not None:
@@ -200,9 +199,9 @@ class Planner:
         computed = reached(graph, loop.computed, loop.read).difference(loop.read)
         functions = [n for n in computed if graph.nodes[n].op in FUNCTIONS]
         cost = sum(FUNCTIONS[graph.nodes[n].op].cost * graph.forms[n].size for n in functions)
-        is_cached = sum(self._view(n).nbytes for n in moved) <= CACHED_SHARE * target.l2_bytes
-        ahead = larger(2, smaller(_PREFETCH_BYTES // max(row_bytes, 1), _MAX_AHEAD))
-        return row_bytes + cost + _ROW_WORK, None if target.is_gpu or is_cached else ahead
+        reach = sum(self._view(n).nbytes for n in moved)
+        is_far = not target.is_gpu and outgrows_cache(reach, target)
+        return row_bytes + cost + _ROW_WORK, rows_ahead(row_bytes) if is_far else None
 
     def _note(self, loop: Loop) -> str:
         def name(number: int) -> str:

@@ -17,6 +17,7 @@ NUMBERS = (int, float, complex, np.number, np.bool_)
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _SYMBOL_ATTRIBUTES = ("astype", "shape", "ndim", "reshape", "detach")
 _PURE_BUILTINS = (abs, enumerate, float, int, len, max, min, pow, range, round, sum, tuple, zip)
+_PURE_MODULES = ("elementwise.", "indexing.", "array_api.elementwise", "fusion.trace")
 _UNKNOWN = object()
 
 
@@ -47,8 +48,7 @@ def _is_fixed(value: Any) -> bool:
     """Whether it is a constant, or a function of its arguments alone."""
     if isinstance(value, FunctionType):
         is_ours = value.__globals__.get("__name__", "").startswith("stook.")
-        families = ("stook.elementwise.", "stook.indexing.", "stook.array_api.elementwise")
-        return is_ours and value.__module__.startswith(families)
+        return is_ours and value.__module__.removeprefix("stook.").startswith(_PURE_MODULES)
     return (
         type(value) in (bool, int, float, complex, str, type(None))
         or isinstance(value, np.number | np.bool_ | np.dtype)

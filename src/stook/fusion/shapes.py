@@ -17,7 +17,8 @@ def shape_of(argument: Any) -> Shape:
         return ()
     if type(argument) is Segments:
         return (argument._count,)
-    return tuple(argument.shape if hasattr(argument, "shape") else np.shape(argument))
+    shape = getattr(argument, "shape", None)
+    return tuple(np.shape(argument) if shape is None else shape)
 
 
 def sizes_of(argument: Any) -> tuple[int | None, int | None]:

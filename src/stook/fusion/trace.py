@@ -176,6 +176,14 @@ _METHODS = {
 }
 
 
+def rivalled(extreme: Symbol, rival: Any) -> Symbol:
+    """A segment's minimum or maximum. Where `rival` equals it, that takes a share of its gradient.
+
+    So does the base of PyTorch's `scatter_reduce`, even if it is left out of the reduction.
+    """
+    return extreme.graph.call("rivalled", extreme, extreme == rival, options=())  # type: ignore[call-arg]
+
+
 def _is_whole(part: Any) -> bool:
     return isinstance(part, slice) and part.start is part.stop is part.step is None
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch_geometric  # noqa: F401  (it replaces torch.index_select)
 from torch.nn import functional as F
+from torch.utils._pytree import tree_leaves
 
 import stook
 from stook.torch.compiler.messages import groupings, regions
@@ -125,6 +126,54 @@ def test_second_derivatives():
     layer = compiled(lambda x, e: summed(x[i].tanh() * e, j, x))
     assert torch.autograd.gradgradcheck(layer, (x, e), fast_mode=True)
     assert "index_add" in ran()
+
+
+@pytest.mark.parametrize(
+    ("base", "how", "include_self"),
+    [
+        (torch.zeros_like, "amax", False),
+        (torch.relu, "amin", False),
+        (lambda x: torch.full_like(x, -math.inf), "amax", True),
+    ],
+)
+def test_a_base_that_ties_takes_its_share_of_the_gradient(base, how, include_self):
+    def layer(x, e, i, j):
+        m = x[i].relu() + e
+        return base(x).scatter_reduce(0, spread(j, m), m, how, include_self=include_self)
+
+    x, e, i, j = graph(edges=20)
+    e = torch.zeros_like(e).masked_fill(j[:, None] == j[0], -math.inf if include_self else 0)
+    check(layer, (x, e.requires_grad_(), i, j))
+    assert "scatter_reduce" in ran()
+
+
+WRITTEN = {
+    "a gathered factor": lambda x, e, i, j: summed(x[i] * (e + 1), j, x),
+    "terms under a function": lambda x, e, i, j: summed((x[i] + e).relu(), j, x),
+    "a result that is gathered": lambda x, e, i, j: (summed((h := x + 1)[i].sin(), j, x), h),
+}
+
+
+@pytest.mark.parametrize("name", WRITTEN)
+def test_inputs_and_results_may_be_written_before_the_backward_pass(name):
+    def gradients(layer):
+        x, e = (each * 1 for each in leaves)
+        results = tree_leaves(layer(x, e, i, j))
+        loss = sum(each.sum() for each in results)
+        for each in (x, e, *results):
+            each.detach().mul_(-3)
+        return torch.autograd.grad(loss, leaves, materialize_grads=True)
+
+    *leaves, i, j = graph()
+    torch.testing.assert_close(gradients(compiled(WRITTEN[name])), gradients(WRITTEN[name]))
+    assert "index_add" in ran()
+
+
+def test_a_plan_leaves_no_grouping_behind():
+    layer, inputs = compiled(SPELLINGS["int32"]), graph(12)
+    layer(*graph(12))
+    stook.plan(layer, *inputs)
+    torch.testing.assert_close(layer(*inputs), SPELLINGS["int32"](*inputs))
 
 
 def into_input(x, e, i, j, out):

@@ -31,8 +31,11 @@ class Blocks:
     def __init__(self, graph: Graph) -> None:
         self._ends: list[Node] = []  # the nodes that write or change a mode, and the output
         self._written: set[int] = set()  # storages
+        self._outside: set[int] = set()  # those of the graph's inputs and results
         block: set[Node] = set()
         for node in list(graph.nodes):
+            if not node.op.startswith("call"):
+                self._outside.update(*map(_memory_of, (node, *node.all_input_nodes)))
             written = written_by(node)
             if written and is_in_place(node) and _gives_its_target(node):
                 if _is_private(written[0], block):
@@ -58,6 +61,10 @@ class Blocks:
 
     def is_written(self, node: Node) -> bool:
         return bool(self._written & _memory_of(node))
+
+    def is_exposed(self, node: Node) -> bool:
+        """Whether the graph's caller can reach its memory."""
+        return bool(self._outside & _memory_of(node))
 
 
 def _memory_of(node: Node) -> set[int]:

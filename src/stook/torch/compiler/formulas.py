@@ -15,6 +15,7 @@ from torch.fx import Node, map_arg
 from stook.core.operation import Declined
 from stook.formula.functions import FUNCTIONS
 from stook.formula.graph import Formula, Symbol, TypedGraph
+from stook.fusion.trace import rivalled
 from stook.torch.compiler.nodes import example, is_plain, name_of, named_arguments
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -175,6 +176,7 @@ class Function:
 def defined(source: str) -> Callable[..., Any]:
     """The source holds only this file's own patterns, numbers, and names that `Function` made."""
     names: dict[str, Any] = {"stook": sys.modules["stook"], "inf": math.inf, "nan": math.nan}
+    names["rivalled"] = rivalled
     exec(source, names)
     function: Callable[..., Any] = names["region"]
     return function

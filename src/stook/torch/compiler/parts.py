@@ -10,7 +10,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule, Node
 
-from stook.core.operation import Declined, Shape, Tensor, dense_strides
+from stook.core.operation import Declined, Shape, Tensor
 from stook.torch.compiler.nodes import example, insert, name_of, replace, typical
 from stook.torch.compiler.reports import Part
 
@@ -87,6 +87,9 @@ def order_of(node: Node) -> Shape:
 
 def laid_out(x: Tensor, order: Shape) -> Tensor:
     """`x`, or a copy of it, with exactly the strides of that order."""
-    if x.stride() == dense_strides(x.shape, 1, order):
-        return x
-    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
+    shape, strides, step = x.shape, x.stride(), 1
+    for axis in reversed(order):
+        if strides[axis] != step:
+            return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device).copy_(x)
+        step *= shape[axis] or 1
+    return x

@@ -6,62 +6,64 @@ and a layer that adds self-loops makes equal ids anew in every step.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import weakref
 
 import torch
 
+from stook.core.call import effect
 from stook.core.operation import Declined, Tensor
 from stook.indexing.segments import Segments
-from stook.runtime import locks
 
 BAD_INDEX = "an index is negative or out of range"
 
 _compare = ctypes.CDLL(None).memcmp  # several times as fast as `torch.equal`
 _compare.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
-_lock = locks.new()
 
 
 class Grouping:
     """It lives for as long as it is the last that some region used."""
 
     def __init__(self, ids: Tensor, size: int) -> None:
-        with torch.inference_mode(False):  # a later call may keep it for a gradient
-            self._ids, self._counts = ids.clone(), None
+        with _outside_inference():
+            self.ids, self._counts = ids.clone(), None
             try:
-                self.segments = Segments(self._ids, size)
+                self.segments = Segments(self.ids, size)
             except IndexError:
                 raise Declined(BAD_INDEX) from None
-
-    def holds(self, ids: Tensor, size: int) -> bool:
-        own = self._ids
-        if (size, ids.shape, ids.dtype) != (self.segments.num_segments, own.shape, own.dtype):
-            return False
-        if own.is_cpu and ids.is_cpu:
-            return not _compare(own.data_ptr(), ids.data_ptr(), own.nbytes)
-        return own.device == ids.device and torch.equal(own, ids)
 
     @property
     def counts(self) -> Tensor:
         """How many rows each segment has."""
         if self._counts is None:
-            with torch.inference_mode(False):
-                self._counts = self.segments.offsets.diff()
+            with _outside_inference():
+                self._counts = self.segments.counts
         return self._counts
 
 
-_alive: weakref.WeakSet[Grouping] = weakref.WeakSet()
+def _outside_inference() -> contextlib.AbstractContextManager[object]:
+    """For tensors that a later call may keep for a gradient."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS
+
+
+_AS_IT_IS = contextlib.nullcontext()
+_alive: dict[weakref.ref[Grouping], object] = {}  # each with its ids' layout
 
 
 def grouping_of(ids: Tensor, size: int) -> Grouping:
     """`Declined` if an index is not from 0 to size - 1, so that PyTorch wraps it or raises."""
     ids = ids.contiguous()
-    with _lock:
-        candidates = list(_alive)
-    for grouping in candidates:
-        if grouping.holds(ids, size):
+    layout = size, ids.nbytes, ids.dtype, ids.device
+    for reference, own in _alive.copy().items():
+        if own == layout and (grouping := reference()) and _are_equal(grouping.ids, ids):
             return grouping
     grouping = Grouping(ids, size)
-    with _lock:
-        _alive.add(grouping)
+    effect(lambda: _alive.setdefault(weakref.ref(grouping, _alive.pop), layout))
     return grouping
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    if first.is_cpu:
+        return not _compare(first.data_ptr(), second.data_ptr(), first.nbytes)
+    return torch.equal(first, second)

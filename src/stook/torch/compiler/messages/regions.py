@@ -8,17 +8,17 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from stook.core.operation import Declined, Tensor
-from stook.fusion.api import fuse
+from stook.fusion.api import Fused
 from stook.torch.compiler.blocks import Blocks
 from stook.torch.compiler.formulas import FLOATS, Function, defined
-from stook.torch.compiler.messages.groupings import BAD_INDEX, Grouping, grouping_of
+from stook.torch.compiler.messages.groupings import BAD_INDEX, grouping_of
 from stook.torch.compiler.messages.steps import Counts, Ids, Step, Translator
 from stook.torch.compiler.nodes import (
     aliased_by,
@@ -139,8 +139,8 @@ def _partition(steps: Steps) -> dict[Node, set[Node]]:
 
 
 @functools.lru_cache(1024)
-def _fused(source: str) -> Callable[..., Tensor]:
-    return fuse(defined(source))
+def _fused(source: str) -> Fused:
+    return Fused(defined(source))
 
 
 class Region(Replacement):
@@ -160,67 +160,90 @@ class Region(Replacement):
         grouped = {*counted, *(step.ids for step in steps.values() if step.kind == "reduce")}
         grouped |= set(all_ids) if example(root).requires_grad else set()
         strict = {step.ids for step in steps.values() if step.kind == "take" and not step.wraps}
-        self._ids = [
-            (self.reader(ids.node), self.reader(ids.size), ids in grouped, ids in strict)
+        self._operands = [self.reader(e.node if type(e) is Ids else e) for e in operands]
+        slots = {each: slot for slot, each in enumerate(operands)}
+        self._grouped = [
+            (self.reader(ids.node), self.reader(ids.size), slots.get(ids), slots.get(Counts(ids)))
             for ids in all_ids
+            if ids in grouped
         ]
+        self._strict = [slots[ids] for ids in strict - grouped]
         learning = _reached_by_gradient(steps)
-        self._operands = [self._operand(each, all_ids, learning, blocks) for each in operands]
-        self._changing = [
-            self.reader(each)
-            for each in operands
-            if is_plain(each) and None in map(fixed, shape_of(each)[1:])
+        tensors = [each for each in operands if is_plain(each)]
+        self._detached = [
+            slots[each] for each in tensors if example(each).requires_grad and each not in learning
         ]
-        self._rows, self._least_rows = [*map(self.reader, rows)], LEAST_ELEMENTS / max(width, 1)
+        # Our backward pass may read these again, where PyTorch's reads its own gathered copy.
+        self._unsafe = [
+            slots[each]
+            for each in (tensors if learning else ())
+            if blocks.is_written(each) or (blocks.is_exposed(each) and not _is_factor(each, steps))
+        ]
+        self._copied: list[int] | None = None if self._unsafe else []
+        self._changing = [slots[e] for e in tensors if None in map(fixed, shape_of(e)[1:])]
+        self._rows, self._width = [*map(self.reader, rows)], width
         self._widths: set[Any] = set()
         self._dtype, self._order = example(root).dtype, order_of(root)
         self._function, self._groupings = _fused(function.source), list[Any]()
-        # The backward pass may read the result, where PyTorch's own would not.
-        is_written = blocks.is_written(root) or any(map(is_in_place, root.users))
-        self._copies = is_written and example(root).requires_grad
         self.part.source = function.source
 
-    def _operand(
-        self, operand: Any, all_ids: list[Ids], learning: set[Any], blocks: Blocks
-    ) -> Callable[[tuple[Any, ...], list[Any]], Any]:
-        """Finds it among a call's inputs, or its groupings."""
-        if isinstance(operand, Counts):
-            number = all_ids.index(operand.ids)
-            return lambda inputs, groupings: groupings[number].counts
-        if isinstance(operand, Ids):
-            number = all_ids.index(operand)
-            return lambda inputs, groupings: _as_operand(groupings[number])
-        read = self.reader(operand)
-        # The backward pass reads it again, which PyTorch's `index_select` does not.
-        is_copied = bool(learning) and is_plain(operand) and blocks.is_written(operand)
-        is_detached = is_plain(operand) and operand not in learning
-
-        def find(inputs: tuple[Any, ...], groupings: list[Any]) -> Any:
-            value = read(inputs)
-            value = value.detach() if is_detached and value.requires_grad else value
-            return value.clone() if is_copied else value
-
-        return find
-
     def ours(self, inputs: tuple[Any, ...]) -> Tensor:
-        if all(rows(inputs) < self._least_rows for rows in self._rows):
+        elements = max([rows(inputs) for rows in self._rows]) * self._width
+        if elements < LEAST_ELEMENTS:
             raise Declined(TOO_SMALL)
+        operands = [read(inputs) for read in self._operands]
         if self._changing:
-            widths = tuple(read(inputs).shape[1:] for read in self._changing)
+            widths = tuple(operands[slot].shape[1:] for slot in self._changing)
             if widths not in self._widths and len(self._widths) == _MOST_WIDTHS:
                 raise Declined("the width of its rows keeps changing")
             self._widths.add(widths)
-        groupings = self._groupings = [
-            grouping_of(ids(inputs), size(inputs)) if is_grouped else _checked(ids(inputs), strict)
-            for ids, size, is_grouped, strict in self._ids
-        ]
+        self._prepare_ids(inputs, operands)
+        for slot in self._detached:
+            operands[slot] = operands[slot].detach()
         try:
-            result = self._function(*[read(inputs, groupings) for read in self._operands])
+            if self._copied != []:
+                self._protect(operands, elements)
+            result = self._function(*operands)
         except IndexError:
             raise Declined(BAD_INDEX) from None
         except ValueError as limit:  # such as the one on a function's arguments and numbers
             raise Declined(str(limit)) from None
-        return laid_out(result.to(self._dtype, copy=self._copies), self._order)
+        result = result if result.dtype is self._dtype else result.to(self._dtype)
+        return laid_out(result, self._order)
+
+    def _prepare_ids(self, inputs: tuple[Any, ...], operands: list[Any]) -> None:
+        for slot in self._strict:  # `stook.take` would count a negative index from the end
+            if operands[slot].numel() and operands[slot].min().item() < 0:
+                raise Declined(BAD_INDEX)
+        groupings = []
+        for ids, size, as_segments, as_counts in self._grouped:
+            groupings.append(grouping := grouping_of(ids(inputs), size(inputs)))
+            if as_segments is not None:
+                operands[as_segments] = grouping.segments
+            if as_counts is not None:
+                operands[as_counts] = grouping.counts
+        self._groupings = groupings
+
+    def _protect(self, operands: list[Any], elements: int) -> None:
+        """Copies what the backward pass will read, if it may be written before then."""
+        if self._copied is None:
+            kept = self._function._kept(*operands)
+            self._copied = [slot for slot in self._unsafe if kept[slot]]
+        for slot in self._copied:
+            if operands[slot].numel() > elements:
+                raise Declined("it would copy more for its gradient than it gathers")
+            operands[slot] = operands[slot].clone()
+
+
+def _is_factor(node: Node, steps: Steps) -> bool:
+    """Whether a product keeps it for the other side's gradient, so that nobody may write it."""
+    for user in filter(steps.__contains__, node.users):
+        others = [each for each in user.all_input_nodes if each is not node and is_plain(each)]
+        if name_of(user) == "mul" and any(example(each).requires_grad for each in others):
+            return True
+        if steps[user].kind == "view" and _is_factor(user, steps):
+            return True
+    return False
 
 
 def _reached_by_gradient(steps: Steps) -> set[Any]:
@@ -235,14 +258,3 @@ def _reached_by_gradient(steps: Steps) -> set[Any]:
 
 def _name(function: Function, operand: Node | Ids | Counts) -> str:
     return function.name_of(operand, {Ids: "ids", Counts: "counts"}.get(type(operand), "x"))
-
-
-def _checked(ids: Tensor, is_strict: bool) -> Tensor:
-    """`stook.take` counts a negative index from the end, which `index_select` refuses."""
-    if is_strict and len(ids) and ids.min() < 0:
-        raise Declined(BAD_INDEX)
-    return ids
-
-
-def _as_operand(ids: Grouping | Tensor) -> Any:
-    return ids.segments if isinstance(ids, Grouping) else ids

@@ -105,6 +105,8 @@ class Translator:
             return Step("map", f"{{0}}.astype('{dtype}')", [Counts(ids)], [*absorbed, values])
 
         total = f"stook.segment_reduce({{0}}, {{1}}, reduce='{reduce}')"
+        if reduce in ("max", "min") and example(node).requires_grad:
+            total = f"rivalled({total}, {kept})"
         identity = {"sum": 0, "max": -math.inf, "min": math.inf}.get(reduce)
         if fill == 0 and (reduce == "sum" or not include_self):
             text = total if scale == 1 else f"{scale} * {total}"
