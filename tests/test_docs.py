@@ -77,7 +77,8 @@ def test_examples(name, threads, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # some write files
     names = {"np": np, "stook": stook}
     test = doctest.DocTestParser().get_doctest(TEXTS[name], names, name, name, 0)
-    outcome = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS).run(test)
+    runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS)
+    outcome = runner.run(test, clear_globs=False)  # torch.compile removes its own globals later
     assert outcome.attempted > 0
     assert outcome.failed == 0
 
