@@ -94,7 +94,7 @@ def test_an_activation_keeps_its_product_and_rounds_once(rng, dtype):
     y = stook.segment_matmul(x.requires_grad_(), w, ids, activation="gelu")
     assert y.equal(fused)
     before = stook.stats().launches
-    (found,) = torch.autograd.grad(y, x, torch.ones_like(y))
+    (found,) = torch.autograd.grad(y, x, torch.ones_like(y), create_graph=True)
     assert stook.stats().launches - before == 2  # the slope, and one product
     exact = torch.nn.functional.gelu(x.double()[:, None] @ w.double()[ids])
     allowed = 1e-5 if dtype == torch.float32 else 0.1
