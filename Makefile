@@ -12,7 +12,7 @@ NARROWER := from stook.runtime.cpu.targets import runnable_isas; print(*runnable
 .PHONY: demo test soak lint docs format bench develop
 
 demo: $(VENV)/demo.stamp
-	$(BIN)/stook bench --quick
+	$(BIN)/python examples/demo.py
 
 test: develop
 	@$(BIN)/python -m tests.devices
@@ -50,7 +50,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/demo.stamp: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[bench]'
+	$(BIN)/python -m pip install --quiet --editable '.[sparse]' threadpoolctl
 	touch $@
 
 $(VENV)/develop.stamp: pyproject.toml requirements-dev.txt | $(BIN)/python

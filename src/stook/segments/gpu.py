@@ -83,7 +83,7 @@ def _plan_blocks(
         target.group_size >> BLOCK_BITS, _SECTOR_BYTES // job.reduction.type.bytes // tile.lanes, 1
     )
     abreast = smaller(abreast, panels)
-    steps, below, start = [], Level(0, 0), 0
+    steps, below, start = list[Step](), Level(0, 0), 0
     for shift in range(BLOCK_BITS, count.bit_length(), 2 * BLOCK_BITS):
         lower, upper = Level(shift, start), Level(shift + BLOCK_BITS, start + (count >> shift))
         launched = ceil_div(count >> shift, 1 << BLOCK_BITS) * ceil_div(panels, abreast)
