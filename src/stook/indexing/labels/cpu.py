@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from stook.core.operation import Scratch, View
-from stook.ir import BOOL, I64, U64, Address, Builder, Fixed, Size, Step, Type, Value, larger
+from stook.ir import BOOL, I32, I64, U64, Address, Builder, Fixed, Size, Step, Type, Value, larger
 from stook.primitives.elements import Element, dtype_holding
 from stook.primitives.hashes import hashed
 from stook.primitives.loops import ceil_div, task_work
@@ -23,7 +23,8 @@ CACHED_BITS = 16  # a smaller table stays in L2, and needs no prefetching
 _SLOTS_A_KEY = 4  # with fewer, the table grows as many times
 _ROUNDS = (64, 16, 8, 4, 2, 1)  # each ends after one in so many of the rows
 _BLOCK = 1024
-_AHEAD = 16  # rows between the prefetch of a slot, that of its key, and their use
+_FIXED_WIDTH = 4  # a loop over the words of so short a key would cost more than they do
+_AHEAD = 32  # rows between the prefetch of a slot, that of its key, and their use
 _WORD_WORK = 64
 _FREE = -1
 _SEED = int.from_bytes(os.urandom(7))  # so that no keys can be made to collide; no result shows it
@@ -43,12 +44,14 @@ class Columns(NamedTuple):
         stride, element = view.strides[0], Element.of(view.dtype)
         stride = Fixed(stride) if stride == element.bytes else stride
         width, step = (view.shape[1], view.strides[1]) if view.shape[1:] else (Fixed(1), Fixed(0))
+        if width <= _FIXED_WIDTH and view.is_dense:
+            stride, width, step = Fixed(width * element.bytes), Fixed(width), Fixed(element.bytes)
         return Columns(view.buffer, element, stride, width, step)
 
 
 class Table(NamedTuple):
     keys: tuple[Columns, ...]
-    known: Columns  # the key of each number, as int64 words
+    known: Columns  # the key of each number, in words of one signed type
     slots: Address  # each holds a number, or is free
     bits: Address  # 2**bits slots are in use
     most_bits: Size
@@ -57,15 +60,19 @@ class Table(NamedTuple):
     type: Type  # of slots and ids
     firsts: Address  # the count of numbers, then the first row of each
 
+    @property
+    def word(self) -> Type:
+        return self.known.element.type
+
     def key(self, number: Value) -> Address:
-        return (self.known.address + number.to(I64) * self.known.stride).of(I64)
+        return (self.known.address + number.to(I64) * self.known.stride).of(self.word)
 
     def slot(
         self, k: Builder, keys: Sequence[Columns], row: Value, lanes: int, bits: Value
     ) -> Value:
         mixed = k.var(k.splat(self.seed, lanes))
-        for _, word in _words(k, keys, row, lanes):
-            mixed.set(hashed(k, mixed ^ word, 64))
+        for _, word in _words(k, keys, self.word, row, lanes):
+            mixed.set(hashed(k, mixed ^ word.to(I64), 64))
         return (mixed.view(U64) >> (64 - bits).view(U64)).view(I64)
 
 
@@ -73,7 +80,8 @@ def plan_numbering(keys: Sequence[View], ids: View, firsts: View, scratch: Scrat
     """The memory is for rows that all differ, but only the part that is needed is touched."""
     rows, columns, int64 = ids.size, tuple(map(Columns.of, keys)), dtype_holding(I64)
     words, most_bits = sum(each.width for each in columns), rows.bit_length() + 1
-    known = Columns.of(scratch.array((rows,) if words == 1 else (rows, words), int64))
+    word = dtype_holding(I32 if all(each.element.bytes <= 4 for each in columns) else I64)
+    known = Columns.of(scratch.array((rows, words), word))
     slots, bits = scratch.array((1 << most_bits,), ids.dtype), scratch.array((), int64)
     numbers = ids.buffer, Element.of(ids.dtype).type, firsts.buffer
     table = Table(columns, known, slots.buffer, bits.buffer, most_bits, _SEED, *numbers)
@@ -111,7 +119,7 @@ def insert_keys(k: Builder, table: Table, first: Size, last: Size) -> None:
             ids[row] = number
             with k.when(number == _FREE):
                 ids[row] = slots[slot] = count.to(table.type)
-                for place, word in _words(k, table.keys, row):
+                for place, word in _words(k, table.keys, table.word, row):
                     table.key(count.get())[place] = word
                 count += 1
                 firsts[count] = row
@@ -138,16 +146,24 @@ def _search(
                 k.compress(table.slot(k, table.keys, row, lanes, bits), is_wanted)
             )
             count += k.count(is_wanted)
+
+    def prefetch(turn: Value) -> None:
+        far, near = (homes[k.clamp(turn + n * _AHEAD, 0, count - 1)] for n in (2, 1))
+        slots.at(far).prefetch()
+        table.key(slots[near]).prefetch()
+        (table.key(slots[near]) + (table.known.stride - 1)).prefetch()
+
+    with k.when((bits > CACHED_BITS) & (count > 0)):
+        for turn in k.range(-2 * _AHEAD, 0):
+            prefetch(turn)
     for turn in k.range(0, count):
         with k.when(bits > CACHED_BITS):
-            far, near = (homes[k.min(turn + ahead, count - 1)] for ahead in (2 * _AHEAD, _AHEAD))
-            slots.at(far).prefetch()
-            table.key(slots[near]).prefetch()
+            prefetch(turn)
         row, slot = rows[turn], k.var(homes[turn])
         with k.loop():
             k.break_if(slots[slot] == _FREE)
-            key, difference = table.key(slots[slot]), k.var(0)
-            for place, word in _words(k, table.keys, row):
+            key, difference = table.key(slots[slot]), k.var(k.constant(0, table.word))
+            for place, word in _words(k, table.keys, table.word, row):
                 difference.set(difference | (key[place] ^ word))
             k.break_if(difference == 0)
             slot.set((slot + 1) & ((k.constant(1) << bits) - 1))
@@ -170,16 +186,16 @@ def _rebuild(k: Builder, table: Table, bits: Value, count: Value) -> None:
 
 
 def _words(
-    k: Builder, keys: Sequence[Columns], row: Value, lanes: int = 1
+    k: Builder, keys: Sequence[Columns], word: Type, row: Value, lanes: int = 1
 ) -> Iterator[tuple[Value, Value]]:
     """The place of each word in a key, and that word of neighbouring rows."""
     before = 0
     for address, element, stride, width, step in keys:
         for column in k.range(0, width):
             first = (address + (row * stride + column * step)).of(element.raw)
-            if isinstance(stride, Fixed):
+            if isinstance(stride, Fixed) and stride == element.bytes:
                 bits = first.load(lanes)
             else:
                 bits = first.gather([lane * stride for lane in range(lanes)])
-            yield before + column, element.decode(k, bits).to(I64)
+            yield before + column, element.decode(k, bits).to(word)
         before += width
