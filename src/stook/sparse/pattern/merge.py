@@ -170,15 +170,19 @@ def _stretches(k: Builder, job: Merge, row: Value) -> Iterator[_Stretch]:
         is_own = lane < (end - first).to(type)
         return k.select(is_own, s.indices.of(s.type).at(first).load(lanes, is_own).to(type), past)
 
+    def all_before(own: Value, other: Value) -> Value:
+        return k.count(own < k.shuffle(other, [0] * lanes)) == lanes
+
     with k.loop():
         k.break_if((k.min if job.needs_both else k.max)(a_end - i, b_end - j) <= 0)
         left, right = upcoming(a, i, a_end), upcoming(b, j, b_end)
-        with k.when(k.count(left < k.shuffle(right, [0] * lanes)) == lanes):  # all come from a
+        all_a, all_b = all_before(left, right), all_before(right, left)
+        with k.when(all_a | all_b):
             if not job.needs_both:
-                yield _Stretch(
-                    lane >= 0, left, (i.get(), j.get()), (lane, k.constant(-1, lane.type))
-                )
-            i += lanes
+                steps = k.select(all_a, lane, -1), k.select(all_b, lane, -1)
+                yield _Stretch(lane >= 0, k.select(all_a, left, right), (i.get(), j.get()), steps)
+            i += k.select(all_a, lanes, 0)
+            j += k.select(all_b, lanes, 0)
         with k.otherwise():
             from_a, from_b = _merge_path(k, left, right)
             x, y = k.permute(left, from_a), k.permute(right, from_b)
