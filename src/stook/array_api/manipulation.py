@@ -15,6 +15,7 @@ from stook.core.arrays.resident import view_of
 from stook.elementwise import reductions
 from stook.elementwise.concatenation import concatenate
 from stook.elementwise.cumulative import accumulate
+from stook.elementwise.reductions import as_axes
 from stook.indexing import api as indexing
 from stook.indexing.at import at
 
@@ -29,15 +30,6 @@ Axes = int | Sequence[int]
 
 def as_axis(name: str, axis: Any, rank: int) -> int:
     return check_axis(name, as_int(name, "axis", axis), rank)
-
-
-def as_axes(name: str, axis: Axes | None, rank: int) -> list[int]:
-    """One axis, several, or with None all, counted from 0."""
-    given = range(rank) if axis is None else axis if isinstance(axis, Sequence) else (axis,)
-    axes = [as_axis(name, each, rank) for each in given]
-    if len(set(axes)) < len(axes):
-        raise ValueError(f"{name}: axis {axis} names an axis twice")
-    return axes
 
 
 def along(axis: int, key: Any) -> tuple[Any, ...]:

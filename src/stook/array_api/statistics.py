@@ -11,20 +11,13 @@ from stook.array.array import Array
 from stook.array_api.creation import as_array, astype, full
 from stook.array_api.dtypes import default_dtype
 from stook.array_api.elementwise import conj, real
-from stook.array_api.manipulation import (
-    Axes,
-    along,
-    as_axes,
-    as_axis,
-    broadcast_to,
-    concat,
-    moveaxis,
-)
+from stook.array_api.manipulation import Axes, along, as_axis, broadcast_to, concat, moveaxis
 from stook.core.arguments import as_count, as_dtype
 from stook.core.operation import DType, Shape
 from stook.dense.matmul import matmul as dense_matmul
 from stook.elementwise import reductions
 from stook.elementwise.cumulative import accumulate
+from stook.elementwise.reductions import as_axes
 from stook.formula.promotion import NUMPY
 from stook.fusion.api import fuse
 
@@ -43,10 +36,7 @@ def _reduced_shape(shape: Shape, axes: Sequence[int], keepdims: bool) -> Shape:
 
 
 def _total_dtype(x: Array, dtype: DType | None) -> DType:
-    """Integers are summed and multiplied in 64 bits."""
-    if dtype is not None:
-        return dtype
-    return reductions.summed(x.dtype, NUMPY) if x.dtype.kind in "biu" else x.dtype
+    return reductions.summed(x.dtype, NUMPY) if dtype is None else dtype
 
 
 def _floating(x: Array) -> Array:

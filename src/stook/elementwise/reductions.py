@@ -131,20 +131,38 @@ def _counts_in_memory_order(x: View, axes: Sequence[int]) -> bool:
 
 
 def summed(dtype: DType, rules: str) -> DType:
-    """What a sum of integers or booleans has."""
+    """What a sum has: integers and booleans are summed in 64 bits."""
+    if dtype.kind not in "biu":
+        return dtype
     return np.dtype(np.uint64 if dtype.kind == "u" and rules == NUMPY else np.int64)
+
+
+def as_axes(name: str, axis: Any, rank: int) -> list[int]:
+    """One axis, several, or with None all, counted from 0."""
+    return _distinct_axes(name, _as_integers(name, axis), rank)
+
+
+def _as_integers(name: str, axis: Any) -> int | tuple[int, ...] | None:
+    if axis is None or type(axis) is int:
+        return axis
+    is_many = isinstance(axis, Sequence) and not name.startswith("arg")
+    return as_ints(name, "axis", axis) if is_many else as_int(name, "axis", axis)
+
+
+def _distinct_axes(name: str, axis: int | tuple[int, ...] | None, rank: int) -> list[int]:
+    given = range(rank) if axis is None else axis if isinstance(axis, tuple) else (axis,)
+    axes = [check_axis(name, each, rank) for each in given]
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"{name}: axis {axis} names an axis twice")
+    return axes
 
 
 def _lower(name: str, operands: Sequence[Shaped], axis: Any, keepdims: bool, rules: str) -> Summary:
     ((shape, dtype),) = operands
     check_numeric(name, dtype)
-    given = range(len(shape)) if axis is None else axis if isinstance(axis, tuple) else (axis,)
-    axes = tuple(sorted(check_axis(name, each, len(shape)) for each in given))
-    if len(set(axes)) < len(axes):
-        raise ValueError(f"{name}: axis {axis} names an axis twice")
+    axes = tuple(sorted(_distinct_axes(name, axis, len(shape))))
     if name in ("sum", "mean") or (name == "prod" and dtype.kind != "c"):
-        if dtype.kind in "biu":
-            dtype = (floating if name == "mean" else summed)(dtype, rules)
+        dtype = (floating if name == "mean" else summed)(dtype, rules)
     elif dtype.kind == "c":
         raise TypeError(f"{name}: {dtype} has no order")
     elif not all(holds(shape[each] > 0) for each in axes):
@@ -161,10 +179,7 @@ _SPELLINGS = {
 
 def reduce(name: str, x: Array, axis: Any, keepdims: bool) -> Array:
     """Also "argmin", "all", "any" and "prod", of real numbers that need no gradient."""
-    if axis is not None:
-        is_many = isinstance(axis, tuple | list) and not name.startswith("arg")
-        axis = as_ints(name, "axis", axis) if is_many else as_int(name, "axis", axis)
-    return invoke(_SPELLINGS[name], (axis, bool(keepdims), rules_for(x)), (x,))
+    return invoke(_SPELLINGS[name], (_as_integers(name, axis), bool(keepdims), rules_for(x)), (x,))
 
 
 @public

@@ -45,23 +45,21 @@ class Gather(Operation[Access]):
         return plan_gather(access, x, indices, site.result, site.target, fill, site.keep_on_failure)
 
     def failure(self, name: str, access: Access, operands: Sequence[NDArray]) -> Exception:
-        indices = operands[1:-1] if access.mode in SKIPPING_MODES else operands[1:]
-        return index_error(name, access, indices, "indices")
+        return index_error(name, access, _indices(access, operands), "indices")
 
     def device_failure(
         self, name: str, access: Access, operands: Sequence[View], evidence: Sequence[int]
     ) -> Exception:
-        indices = operands[1:-1] if access.mode in SKIPPING_MODES else operands[1:]
-        return reported_index_error(name, access, indices, "indices", evidence)
+        return reported_index_error(name, access, _indices(access, operands), "indices", evidence)
 
     def jvp(self, access: Access, saved: Saved, tangents: Sequence[Tensor | None]) -> Tensor:
-        return gather(access, tangents[0], _indices(access, saved))
+        return gather(access, tangents[0], _indices(access, saved.operands))
 
     def vjp(self, access: Access, saved: Saved, gradient: Tensor) -> Sequence[Tensor | None]:
         if access.mode in ROLLING_MODES:
             back = access._replace(mode="unroll" if access.mode == "roll" else "roll")
-            return [gather(back, gradient, _indices(access, saved))]
-        return [scatter(Scattering(access, "sum"), 0, gradient, _indices(access, saved))]
+            return [gather(back, gradient, _indices(access, saved.operands))]
+        return [scatter(Scattering(access, "sum"), 0, gradient, _indices(access, saved.operands))]
 
     def batch(
         self, access: Access, operands: Sequence[Tensor], batched: Sequence[bool], size: int
@@ -131,17 +129,13 @@ class Scatter(Operation[Scattering]):
         return plan_reduction(request, packed)
 
     def failure(self, name: str, how: Scattering, operands: Sequence[NDArray]) -> Exception:
-        indices = operands[2:-1] if how.grouped else operands[2:]
-        return index_error(name, how.access, indices, "ids" if "segment" in name else "indices")
+        return index_error(name, how.access, _indices(how, operands), _noun(name))
 
     def device_failure(
         self, name: str, how: Scattering, operands: Sequence[View], evidence: Sequence[int]
     ) -> Exception:
-        indices, what = (
-            operands[2:-1] if how.grouped else operands[2:],
-            "ids" if "segment" in name else "indices",
-        )
-        return reported_index_error(name, how.access, indices, what, evidence)
+        indices = _indices(how, operands)
+        return reported_index_error(name, how.access, indices, _noun(name), evidence)
 
     def keeps_data(self, how: Scattering) -> bool:
         return how.reduce in ("prod", "min", "max", "logsumexp")
@@ -172,7 +166,7 @@ class Scatter(Operation[Scattering]):
         if saved.wanted[0]:
             x = unbroadcast(weigh_x(gradient), saved.shapes[0].shape)
         if saved.wanted[1]:
-            updates = weigh_updates(gather(how.access, gradient, _indices(how, saved)))
+            updates = weigh_updates(gather(how.access, gradient, _indices(how, saved.operands)))
             updates = unbroadcast(
                 intake.astype(updates, saved.shapes[1].dtype), saved.shapes[1].shape
             )
@@ -212,7 +206,7 @@ def _weights(how: Scattering, saved: Saved, device: Any, conjugate: bool) -> tup
     """How much of a change in x, and in each update, reaches the result."""
     if how.reduce == "sum" and how.include_self:
         return _unchanged, _unchanged
-    access, indices = how.access, _indices(how, saved)
+    access, indices = how.access, _indices(how, saved.operands)
 
     def total(
         base: Tensor | int, updates: Tensor, through: Access = access, reduce: str = "sum"
@@ -308,10 +302,14 @@ def _shared_equally(
     return (lambda change: divided(change, sharers).where(x_shares, 0)), weigh_updates
 
 
-def _indices(parameters: Access | Scattering, saved: Saved) -> Sequence[Tensor]:
+def _indices(parameters: Access | Scattering, operands: Sequence[Any]) -> Sequence[Any]:
     if isinstance(parameters, Scattering):
-        return saved.operands[2 : -1 if parameters.grouped else None]
-    return saved.operands[1 : -1 if parameters.mode in SKIPPING_MODES else None]
+        return operands[2 : -1 if parameters.grouped else None]
+    return operands[1 : -1 if parameters.mode in SKIPPING_MODES else None]
+
+
+def _noun(name: str) -> str:
+    return "ids" if "segment" in name else "indices"
 
 
 @functools.cache

@@ -133,8 +133,7 @@ def with_diagonal(a: Matrices, diagonal: Any) -> Matrices:
     cells = kinds.compute("add", kinds.zeros(name, a.values, shape), diagonal)
     cells = cells.reshape((count, *a.dense_shape))
     if a.is_packed or a.format.block:
-        members = np.repeat(np.arange(len(lengths)), lengths)
-        places = np.arange(count) - (np.cumsum(lengths) - lengths)[members]
+        members, places = kinds.counted(lengths)
         b = from_cells(name, a, a.format, (members, places, places), cells)
     else:
         b = Matrices(_diagonals(a.pattern.frame), cells, a.batch, a.by_columns)

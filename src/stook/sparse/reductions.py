@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stook.core import intake
-from stook.core.arguments import as_int, as_ints, check_axis
 from stook.core.operation import Array, NDArray, Shape
 from stook.elementwise import reductions
 from stook.elementwise.api import where
-from stook.formula.promotion import NUMPY, floating, rules_for
+from stook.formula.promotion import floating, rules_for
 from stook.indexing.segments import Segments, segment_reduce
 from stook.sparse.convert.placement import row_sums
 from stook.sparse.pattern import kinds
@@ -30,7 +29,7 @@ class _Axes(NamedTuple):
 
     @staticmethod
     def of(name: str, a: Matrices, axis: Any) -> _Axes:
-        rank, axes = len(a.batch) + 2, _as_axes(name, axis, len(a.shape))
+        rank, axes = len(a.batch) + 2, reductions.as_axes(name, axis, len(a.shape))
         kept = [n for n in range(rank) if n not in axes]
         if a.is_packed and kept:
             if kept[0] != 0 or len(kept) == 3:
@@ -62,9 +61,7 @@ class _Axes(NamedTuple):
 def total(a: Matrices, axis: Any) -> Array:
     """A dense array. A packed stack gives its members' rows, or columns, end to end."""
     axes, dtype = _Axes.of("sum", a, axis), kinds.promoted("sum", a.values)
-    if dtype.kind in "biu":
-        is_unsigned = dtype.kind == "u" and rules_for(a.values) == NUMPY
-        dtype = np.dtype(np.uint64 if is_unsigned else np.int64)
+    dtype = reductions.summed(dtype, rules_for(a.values))
     (kept, dense, sizes), cells = axes, kinds.converted(a.cells, dtype)
     if not kept:
         return reductions.sum(cells, (0, *dense))
@@ -134,14 +131,3 @@ def _places_along(a: Matrices, axes: Sequence[int], sizes: Shape) -> Array:
         return a.places(sum(batch), row, column, is_local=not a.is_packed)
     members = unravelled(a.places(1, 0, 0), a.batch)
     return sum(map(operator.mul, members, batch), a.places(0, row, column))
-
-
-def _as_axes(name: str, axis: Any, rank: int) -> Shape:
-    if axis is None:
-        return tuple(range(rank))
-    is_many = isinstance(axis, tuple | list)
-    given = as_ints(name, "axis", axis) if is_many else (as_int(name, "axis", axis),)
-    axes = tuple(check_axis(name, each, rank) for each in given)
-    if len(set(axes)) < len(axes):
-        raise ValueError(f"{name}: axis {axis} names an axis twice")
-    return axes

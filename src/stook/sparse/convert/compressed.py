@@ -183,9 +183,7 @@ def _with_equal_counts(name: str, a: Matrices) -> Matrices:
     rows_before = np.minimum(own_rows, cap // columns + 1)
     places = rows_before * columns + np.minimum(pattern.indices, np.int64(cap))
     free_before = np.minimum(places - (np.arange(pattern.count) - firsts[members]), longest)
-    missing = longest - counts
-    owners = np.repeat(np.arange(layout.members), missing)
-    turns = np.arange(len(owners)) - (np.cumsum(missing) - missing)[owners]
+    owners, turns = kinds.counted(longest - counts)
     keys = members * (longest + 1) + free_before
     passed = np.searchsorted(keys, owners * (longest + 1) + turns, "right") - firsts[owners]
     new_rows, new_indices = np.divmod(turns + passed, columns)

@@ -140,6 +140,12 @@ def trimmed(array: Array, count: int) -> Array:
     return array[:count].copy() if array.shape[0] > count * _MAX_SLACK else array[:count]
 
 
+def counted(lengths: NDArray) -> tuple[NDArray, NDArray]:
+    """For runs of these lengths, end to end: each item's run, and its place in that."""
+    runs = np.repeat(np.arange(len(lengths)), lengths)
+    return runs, np.arange(len(runs)) - (np.cumsum(lengths) - lengths)[runs]
+
+
 def are_words(values: Array) -> bool:
     """Whether a kernel that moves entries can copy them along with the indices."""
     return (

@@ -87,10 +87,6 @@ class Structure(NamedTuple):
         """The first of a row's entries whose index is not smaller."""
         return first_where(k, begin, end, lambda entry: self.index_of(entry) >= index)
 
-    def row_after(self, k: Builder, steps: Value) -> Value:
-        """Where a walk is after `steps` steps, if each entry and each row's end is one."""
-        return first_where(k, 0, self.all_rows, lambda row: self.offset(k, row + 1) + row >= steps)
-
     def members_over(self, k: Builder, first: Value, last: Value) -> Iterator[Member]:
         """Those that hold the rows from `first` to `last`."""
         row, number = k.var(first), k.var(self._member_of(k, first))

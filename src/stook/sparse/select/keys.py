@@ -188,19 +188,13 @@ def _choice(a: Matrices, part: Any, side: int, axis: int) -> Choice:
         chosen = [_sliced(part, size) for size in sizes.tolist()]
         numbers = np.array([(each.start, each.step, len(each)) for each in chosen], np.int64)
         firsts, steps, lengths = numbers.reshape(-1, 3).T
-        members, turns = _counted(lengths)
+        members, turns = kinds.counted(lengths)
         return Choice((starts + firsts)[members] + steps[members] * turns, lengths)
     if type(part) is ndarray and part.dtype == bool:
         positions = as_rows(NAME, "the key", part, int(sizes.sum()), axis)
         return Choice(positions, np.diff(np.searchsorted(positions, starts), append=len(positions)))
     local = wrapped(NAME, np.reshape(part, -1), sizes[:, None], axis)
     return Choice((starts[:, None] + local).reshape(-1), np.full(len(sizes), np.size(part)))
-
-
-def _counted(lengths: NDArray) -> tuple[NDArray, NDArray]:
-    """For runs of these lengths, end to end: each item's run, and its place in that."""
-    runs = np.repeat(np.arange(len(lengths)), lengths)
-    return runs, np.arange(len(runs)) - (np.cumsum(lengths) - lengths)[runs]
 
 
 def _elements(a: Matrices, parts: list[Any]) -> Array:
@@ -271,7 +265,7 @@ def diagonal(a: Matrices, k: Any) -> Array:
     k, layout = as_int("diagonal", "k", k), a.pattern.layout
     top, left = (0, min(k, 2**62)) if k >= 0 else (min(-k, 2**62), 0)
     if layout.is_packed:
-        members, places = _counted((np.asarray(a.sizes) - (top, left)).min(1).clip(0))
+        members, places = kinds.counted((np.asarray(a.sizes) - (top, left)).min(1).clip(0))
         return _values_at(a, members, places + top, places + left)
     rows, columns = a.largest
     length = max(min(rows - top, columns - left), 0)
