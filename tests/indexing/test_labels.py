@@ -47,6 +47,14 @@ def test_several_columns(rng, tune, sort):
     check(torch.tensor(table), table, sort)
 
 
+def test_keys_of_32_bits_and_fewer(rng, tune):
+    tune(cpu, FIRST_BITS=6, CACHED_BITS=7)
+    table = rng.choice([0, 1, 2**31, 2**32 - 1], (3000, 5))
+    for width in (3, 5):
+        check(guarded(table[:, :width].astype("u4")), table[:, :width], False)
+    check((table[:, 0].astype("i4"), table[:, 1].astype("u4")), table[:, :2], False)
+
+
 def test_no_rows_on_a_device(gpu):
     table = np.zeros((0, 2), int)
     assert check(stook.asarray(table, device=gpu), table, False).ids.device == gpu

@@ -68,6 +68,13 @@ def test_shared_ranges_and_halved_bounds(rng, tune, small_tasks, sampled_levels)
     check(awkward(rng, 11, "f8"), 0, "cpu")
 
 
+@pytest.mark.parametrize("dtype", ["u4", "u8"])
+def test_leaves_of_every_size(rng, dtype):
+    for length in range(1, 300):
+        x = awkward(rng, (3, length), dtype)
+        assert_same_values(sort(x), np.sort(x))
+
+
 def test_any_layout_and_kind_of_array(rng):
     x = awkward(rng, (5, 90, 3), "f4")
     for axis in range(3):

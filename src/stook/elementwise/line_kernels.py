@@ -20,6 +20,7 @@ from stook.primitives.reductions import Reduction
 X, OUT, REFERENCE, FIRST = range(4)  # the streams; the last is where a line's part begins
 _LINE_WORK, _EXP_WORK = 32, 16
 _LONGEST_SHARES = 8  # a longer line would leave the cache between a softmax's sweeps
+_BLOCK_VECTORS = 16  # fewer spend more on folding their lanes, and more on the second look
 _KEPT_BYTES = 48 << 10  # of exponentials on the stack
 
 
@@ -100,6 +101,8 @@ def plan_reduction(how: AxisReduction, scratch: Scratch, target: Target) -> list
     line_work = share * (x.dtype.itemsize + _EXP_WORK * (how.form == "exp")) + _LINE_WORK
     task = task._replace(positions=how.positions, out_positions=rest.positions if rest else None)
     kernel = find_extremes if how.form == "position" else reduce_lines
+    if kernel is find_extremes and layout.is_along and not (target.is_gpu or how.positions):
+        kernel = search_blocks if share >= 2 * _BLOCK_VECTORS * layout.size else kernel
     step = layout.step(kernel, task, lines, line_work, target)
     return [step, *plan_reduction(rest, scratch, target)] if rest else [step]
 
@@ -162,7 +165,7 @@ def find_extremes(k: Builder, task: LineTask, walker: Walker) -> None:
 
     Seeing an element twice changes nothing. Position 0 stands until a value exceeds the identity.
     """
-    reduction, lanes, stride = task.reduction, walker.lanes, task.lane_stride(walker, OUT)
+    reduction, lanes = task.reduction, walker.lanes
     earliest = Reduction("min", reduction.type.as_kind("int"))
     type, element = earliest.type, Element.holding(earliest.type)
     given = task._replace(x=task.x._replace(address=task.positions, element=element))
@@ -172,21 +175,60 @@ def find_extremes(k: Builder, task: LineTask, walker: Walker) -> None:
         for position, _ in walker.sweep(k, line, first, last):
             value = task.read(k, walker, line, position).to(reduction.type)
             here = given.read(k, walker, line, position) if task.positions else position.to(type)
-            is_better = ~(value <= best if reduction.op == "max" else value >= best) & (
-                best == best
-            )
+            is_better = _beats(reduction, value, best)
             found.set(k.select(is_better, here, found))
             best.set(k.select(is_better, value, best))
         if isinstance(walker, Along) and not task.positions:
             found += k.iota(lanes, type)
         extreme = walker.fold(k, line, reduction, best.get())
         ties = k.select((best == extreme) | (best != best), found, earliest.identity(k, lanes))
-        result, out = walker.fold(k, line, earliest, ties), task.out
-        with _as_writer(k, line):
-            if task.out_positions:
-                out.store(k, line.offsets[OUT], extreme, stride, lanes)
-                out = out._replace(address=task.out_positions, element=element)
-            out.store(k, line.offsets[OUT], result, stride, lanes)
+        _store_extreme(k, task, walker, line, extreme, walker.fold(k, line, earliest, ties))
+
+
+def search_blocks(k: Builder, task: LineTask, walker: Along) -> None:
+    """The same for long lines: find the block with the extreme, then look at that one again.
+
+    The first sweep carries no positions, so its lanes are no wider than the elements.
+    """
+    own, lanes = Reduction(task.reduction.op, task.x.element.type), walker.lanes
+    earliest, size = Reduction("min", task.reduction.type.as_kind("int")), _BLOCK_VECTORS * lanes
+
+    def block(line: Line, start: Value, last: Value) -> Iterator[tuple[Value, Value]]:
+        for position, _ in walker.sweep(k, line, start, k.min(start + size, last)):
+            yield position, task.read(k, walker, line, position)
+
+    for line in walker.each_line(k):
+        first, last = line.offsets[FIRST], k.min(line.offsets[FIRST] + task.share, task.line.extent)
+        best, winner = k.var(own.identity(k, 1)), k.var(first)
+        for start in k.range(first, last, size):
+            running = k.var(own.identity(k, lanes))
+            for _, value in block(line, start, last):
+                _take_in(k, own, running, value, None)
+            extreme = walker.fold(k, line, own, running.get())
+            winner.set(k.select(_beats(own, extreme, best), start, winner))
+            best.set(own.combine(k, best, extreme))
+        found = k.var(k.splat((last - 1).to(earliest.type), lanes))
+        for position, value in block(line, winner.get(), last):
+            here = position.to(earliest.type) + k.iota(lanes, earliest.type)
+            found.set(k.select((value == best) | (value != value), k.min(here, found), found))
+        _store_extreme(k, task, walker, line, best.get(), walker.fold(k, line, earliest, found))
+
+
+def _beats(reduction: Reduction, value: Value, best: Value) -> Value:
+    """A NaN beats every number, and nothing beats a NaN."""
+    return ~(value <= best if reduction.op == "max" else value >= best) & (best == best)
+
+
+def _store_extreme(
+    k: Builder, task: LineTask, walker: Walker, line: Line, extreme: Value, position: Value
+) -> None:
+    out, stride = task.out, task.lane_stride(walker, OUT)
+    with _as_writer(k, line):
+        if task.out_positions:
+            out.store(k, line.offsets[OUT], extreme, stride, walker.lanes)
+            element = Element.holding(position.type.scalar)
+            out = out._replace(address=task.out_positions, element=element)
+        out.store(k, line.offsets[OUT], position, stride, walker.lanes)
 
 
 def normalise_lines(k: Builder, task: LineTask, walker: Walker) -> None:
