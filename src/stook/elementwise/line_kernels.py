@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -100,7 +100,7 @@ def plan_reduction(how: AxisReduction, scratch: Scratch, target: Target) -> list
     task = LineTask(*streams, line, share, how.reduction, how.form, None if rest else how.divisor)
     line_work = share * (x.dtype.itemsize + _EXP_WORK * (how.form == "exp")) + _LINE_WORK
     task = task._replace(positions=how.positions, out_positions=rest.positions if rest else None)
-    kernel = find_extremes if how.form == "position" else reduce_lines
+    kernel: Callable[..., None] = find_extremes if how.form == "position" else reduce_lines
     if kernel is find_extremes and layout.is_along and not (target.is_gpu or how.positions):
         kernel = search_blocks if share >= 2 * _BLOCK_VECTORS * layout.size else kernel
     step = layout.step(kernel, task, lines, line_work, target)

@@ -104,8 +104,8 @@ def accumulate(k: Builder, entries: Entries, table: Table, updates: Updates) -> 
     for entry, upcoming in entries.each(k):
         totals = own + entry.offset
         if isinstance(entries.width, Fixed):
-            for column, part in _disjoint_vectors(entries.width, lanes):
-                table.element.store(totals + column * size, combined(entry, column, part))
+            for start, part in _disjoint_vectors(entries.width, lanes):
+                table.element.store(totals + start * size, combined(entry, start, part))
         else:
             # The last vector may overlap the one before it, so it is read before that is written.
             ending = combined(entry, right - lanes)
