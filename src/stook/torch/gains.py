@@ -16,6 +16,8 @@ from stook.core.operation import Tensor
 WORTHWHILE = 1 << 20
 _INDEX = 7  # an index takes as long as this many elements
 _SERIAL, _ATOMIC = 8, 32  # how much slower PyTorch's general loops are than its `index_add`
+# PyTorch sorts the indices before it adds up rows of this width, at this cost for each.
+_SORTED_WIDTH, _SORTING = 16, 256
 
 
 def of_slices(x: Tensor, dim: int, index: Tensor, *rest: Any, **named: Any) -> int:
@@ -30,6 +32,21 @@ def of_selecting(x: Tensor, dim: int, index: Tensor) -> int:
 
 def of_elements(x: Tensor, dim: int, index: Tensor, *rest: Any, **named: Any) -> int:
     return int(index.numel() * (1 if 0 in index.stride() else 1 + _INDEX))
+
+
+def of_gathering(x: Tensor, dim: int, index: Tensor, **named: Any) -> int:
+    count: int = index.numel()
+    return count // 2 if 0 in index.stride() else count * (1 + _INDEX)
+
+
+def of_adding_slices(x: Tensor, dim: int, index: Tensor, *rest: Any, **named: Any) -> int:
+    is_sorted = dim == 0 and x.ndim > 1 and x.stride(0) >= _SORTED_WIDTH
+    return of_slices(x, dim, index) + is_sorted * _SORTING * int(index.numel())
+
+
+def of_adding_elements(x: Tensor, dim: int, index: Tensor, *rest: Any, **named: Any) -> int:
+    is_sorted = dim == 0 and index.stride()[1:] == (0,) and index.size(1) >= _SORTED_WIDTH
+    return of_elements(x, dim, index) + (_SORTING * index.size(0) if is_sorted else 0)
 
 
 def of_copying(*arguments: Any) -> int:

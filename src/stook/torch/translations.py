@@ -235,7 +235,7 @@ OPERATORS = {
     ),
     "gather": Operator(
         "self dim index sparse_grad",
-        gains.of_elements,
+        gains.of_gathering,
         lambda x, dim, i, **_: ((dim,), (x, i)),
         gather,
     ),
@@ -258,7 +258,7 @@ OPERATORS = {
     **_updating(
         "index_add",
         "self dim index source alpha",
-        gains.of_slices,
+        gains.of_adding_slices,
         lambda x, dim, i, source, alpha=1: ((dim,), (x, source, i)) if alpha == 1 else None,
         partial(rows, "sum"),
     ),
@@ -282,7 +282,7 @@ OPERATORS = {
     **_updating(
         "scatter_add",
         "self dim index src",
-        gains.of_elements,
+        gains.of_adding_elements,
         lambda x, dim, i, source: (("sum", True, dim), (x, source, i)),
         scatter,
     ),
