@@ -7,6 +7,7 @@ as long as a small call's own work. It stands in for `describe` once an `Array` 
 from __future__ import annotations
 
 import functools
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,6 @@ from stook.ir.host import HostBuilder
 from stook.runtime.cpu import objects
 from stook.runtime.cpu.native import builtin, native
 from stook.runtime.cpu.references import References, is_same, slot
-
-_ATTRIBUTES = ("shape", "strides", "dtype", "nbytes", "operation", "data_operands")
 
 
 @functools.cache
@@ -39,8 +38,10 @@ def _imports() -> dict[str, Any]:
         "describe": native().describe,
         "plans": cache.plans,
         "dry_runs": call.dry_runs,
+        "layout_of": attrgetter("shape", "strides", "dtype", "nbytes"),
+        "layout_key": "layout",
+        "data_operands_of": attrgetter("operation.data_operands"),
         **{f"is_{each}": each for each in (None, True, False, 0)},
-        **{f"name_{each}": each for each in _ATTRIBUTES},
     }
 
 
@@ -54,7 +55,7 @@ def front(k: HostBuilder, state: Value, arguments: Value, count: Value) -> Value
         is_first = (first < 0) & objects.is_a(k, objects.items(given)[place], "Array")
         first.set(k.select(is_first, place, first))
     with k.when(first > 0):  # indices do not decide the result's kind
-        data = references.attribute(references.attribute(spelling, "operation"), "data_operands")
+        data = references.called(k.symbol("data_operands_of"), spelling)
         references.give_if(first >= k.call("PyLong_AsLongLong", I64, data), nothing)
     with k.when(first >= 0):
         operands.set(_unwrapped(k, references, given, follows).to(I64))
@@ -72,7 +73,8 @@ def front(k: HostBuilder, state: Value, arguments: Value, count: Value) -> Value
     failed = references.called(steps[1], operands.to(POINTER), result)
     references.give_if(~is_same(k, failed, "is_0"), undone)  # Python will fail again, and say why
     references.give_if(first < 0, result)
-    return references.give(_wrapped(k, references, result, follows != 0))
+    layout = _layout(k, references, steps[0], result)
+    return references.give(_wrapped(k, references, result, layout, follows != 0))
 
 
 def _unwrapped(k: HostBuilder, references: References, given: Value, follows: Any) -> Value:
@@ -96,12 +98,25 @@ def _unwrapped(k: HostBuilder, references: References, given: Value, follows: An
     return operands
 
 
-def _wrapped(k: HostBuilder, references: References, host: Value, follows: Value) -> Value:
+def _layout(k: HostBuilder, references: References, allocate: Value, result: Value) -> Value:
+    """All of a plan's results have the same, so it is kept as an attribute of the allocator."""
+    made = k.call("PyObject_GenericGetDict", POINTER, allocate, k.constant(0).to(POINTER))
+    attributes, key = references.hold(made), k.symbol("layout_key")
+    layout = k.var(k.call("PyDict_GetItem", POINTER, attributes, key).to(I64))
+    with k.when(layout == 0):
+        found = references.called(k.symbol("layout_of"), result)
+        layout.set(k.call("PyDict_SetDefault", POINTER, attributes, key, found).to(I64))
+    return references.hold(objects.shared(k, layout.to(POINTER)))
+
+
+def _wrapped(
+    k: HostBuilder, references: References, host: Value, layout: Value, follows: Value
+) -> Value:
     """As `resident.on_cpu`."""
-    shape, strides, dtype, nbytes = (references.attribute(host, name) for name in _ATTRIBUTES[:4])
+    shape, strides, dtype, nbytes = (objects.items(layout)[place] for place in range(4))
     model = k.symbol("model_storage")
     usual = {name: slot(model, Storage, name).load() for name in Storage.__slots__}
     flag = k.select(follows, k.symbol("is_True"), k.symbol("is_False"))
     storage = references.new(Storage, usual | {"nbytes": nbytes, "mirror": host, "follows": flag})
-    layout = {"_offset": k.symbol("is_0"), "_shape": shape, "_strides": strides, "_dtype": dtype}
-    return references.new(_imports()["Array"], {"_storage": storage, "_ndarray": host, **layout})
+    own = {"_offset": k.symbol("is_0"), "_shape": shape, "_strides": strides, "_dtype": dtype}
+    return references.new(_imports()["Array"], {"_storage": storage, "_ndarray": host, **own})

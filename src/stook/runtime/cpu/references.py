@@ -33,11 +33,6 @@ class References:
         made = k.call("PyObject_Vectorcall", POINTER, function, listed.address, count, no_names)
         return self.hold(made)
 
-    def attribute(self, owner: Value, name: str) -> Value:
-        """The string must have been imported as `name_<name>`."""
-        k = self.k
-        return self.hold(k.call("PyObject_GetAttr", POINTER, owner, k.symbol(f"name_{name}")))
-
     def new_tuple(self, size: Value) -> Value:
         return self.hold(self.k.call("PyTuple_New", POINTER, size))
 
