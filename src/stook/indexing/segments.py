@@ -25,7 +25,8 @@ from stook.formula.promotion import floating, rules_for
 from stook.indexing.access import check_integers
 from stook.indexing.api import check_castable, check_reducible, kernel_converts
 from stook.indexing.grouping import BOUND, GROUP_IDS, GROUP_OFFSETS, by_ids
-from stook.indexing.labels.api import as_columns, numbered
+from stook.indexing.labels.api import numbered
+from stook.indexing.labels.columns import as_columns
 from stook.indexing.lowering import as_mode
 from stook.indexing.operation import SCATTER, Scattering
 from stook.indexing.softmax import SOFTMAX, Normalising
