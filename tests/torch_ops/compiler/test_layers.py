@@ -51,7 +51,7 @@ def images(count=2, size=14):
 
 def test_inference_folds_everything_and_stays_channels_last():
     check(Network().eval(), images(), learns=False)
-    assert set(left()) == {"mean", "mul", "adaptive_avg_pool2d", "flatten", "view"}
+    assert set(left()) == {"mean", "mul", "flatten", "view"}
     assert "convolution (pad, conv2d, batch_norm, relu)" in stook.torch.report()
 
 

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from stook.core.operation import Declined
 from stook.torch.compiler.blocks import Blocks
 from stook.torch.compiler.formulas import is_elementwise
-from stook.torch.compiler.layers.pooling import Pooling
+from stook.torch.compiler.layers.pooling import POOLINGS, Pooling
 from stook.torch.compiler.nodes import (
     aliased_by,
     example,
@@ -37,7 +37,7 @@ def keep_channels_last(
             continue
         if not is_plain(node) or (is_in_place(node) and node.all_input_nodes[0] not in loose):
             continue  # a write keeps the strides of its target
-        if name_of(node) == "max_pool2d":
+        if name_of(node) in POOLINGS:
             try:
                 node = Pooling(node).install()
             except Declined as reason:

@@ -1,7 +1,11 @@
-"""Max pooling of channels-last images. PyTorch's also finds each maximum's place, and is slow."""
+"""Pooling of channels-last images: the maximum of each window, or the mean of a small plane.
+
+PyTorch's max pooling also finds each maximum's place, and is slow. Its mean would end a stack.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +19,9 @@ from stook.ir import F32, Address, Builder, Size, Step
 from stook.primitives.reductions import Reduction
 from stook.runtime.program import Program
 from stook.torch.compiler.layers.stacks import CHANNELS_LAST, Stackable
-from stook.torch.compiler.nodes import bound, example, pair_of
+from stook.torch.compiler.nodes import bound, example, fixed, name_of, pair_of, shape_of
+
+_MOST_PIXELS = 256  # of a plane whose mean one task takes, a vector of channels at a time
 
 
 class Axis(NamedTuple):
@@ -34,17 +40,20 @@ class Axis(NamedTuple):
         return k.max(first, 0), k.min(first + self.taps, size)
 
 
-Window = tuple[Axis, Axis]
+class Window(NamedTuple):
+    down: Axis
+    across: Axis
+    is_mean: bool = False
 
 
-class MaxPool(Operation[Window]):
+class Pool(Operation[Window]):
     """Of float32 (images, channels, height, width). The result has its channels last in memory."""
 
-    name = "max_pool"
+    name = "pool"
 
     def result(self, window: Window, operands: Sequence[Shaped]) -> Shaped:
         (images, channels, *plane), dtype = operands[0]
-        return Shaped((images, channels, *map(Axis.outputs, window, plane)), dtype)
+        return Shaped((images, channels, *map(Axis.outputs, window[:2], plane)), dtype)
 
     def order(self, window: Window, operands: Sequence[View]) -> Shape:
         return CHANNELS_LAST
@@ -54,34 +63,36 @@ class MaxPool(Operation[Window]):
         work = Workspace(self.name, site.scratch, site.target)
         x = x if x.is_dense else work.copy(x, order=(0, 1, 2, 3))
         rows, arguments = out.shape[0] * out.shape[1], (x.buffer, out.buffer, x.shape[1:], window)
-        return [*work.steps, Step.of(max_pool, *arguments, groups=rows, work=2 * x.nbytes)]
+        return [*work.steps, Step.of(pool, *arguments, groups=rows, work=2 * x.nbytes)]
 
 
-def max_pool(k: Builder, x: Address, out: Address, shape: Sequence[Size], window: Window) -> None:
+def pool(k: Builder, x: Address, out: Address, shape: Sequence[Size], window: Window) -> None:
     """A task makes one row of one image, with vectors along the channels."""
-    (height, width, channels), (down, across), largest = shape, window, Reduction("max", F32)
+    (height, width, channels), (down, across, is_mean) = shape, window
+    reduction, taps = Reduction("sum" if is_mean else "max", F32), down.taps * across.taps
     image, y = k.group // down.outputs(height), k.group % down.outputs(height)
     pixels = x.of(F32).at(image * height * width * channels)
     for position in k.range(0, across.outputs(width)):
         result = out.of(F32).at((k.group * across.outputs(width) + position) * channels)
         for channel, lanes in k.strips(0, channels, k.target.lanes(F32)):
-            best = k.var(largest.identity(k, lanes))
+            total = k.var(reduction.identity(k, lanes))
             for row in k.range(*down.reach(k, y, height)):
                 for column in k.range(*across.reach(k, position, width)):
                     tap = pixels.at((row * width + column) * channels + channel).load(lanes)
-                    best.set(largest.combine(k, best.get(), tap))
-            result.at(channel).store(best.get())
+                    total.set(reduction.combine(k, total.get(), tap))
+            result.at(channel).store(total / taps.to(F32) if is_mean else total.get())
 
 
-_MAX_POOL = Spelling("max_pool2d", MaxPool())
+_POOL = Spelling("pool", Pool())
 
 
 class Pooling(Stackable):
     def __init__(self, node: Node) -> None:
         """Raises `Declined` for a pooling that stays PyTorch's."""
-        value, (_, self._window) = example(node), bound(_max_pool2d, node)
+        value = example(node)
         if value.dtype != torch.float32 or value.ndim != 4 or value.requires_grad:
             raise Declined("stook pools only float32 batches that need no gradient")
+        self._window = bound(POOLINGS[name_of(node)], node)
         super().__init__("pooling", [node])
         self.images = self.arrays = [0]
 
@@ -89,7 +100,7 @@ class Pooling(Stackable):
         return invoke(*self.call(inputs))
 
     def call(self, inputs: Any) -> tuple[Spelling, tuple[Any, ...], tuple[Tensor, ...]]:
-        return _MAX_POOL, (self._window,), (inputs[0],)
+        return _POOL, (self._window,), (inputs[0],)
 
 
 def _max_pool2d(
@@ -100,8 +111,18 @@ def _max_pool2d(
     dilation: Any = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
-) -> tuple[Node, Window]:
+) -> Window:
     if pair_of(dilation) != (1, 1) or ceil_mode or return_indices:
         raise Declined("stook pools without dilation, `ceil_mode` and indices")
     down, across = map(Axis, *map(pair_of, (kernel_size, stride or kernel_size, padding)))
-    return input, (down, across)
+    return Window(down, across)
+
+
+def _adaptive_avg_pool2d(input: Node, output_size: Any) -> Window:
+    height, width = (fixed(size) or math.inf for size in shape_of(input)[2:])
+    if output_size not in (1, (1, 1), [1, 1]) or height * width > _MOST_PIXELS:
+        raise Declined("stook takes only the mean of a whole plane, of one small size")
+    return Window(Axis(height, 1, 0), Axis(width, 1, 0), is_mean=True)
+
+
+POOLINGS: dict[str, Any] = {"max_pool2d": _max_pool2d, "adaptive_avg_pool2d": _adaptive_avg_pool2d}

@@ -17,7 +17,8 @@ import torch
 from torch.fx import Node
 
 from stook.core.arrays.cpu_tensors import TENSORS
-from stook.core.arrays.tensors import is_watched, profiled, view_of
+from stook.core.arrays.kind import Key
+from stook.core.arrays.tensors import is_watched, profiled, to_numpy, view_of
 from stook.core.cache import Recent
 from stook.core.operation import CACHE_LINE, Scratch, Shaped, Site, Spelling, Tensor, View
 from stook.dense.contraction.cpu import fetching_ahead
@@ -120,6 +121,8 @@ class Stack(Replacement):
         self._cut = outside(lambda layer: layer.images)
         self._arrays = outside(lambda layer: layer.arrays)
         self._kept = outside(lambda layer: [] if layer.kept is None else [layer.kept])
+        self._image: Any = tuple(map(fixed, shape_of(nodes[-1])[1:]))
+        self._dtype = to_numpy(example(nodes[-1]).dtype)
         self._step = sys.maxsize
         if sum(map(_is_large, nodes)) > 1:
             self._step = max(CACHED_BYTES // max(_bytes(node, 1) for node in nodes), 1)
@@ -130,30 +133,40 @@ class Stack(Replacement):
         self.gains = self._is_joined or self._step < sys.maxsize
 
     def ours(self, inputs: tuple[Any, ...]) -> Tensor:
-        count, results = len(inputs[self._cut[0]]), []
-        if count <= self._step:
-            return self._on_group(inputs)
-        for start in range(0, count, self._step):
-            some = list(inputs)
-            for place in self._cut:
-                some[place] = inputs[place][start : start + self._step]
-            results.append(self._on_group(some))
-        return torch.cat(results)
+        count, step = len(inputs[self._cut[0]]), self._step
+        groups = [self._some(inputs, start) for start in range(0, count, step)]
+        if not self._is_joined or is_watched() or self._key(inputs) is None:
+            results = [self._theirs(*group) for group in groups]
+            return torch.cat(results) if count > step else results[0]
+        out = TENSORS.empty(_NAME, Shaped((count, *self._image), self._dtype), CHANNELS_LAST)
+        for number, group in enumerate(groups):
+            self._launch(group, out[number * step :] if number else out)
+        return out
 
-    def _on_group(self, inputs: Sequence[Any]) -> Tensor:
+    def _some(self, inputs: Sequence[Any], start: int) -> Sequence[Any]:
+        if len(inputs[self._cut[0]]) <= self._step:
+            return inputs
+        some = list(inputs)
+        for place in self._cut:
+            some[place] = inputs[place][start : start + self._step]
+        return some
+
+    def _key(self, inputs: Sequence[Any]) -> Key | None:
+        """None unless the kernels can read every array as it lies."""
         arrays = tuple([inputs[place] for place in self._arrays])
-        key = native().describe(None, (get_num_threads(),), arrays)
-        if key is None or not self._is_joined or is_watched():
-            return self._theirs(*inputs)
-        kept = inputs[self._kept[0]]
-        if (programs := kept.get(self)) is None:
-            programs = kept[self] = Recent(_MOST_PROGRAMS)
-        if (run := programs.get(key)) is None:
-            run = programs.take_old(key) or _Launch(self._layers, inputs, self._arrays)
-            programs.add(key, run)
+        key: Key | None = native().describe(None, (get_num_threads(),), arrays)
+        return key
+
+    def _launch(self, inputs: Sequence[Any], out: Tensor) -> None:
+        kept, key = inputs[self._kept[0]], self._key(inputs)
+        if (launches := kept.get(self)) is None:
+            launches = kept[self] = Recent(_MOST_PROGRAMS)
+        if (launch := launches.get(key)) is None:
+            launch = launches.take_old(key) or _Launch(self._layers, inputs, self._arrays)
+            launches.add(key, launch)
         for layer, _ in self._layers:
             layer.part.calls += 1
-        return run(arrays)
+        launch([inputs[place] for place in self._arrays], out)
 
 
 class _Launch:
@@ -176,9 +189,9 @@ class _Launch:
         for number, (layer, read) in enumerate(layers, 1):
             spelling, options, operands = layer.call([values[place] for place in read])
             views = list(map(view, operands))
-            how, (self._result,) = spelling.lowered(options, [each.shaped for each in views])
-            live[len(values)] = own = _first_gap(live.values(), self._result.nbytes)
-            values.append(out := _stand_in(self._result, operands[0]))
+            how, (shaped,) = spelling.lowered(options, [each.shaped for each in views])
+            live[len(values)] = own = _first_gap(live.values(), shaped.nbytes)
+            values.append(out := _stand_in(shaped, operands[0]))
             buffers[id(out)] = Buffer(scratch, own.start) if layers[number:] else Buffer(result)
             site = Site(views, [view(out)], Scratch(scratch), TENSORS.target())
             site.scratch.size = max(span.stop for span in live.values())
@@ -190,11 +203,9 @@ class _Launch:
         self._run = launcher(fetching_ahead(program))
         self._scratch = Shaped((room,), np.dtype(np.uint8))
 
-    def __call__(self, arrays: Sequence[Tensor]) -> Tensor:
-        out = TENSORS.empty(_NAME, self._result, CHANNELS_LAST)
+    def __call__(self, arrays: Sequence[Tensor], out: Tensor) -> None:
         with profiled(_NAME, arrays):
             self._run(*arrays, self._origin, out, TENSORS.empty(_NAME, self._scratch))
-        return out
 
 
 def _stand_in(result: Shaped, x: Tensor) -> Tensor:

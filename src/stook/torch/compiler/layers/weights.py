@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from stook.core.operation import Tensor
@@ -38,10 +39,10 @@ class Watch:
         self._kept = WeakTensorKeyDictionary()
 
     def __call__(self, *tensors: Tensor) -> dict[Any, Any]:
-        addresses = np.array([tensor.data_ptr() for tensor in tensors], np.int64)
+        kept: tuple[bytes, dict[Any, Any]] | None = self._kept.get(tensors[0])
+        addresses = np.fromiter(map(torch.Tensor.data_ptr, tensors), np.int64, len(tensors))
         hashes = np.empty(len(self._pieces), np.uint64)
         launcher([self._step])(addresses, self._pieces, hashes)
-        kept: tuple[bytes, dict[Any, Any]] | None = self._kept.get(tensors[0])
         if kept is None or kept[0] != hashes.tobytes():
             kept = self._kept[tensors[0]] = hashes.tobytes(), {}
         return kept[1]
