@@ -10,11 +10,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from stook.core.operation import View
 from stook.dense.conv.geometry import Convolution, Strided, Window
 from stook.dense.epilogue import Output
 from stook.dense.schedule.costs import work_of
 from stook.dense.tile import Tile, accumulate, new_tile, whole_vectors
-from stook.ir import Builder, Pointer, Size, Step, Target, Type, Value, larger
+from stook.ir import Builder, Fixed, Pointer, Size, Step, Target, Type, Value, larger
 from stook.primitives.elements import Element
 from stook.primitives.loops import ceil_div, task_work
 
@@ -61,6 +62,7 @@ def plan_depthwise(conv: Convolution, target: Target) -> Step | None:
         key=lambda each: ceil_div(across.outputs, each) * (each + _TILE_COST),
     )
     code = _Code(vector, width, int(across.taps), int(across.stride))
+    x, out = _with_fixed_pixels(x), _with_fixed_pixels(out)
     output = Output.of(epilogue.formula, [out, *epilogue.operands])
     layer = _Layer(Strided.of(x), Strided.of(w), output, down, across, x.shape[3])
     tiles = x.shape[0] * down.outputs * ceil_div(across.outputs, width)
@@ -69,6 +71,13 @@ def plan_depthwise(conv: Convolution, target: Target) -> Step | None:
     arguments = code, layer, tiles, chunk
     step = Step.of(convolve_depthwise, *arguments, groups=ceil_div(tiles, chunk), work=work)
     return step.noting("{} outputs of {} lanes", width, vector.lanes)
+
+
+def _with_fixed_pixels(image: View) -> View:
+    """One register then addresses all of a tile's row. This distance follows the weights' shape."""
+    n, y, x, channel = image.strides
+    is_dense = x == image.shape[3] * channel
+    return image._replace(strides=(n, y, Fixed(x), channel)) if is_dense else image
 
 
 def convolve_depthwise(k: Builder, code: _Code, layer: _Layer, tiles: Value, chunk: Value) -> None:

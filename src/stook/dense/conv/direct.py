@@ -133,7 +133,9 @@ def contraction_of(conv: Convolution, directives: Directives) -> Contraction:
         loop(down.outputs, a=xy * down.stride, out=oy, margins=my * down.stride),
         loop(across.outputs, a=xx * across.stride, out=ox, margins=mx * across.stride),
     ]
-    if loops_for(directives) is CONV_LOOPS or (directives is None and conv.is_depthwise):
+    # Under a short sum, to carry a tile on into the next row would cost as much as its products.
+    goes_by_rows = conv.is_depthwise or (x.shape[3] <= _FEW_PLANES and across.taps > 1)
+    if loops_for(directives) is CONV_LOOPS or (directives is None and goes_by_rows):
         outer = [axis(name, part) for name, part in zip("nyx", pixels, strict=True)]
     else:  # one part or all three, so that neither a batch nor an image of one has its own kernel
         merged = merge(pixels) or pixels[-1:]
