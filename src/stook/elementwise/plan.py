@@ -23,6 +23,8 @@ from stook.primitives.groups import Runs, item_each, item_lanes
 from stook.primitives.loops import Loop, Tiling, merge, task_work, walk
 
 TRANSPOSED_COLUMNS = 64  # lines of a transposed operand in use at once; more would evict each other
+# A masked vector costs as much as a whole one, so a tail of so few elements gets a narrow one.
+SHORT_TAIL = 4
 
 
 class Streams(NamedTuple):
@@ -66,7 +68,9 @@ def plan_map(
         tile = cells // TRANSPOSED_COLUMNS, TRANSPOSED_COLUMNS
         tiling = Tiling.of(rows, inner.extent, *tile, downward=True)
     outer = outer or [Loop(1, (0,) * len(views))]
-    return [Step.of(map_rows, streams, tuple(outer), inner, tiling, groups=tiling.tiles, work=work)]
+    is_tail_short = bool(rows > 1 and (inner.extent - 1) % (4 * SHORT_TAIL) < SHORT_TAIL)
+    arguments = (streams, tuple(outer), inner, tiling, is_tail_short)
+    return [Step.of(map_rows, *arguments, groups=tiling.tiles, work=work)]
 
 
 def plan_conversion(source: View, out: View, target: Target) -> list[Step]:
@@ -87,7 +91,12 @@ def _as_words(view: View) -> View:
 
 
 def map_rows(
-    k: Builder, streams: Streams, outer: Sequence[Loop], inner: Loop, tiling: Tiling
+    k: Builder,
+    streams: Streams,
+    outer: Sequence[Loop],
+    inner: Loop,
+    tiling: Tiling,
+    is_tail_short: bool,
 ) -> None:
     """Vectors run along the inner loop. Results may be operands, so the tail cannot overlap."""
     known, tile = _uniform_values(k, streams), tiling.tile(k, k.group)
@@ -95,6 +104,7 @@ def map_rows(
     types = [element_of(k, node.dtype).type for i, node in enumerate(nodes) if i not in known]
     lanes = min(k.target.lanes(type) for type in (*types, streams.outputs[0].element.type))
     counting = Type("int", 8 * k.target.vector_bytes // lanes)
+    tail = min(lanes, SHORT_TAIL) if is_tail_short else lanes
     narrowest = {"avx512": 1, "avx2": 4}.get(k.target.isa, math.inf)  # that has masked moves
     can_mask = all(
         s.lanes_are == "same"
@@ -115,8 +125,8 @@ def map_rows(
         rest = (tile.last - tile.first) & (lanes - 1)
         for column in k.range(tile.first, tile.last - rest, lanes):
             compute(column, lanes)
-        with k.when(rest != 0):
-            compute(tile.last - rest, lanes, k.iota(lanes, counting) < rest.to(counting))
+        for column in k.range(tile.last - rest, tile.last, tail):
+            compute(column, tail, k.iota(tail, counting) < (tile.last - column).to(counting))
 
 
 def map_runs(k: Builder, streams: Streams, runs: Runs) -> None:
