@@ -172,7 +172,8 @@ def test_inputs_and_results_may_be_written_before_the_backward_pass(name):
 def test_a_plan_leaves_no_grouping_behind():
     layer, inputs = compiled(SPELLINGS["int32"]), graph(12)
     layer(*graph(12))
-    stook.plan(layer, *inputs)
+    with pytest.raises(TypeError, match="a compiled model has no plan"):
+        stook.plan(layer, *inputs)
     torch.testing.assert_close(layer(*inputs), SPELLINGS["int32"](*inputs))
 
 

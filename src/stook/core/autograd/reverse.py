@@ -147,25 +147,32 @@ class Reverse(torch.autograd.Function):
         is_seen = _is_grad_enabled() or profiler._is_profiler_enabled or tensors.is_watched()
         if may_join and not is_seen:
             given = [each is not None for each in gradients]
-            options = ((*kept, *given), wanted, *call)
             operands = (*saved, *compress(gradients, given), ZERO)
-            try:
-                if key := native().describe(backward, options, operands):
-                    found, places = run(TENSORS, key, backward, options, operands)
-                elif tensors.is_dispatched(operands[:-1]):
-                    raise Declined
-                else:
-                    found, places = placement.compute(backward, options, operands, ())
-                found = (*found, None) if type(found) is tuple else (found, None)
-                return None, *map(found.__getitem__, places)
-            except Declined:
-                pass
+            if found := _joined(backward, ((*kept, *given), wanted, *call), operands):
+                return None, *found
         key = (Reverse, *native().describe(backward, call, ()))
         operation, parameters, shapes = cache.remembered(key, lambda: backward.lower(*call))
         remaining, count = iter(saved), len(shapes)
         arrays = [next(remaining) if is_kept else None for is_kept in kept]
         known = Saved(arrays[:count], shapes, arrays[count:], wanted)
         return None, *gradients_by_rule(operation, parameters, known, gradients)
+
+
+def _joined(
+    backward: Spelling, options: tuple[Any, ...], operands: tuple[Array, ...]
+) -> list[Tensor | None] | None:
+    """Each operand's gradient, from one call; or None if the rule must run on the tensors."""
+    try:
+        if key := native().describe(backward, options, operands):
+            found, places = run(TENSORS, key, backward, options, operands)
+        elif tensors.is_dispatched(operands[:-1]):
+            return None
+        else:
+            found, places = placement.compute(backward, options, operands, ())
+    except Declined:
+        return None
+    found = (*found, None) if type(found) is tuple else (found, None)
+    return [*map(found.__getitem__, places)]
 
 
 # Below `Function.apply`, which only prepares the arguments for `torch.func`.

@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from stook.core.call import effect
 from stook.torch.compiler.blocks import Blocks
 from stook.torch.compiler.layers import layouts, products, stacks
 from stook.torch.compiler.messages.regions import regions_of
@@ -55,7 +57,13 @@ def backend(module: GraphModule, inputs: Sequence[Any], **options: Any) -> Calla
         return module.forward
     for node in graph.nodes:
         node.meta = {}  # or the compiled function would keep every fake tensor
-    return GraphModule(module, graph).forward
+    forward = GraphModule(module, graph).forward
+    return lambda *inputs: effect(partial(forward, *inputs), _refuse_plan)
+
+
+def _refuse_plan() -> NoReturn:
+    """The graph would keep groupings and packed weights that no kernel has written."""
+    raise TypeError("plan: a compiled model has no plan; see `stook.torch.report`")
 
 
 def _take_over(graph: Graph, reasons: dict[Node, str]) -> None:

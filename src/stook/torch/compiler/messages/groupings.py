@@ -12,7 +12,6 @@ import weakref
 
 import torch
 
-from stook.core.call import effect
 from stook.core.operation import Declined, Tensor
 from stook.indexing.segments import Segments
 
@@ -59,7 +58,7 @@ def grouping_of(ids: Tensor, size: int) -> Grouping:
         if own == layout and (grouping := reference()) and _are_equal(grouping.ids, ids):
             return grouping
     grouping = Grouping(ids, size)
-    effect(lambda: _alive.setdefault(weakref.ref(grouping, _alive.pop), layout))
+    _alive[weakref.ref(grouping, _alive.pop)] = layout
     return grouping
 
 
