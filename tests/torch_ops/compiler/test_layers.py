@@ -30,7 +30,7 @@ class Network(nn.Module):
     def __init__(self):
         super().__init__()
         self.stem = nn.Sequential(
-            nn.Conv2d(3, 16, 3, 2, bias=False), normalised(nn.BatchNorm2d, 16)
+            nn.Conv2d(3, 16, 3, 2, "valid", bias=False), normalised(nn.BatchNorm2d, 16)
         )
         self.deep = nn.Sequential(nn.Conv2d(16, 16, 3, padding="same", groups=16), nn.Hardswish())
         self.gate, self.mix = nn.Conv2d(16, 16, 1), nn.Conv2d(16, 16, 1)
@@ -91,7 +91,7 @@ def test_a_stack_is_one_launch_that_keeps_what_later_layers_read(monkeypatch):
         def forward(self, x, scale):
             a = self[0](x)
             b = self[1](a).relu()
-            c = self[2](b) + a
+            c = F.dropout(self[2](b), training=False) + a
             return self[4](self[3](c) * scale + b) + a
 
     monkeypatch.setattr(cpu, "SMALL_BYTES", 0)  # every layer prefetches

@@ -67,7 +67,7 @@ def plan_planes(conv: Convolution, target: Target) -> Step | None:
     (x, w, out, (down, across), epilogue), size = conv, conv.x.dtype.itemsize
     (groups, _, _, channels, filters), type = w.shape, Element.of(x.dtype).type
     terms, widest = math.prod(w.shape[1:4]), target.lanes(type)
-    is_narrow = (groups if conv.is_depthwise else filters) < widest
+    is_narrow = (groups if conv.is_depthwise else 2 * filters) < widest
     if (is_interleaved(out) and not is_narrow) or channels >= FEW_CHANNELS:
         return None
     if terms > MAX_TERMS or across.outputs < smaller(MIN_WIDTH, widest):

@@ -29,6 +29,7 @@ from stook.torch.compiler.nodes import (
     example,
     fixed,
     insert,
+    is_idle_dropout,
     is_in_place,
     is_plain,
     name_of,
@@ -221,7 +222,8 @@ def _epilogue(start: Node, free: dict[Node, None]) -> list[Node]:
 
 
 def _fits_epilogue(node: Node, start: Node) -> bool:
-    if not is_elementwise(node) or (aliased_by(node) and not is_in_place(node)):
+    is_view = aliased_by(node) and not is_in_place(node)
+    if (is_view or not is_elementwise(node)) and not is_idle_dropout(node):
         return False
     values = [node, *node.all_input_nodes]
     if not all(is_plain(each) and example(each).dtype == example(start).dtype for each in values):
@@ -250,7 +252,8 @@ class Layer(Stackable):
         ]
         function.assign(sums, " + ".join(names), ())
         for node in chain.epilogue:
-            text, read = expression_of(node)
+            is_idle = is_idle_dropout(node)
+            text, read = ("{0}", node.all_input_nodes) if is_idle else expression_of(node)
             function.assign(node, text, [*map(function.name_of, read)])
         operands = list(function.parameters)[len(names) :]
         self._operands = [*map(self.reader, operands)]
@@ -318,7 +321,7 @@ def _conv2d(
 ) -> Product:
     options = {
         "stride": pair_of(stride),
-        "padding": padding if isinstance(padding, str) else pair_of(padding),
+        "padding": padding if padding == "same" else pair_of(0 if padding == "valid" else padding),
         "dilation": pair_of(dilation),
         "groups": pair_of(groups)[0],
         "layout": "NCHW",

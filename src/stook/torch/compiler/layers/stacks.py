@@ -17,10 +17,10 @@ import torch
 from torch.fx import Node
 
 from stook.core.arrays.cpu_tensors import TENSORS
-from stook.core.arrays.kind import Key
+from stook.core.arrays.kind import Form
 from stook.core.arrays.tensors import is_watched, profiled, to_numpy, view_of
 from stook.core.cache import Recent
-from stook.core.operation import CACHE_LINE, Scratch, Shaped, Site, Spelling, Tensor, View
+from stook.core.operation import CACHE_LINE, Declined, Scratch, Shaped, Site, Spelling, Tensor, View
 from stook.dense.contraction.cpu import fetching_ahead
 from stook.ir import Buffer, Step
 from stook.runtime.cpu.key_code import MAX_ARRAYS
@@ -133,32 +133,29 @@ class Stack(Replacement):
         self.gains = self._is_joined or self._step < sys.maxsize
 
     def ours(self, inputs: tuple[Any, ...]) -> Tensor:
-        count, step = len(inputs[self._cut[0]]), self._step
-        groups = [self._some(inputs, start) for start in range(0, count, step)]
-        if not self._is_joined or is_watched() or self._key(inputs) is None:
-            results = [self._theirs(*group) for group in groups]
-            return torch.cat(results) if count > step else results[0]
+        count, step = inputs[self._cut[0]].shape[0], self._step
+        if not self._is_joined:
+            groups = [self._theirs(*self._group(inputs, n)) for n in range(0, count, step)]
+            return torch.cat(groups) if count > step else groups[0]
         out = TENSORS.empty(_NAME, Shaped((count, *self._image), self._dtype), CHANNELS_LAST)
-        for number, group in enumerate(groups):
-            self._launch(group, out[number * step :] if number else out)
+        if count <= step:
+            self._launch(inputs, out)
+        else:
+            for start in range(0, count, step):
+                self._launch(self._group(inputs, start), out[start:])
         return out
 
-    def _some(self, inputs: Sequence[Any], start: int) -> Sequence[Any]:
-        if len(inputs[self._cut[0]]) <= self._step:
-            return inputs
+    def _group(self, inputs: Sequence[Any], start: int) -> list[Any]:
         some = list(inputs)
         for place in self._cut:
             some[place] = inputs[place][start : start + self._step]
         return some
 
-    def _key(self, inputs: Sequence[Any]) -> Key | None:
-        """None unless the kernels can read every array as it lies."""
-        arrays = tuple([inputs[place] for place in self._arrays])
-        key: Key | None = native().describe(None, (get_num_threads(),), arrays)
-        return key
-
     def _launch(self, inputs: Sequence[Any], out: Tensor) -> None:
-        kept, key = inputs[self._kept[0]], self._key(inputs)
+        kept, arrays = inputs[self._kept[0]], tuple([inputs[place] for place in self._arrays])
+        key = native().describe(None, (get_num_threads(),), arrays)
+        if key is None or is_watched():
+            raise Declined("its tensors are traced or transformed")
         if (launches := kept.get(self)) is None:
             launches = kept[self] = Recent(_MOST_PROGRAMS)
         if (launch := launches.get(key)) is None:
@@ -166,14 +163,15 @@ class Stack(Replacement):
             launches.add(key, launch)
         for layer, _ in self._layers:
             layer.part.calls += 1
-        launch([inputs[place] for place in self._arrays], out)
+        with profiled(_NAME, arrays):
+            launch.run(*arrays, launch.origin, out, launch.new_scratch())
 
 
 class _Launch:
     """Its buffers are the arrays, an origin for the packed weights, the result, and scratch."""
 
     def __init__(self, layers: Layers, inputs: Sequence[Any], arrays: Sequence[int]) -> None:
-        self._origin, self._packed = torch.empty(1, device="cpu"), list[Tensor]()
+        self.origin, self._packed = torch.empty(1, device="cpu"), list[Tensor]()
         origin, result, scratch = range(len(arrays), len(arrays) + 3)
         # Tensors of their own stand in for the arrays and the activations, and are never read.
         values = [each.detach() if place in arrays else each for place, each in enumerate(inputs)]
@@ -182,7 +180,7 @@ class _Launch:
         def view(tensor: Tensor) -> View:
             if (buffer := buffers.get(id(tensor))) is None:
                 self._packed.append(tensor)
-                buffer = Buffer(origin, tensor.data_ptr() - self._origin.data_ptr())
+                buffer = Buffer(origin, tensor.data_ptr() - self.origin.data_ptr())
             return view_of(_NAME, 0, tensor)._replace(buffer=buffer)
 
         program, room, live = list[Step | Branch](), 0, dict[int, range]()
@@ -190,9 +188,10 @@ class _Launch:
             spelling, options, operands = layer.call([values[place] for place in read])
             views = list(map(view, operands))
             how, (shaped,) = spelling.lowered(options, [each.shaped for each in views])
-            live[len(values)] = own = _first_gap(live.values(), shaped.nbytes)
+            is_last = number == len(layers)
+            live[len(values)] = own = _first_gap(live.values(), 0 if is_last else shaped.nbytes)
             values.append(out := _stand_in(shaped, operands[0]))
-            buffers[id(out)] = Buffer(scratch, own.start) if layers[number:] else Buffer(result)
+            buffers[id(out)] = Buffer(result) if is_last else Buffer(scratch, own.start)
             site = Site(views, [view(out)], Scratch(scratch), TENSORS.target())
             site.scratch.size = max(span.stop for span in live.values())
             program += spelling.operation.program(how, site)
@@ -200,12 +199,10 @@ class _Launch:
             live = {
                 place: live[place] for _, read in layers[number:] for place in live.keys() & read
             }
-        self._run = launcher(fetching_ahead(program))
-        self._scratch = Shaped((room,), np.dtype(np.uint8))
-
-    def __call__(self, arrays: Sequence[Tensor], out: Tensor) -> None:
-        with profiled(_NAME, arrays):
-            self._run(*arrays, self._origin, out, TENSORS.empty(_NAME, self._scratch))
+        self.run = launcher(fetching_ahead(program))
+        self.new_scratch = TENSORS.allocator(
+            Form(np.dtype(np.uint8), True), room, (room,), (1,), False
+        )
 
 
 def _stand_in(result: Shaped, x: Tensor) -> Tensor:
