@@ -61,6 +61,20 @@ def test_depthwise_tiles_share_their_loads(rng, small_tasks, width, taps, stride
         np.testing.assert_allclose(out, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize(("width", "stride"), [(2, 1), (stook.vector_width(np.float32) // 2, 2)])
+def test_narrow_groups_share_a_vector(rng, width, stride):
+    x, w = normal(rng, 2, 4, 15, 11 * width), normal(rng, 3, 3, width, 11 * width)
+    x[0, 1, 2, width] = np.nan  # it must stay in its own group
+    options = {"padding": ONE, "stride": (stride, stride), "groups": 11}
+    expected, packed = oracle.conv2d(x, w, **options), stook.pack(stook.conv2d, x, w, **options)
+    assert str(stook.plan(stook.conv2d, x, packed, **options)).count("task") == 1
+    for weights in (guarded(w), np.asfortranarray(w), packed):
+        assert "convolve_depthwise" in str(stook.plan(stook.conv2d, x, weights, **options))
+        np.testing.assert_allclose(
+            stook.conv2d(guarded(x), weights, **options), expected, atol=1e-4
+        )
+
+
 @pytest.mark.parametrize(
     ("padding", "stride", "sides"),
     [("same", 1, ((1, 2), (0, 1))), ("same", 2, ((1, 1), (0, 1))), ("valid", 1, ((0, 0), (0, 0))),

@@ -20,7 +20,7 @@ from stook.dense import matmul
 from stook.dense.contraction.panels import Form, Panels, in_panels, plan_packing
 from stook.dense.contraction.plan import nest_for, packable_side
 from stook.dense.conv import api as convolution
-from stook.dense.conv import direct, winograd
+from stook.dense.conv import depthwise, direct, winograd
 from stook.dense.conv.geometry import Convolution, as_options
 from stook.dense.epilogue import MAX_OPERANDS, Epilogue
 from stook.dense.loops import B, Contraction, size_of
@@ -54,9 +54,15 @@ class DryRun(NamedTuple):
     paired: tuple[int, int] | None = None  # the axes along which bfloat16 is read in pairs
 
     @property
+    def is_depthwise(self) -> bool:
+        if self.convolving is None or self.fusion.schedule is not None:
+            return False
+        return depthwise.suits(self.convolution(), host_target())
+
+    @property
     def innermost(self) -> int:
         """The axis along which the weights must be contiguous, or a call would copy them."""
-        if self.convolving and self.convolution().is_depthwise:
+        if self.convolving and self.is_depthwise:
             return self.convolving.geometry.axis("w", "out")
         return self.paired[B] if self.paired else -1
 
@@ -195,6 +201,8 @@ def _form(call: DryRun) -> tuple[DryRun, Form | None]:
         if outputs := convolution.winograd_outputs(target, conv, how, True, may_pair):
             return call, winograd.form_for(conv, outputs, purpose, target)
         call = call._replace(paired=how.geometry.channel_axes if may_pair else None)
+    if call.is_depthwise:
+        return call, None
     contraction = call.contraction()
     nest = nest_for("pack", contraction, call.fusion.directives, target, will_be_packed=True)
     side = packable_side(contraction, nest, B)

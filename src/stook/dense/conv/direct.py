@@ -11,7 +11,7 @@ from typing import NamedTuple
 from stook.core.operation import View
 from stook.dense.contraction.panels import Prepacked
 from stook.dense.contraction.plan import Directives, plan_contraction
-from stook.dense.conv.depthwise import plan_depthwise
+from stook.dense.conv import depthwise
 from stook.dense.conv.geometry import FEW_CHANNELS, Convolution, Window, is_interleaved
 from stook.dense.conv.planes import plan_planes
 from stook.dense.loops import (
@@ -46,22 +46,22 @@ def plan_direct(
     directives: Directives = None,
     prepacked: Prepacked | None = None,
 ) -> None:
-    out, step = conv.out, None
+    out, is_depthwise = conv.out, False
     if conv.x.size and out.size and not work.target.is_gpu and directives is None:
         if (pointwise := _pointwise(conv, work.target)) is not None:
             plan_contraction(work, pointwise)
             return
-        if (step := plan_planes(conv, work.target)) is not None:
+        is_depthwise = depthwise.suits(conv, work.target)
+        if not (is_depthwise and is_interleaved(out)) and (step := plan_planes(conv, work.target)):
             work.steps.append(step)
             return
         # A tile reads an image one number at a time, and so takes a few planes as they lie.
         if conv.x.shape[3] > _FEW_PLANES or conv.w.shape[0] > 1:
             conv = conv._replace(x=interleaved(work, conv.x))
         conv = with_channels_last(work, conv)
-        conv = conv if prepacked else _with_weights_for_vectors(work, conv)
-        step = plan_depthwise(conv, work.target)
-    if step is not None:
-        work.steps.append(step)
+        conv = conv if prepacked or is_depthwise else _with_weights_for_vectors(work, conv)
+    if is_depthwise:
+        depthwise.plan_depthwise(work, conv)
     else:
         if out.size and not _can_check_margins(work, conv, directives):
             conv = padded(work, conv, conv.x.order)
