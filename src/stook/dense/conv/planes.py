@@ -27,6 +27,7 @@ _STACK_BYTES = PATCH_BYTES + CACHE_LINE  # it is cleared in whole vectors
 MAX_TERMS = 1024  # each has two offsets on the stack
 # A narrower or more thinly read patch wastes more than changing the layout would.
 MIN_WIDTH, MAX_COPIES_PER_TERM = 8, 2
+_FEW_FILTERS = 8  # from so many on, half a vector along them beats gathering one along x
 _MAX_FILTERS, _MAX_ROWS = 4, 8  # in a tile; each takes an address register
 
 
@@ -67,7 +68,7 @@ def plan_planes(conv: Convolution, target: Target) -> Step | None:
     (x, w, out, (down, across), epilogue), size = conv, conv.x.dtype.itemsize
     (groups, _, _, channels, filters), type = w.shape, Element.of(x.dtype).type
     terms, widest = math.prod(w.shape[1:4]), target.lanes(type)
-    is_narrow = (groups if conv.is_depthwise else 2 * filters) < widest
+    is_narrow = groups < widest if conv.is_depthwise else filters < min(widest, _FEW_FILTERS)
     if (is_interleaved(out) and not is_narrow) or channels >= FEW_CHANNELS:
         return None
     if terms > MAX_TERMS or across.outputs < smaller(MIN_WIDTH, widest):
