@@ -200,6 +200,10 @@ class Operation(ABC, Generic[P]):
         """Of the operands and then the results that it keeps, those that `vjp` will not need."""
         return ()
 
+    def only_measured(self, parameters: P, wanted: Sequence[bool]) -> Sequence[int]:
+        """The operands of which `vjp` will need the layout alone, so that they may be written."""
+        return ()
+
     def with_residuals(self, parameters: P, operands: Sequence[Shaped]) -> P:
         """The call to make if a backward pass will follow. It may have further results."""
         return parameters

@@ -153,6 +153,10 @@ class Activated(Operation[P]):
     def keeps_result(self, how: P) -> bool:
         return _RESULT in _slots_of(_fusion(how).slope)
 
+    def only_measured(self, how: P, wanted: Sequence[bool]) -> Sequence[int]:
+        """Each factor is read for the other's gradient, and the bias for none."""
+        return [slot for slot in (0, 1) if not wanted[1 - slot]] + [2] * _fusion(how).has_bias
+
     def jvp(self, how: P, saved: Saved, tangents: Sequence[Tensor | None]) -> Tensor:
         (a, b, *_), fusion = saved.operands, _fusion(how)
         pairs = compress(((tangents[0], b), (a, tangents[1])), saved.wanted)

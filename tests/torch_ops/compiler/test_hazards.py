@@ -18,6 +18,16 @@ def test_a_convolution_is_added_into_a_slice_that_is_written_again():
     assert "conv2d" in ran()
 
 
+def test_the_input_and_bias_of_a_frozen_layer_are_written():
+    def layer(x, weight, bias):
+        x = x * 2
+        x += F.linear(x, weight, bias)
+        return x, bias.neg_()
+
+    check(layer, (torch.randn(5, 6, requires_grad=True), torch.randn(6, 6), torch.randn(6)))
+    assert "linear" in ran()
+
+
 def test_attention_is_written_after_a_graph_break():
     def layer(x, scores, i, j):
         weights = scores.exp()

@@ -62,6 +62,7 @@ def gradients_by_rule(
 
 class Keeping(NamedTuple):
     kept: tuple[bool, ...]  # of the operands and then the results
+    unchecked: tuple[int, ...]  # the places, among those kept, of any that may be written
     visible: int  # the results before the residuals
     discrete: tuple[int, ...]  # the results that have no gradient
 
@@ -82,7 +83,9 @@ class _Forward(Spelling):
             kept[place] = False
         visible = len(Spelling.lowered(self, options[0], operands)[1])
         discrete = [place for place, each in enumerate(results) if each.dtype.kind in "biu"]
-        return Keeping(tuple(kept), visible, tuple(discrete))
+        measured = self.operation.only_measured(parameters, options[1])
+        unchecked = tuple(sum(kept[:slot]) for slot in measured)
+        return Keeping(tuple(kept), unchecked, visible, tuple(discrete))
 
 
 @functools.lru_cache(1024)
@@ -129,12 +132,14 @@ class Reverse(torch.autograd.Function):
             value, keeping = computed(forward, (options, wanted), operands)
         else:
             value, keeping = compute(), keeping_of(spelling, options, operands)
-        kept, visible, discrete = keeping
+        kept, unchecked, visible, discrete = keeping
         request.append(visible)
         results, layouts = value if type(value) is tuple else (value,), map(_layout, operands)
         context.call = backward, kept, wanted, (options, tuple(layouts)), compute is None
         context.set_materialize_grads(False)
         saved = [storable(spelling.name, each) for each in compress(operands, kept)]
+        for place in unchecked:
+            saved[place] = saved[place].data  # which has a version of its own
         context.save_for_backward(*saved, *compress(results, kept[len(operands) :]))
         if discrete:
             context.mark_non_differentiable(*[results[place] for place in discrete])
