@@ -7,7 +7,7 @@ import functools
 import warnings
 from collections.abc import Callable, Sequence
 from sys import modules
-from typing import Any, Generic
+from typing import Any, Generic, overload
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from stook.core.annotations import ArrayLike, Held, Kind
 from stook.core.arguments import as_count
 from stook.core.arrays.resident import Resident
 from stook.core.call import effect
-from stook.core.operation import Array, Shaped
+from stook.core.operation import Array, NDArray, Shaped
 from stook.core.placement import empty_like, empty_on
 from stook.core.public import F, is_being_read, never_compiled, outside_graph, refuse_export
 from stook.random import calls, checkpoints, streams
@@ -68,13 +68,19 @@ class Generator(Generic[Held]):
     _model: Array
     _stream: Stream
 
-    @_never_compiled
+    @overload
     def __init__(
-        self: Generator[Kind],
+        self: Generator[NDArray],
         seed: int | Sequence[int] | None = None,
         *,
-        like: ArrayLike[Kind] | None = None,
-    ) -> None:
+        like: NDArray | None = None,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: Generator[Kind], seed: int | Sequence[int] | None = None, *, like: ArrayLike[Kind]
+    ) -> None: ...
+    @_never_compiled
+    def __init__(self, seed: int | Sequence[int] | None = None, *, like: Array = None) -> None:
         self._stream = Stream(streams.as_seed(_NAME, seed), is_seeded=seed is not None)
         self._follow(like)
 
