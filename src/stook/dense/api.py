@@ -129,10 +129,8 @@ class Pack(Operation[tuple[DryRun, Form]]):
         weights = in_pairs(work, given, axes[B]) if axes else work.typed(given, result.dtype)
         work.clear(result)  # or the gaps between panels would carry old memory into a pickle
         if form.winograd:
-            return [
-                *work.steps,
-                winograd.plan_filters(call.convolution(weights), form, result.buffer),
-            ]
+            winograd.plan_filters(work, call.convolution(weights), form, result)
+            return work.steps
         panels = Panels(result.buffer, form.slots, form.lanes)
         return [*work.steps, plan_packing(call.contraction(weights), B, panels)]
 

@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stook.dense.conv.geometry import Strided
 from stook.dense.epilogue import Output, dot, is_short
 from stook.dense.tile import accumulate, whole_vectors
-from stook.elementwise.streams import Stream
 from stook.ir import F64, I64, POINTER, Address, Builder, Pointer, Size, Type, Value
 
 # Each comes with its negative, so that the two share their even and their odd terms. These are
@@ -73,8 +73,7 @@ class Patches(NamedTuple):
 
 
 class Filters(NamedTuple):
-    stream: Stream
-    strides: tuple[Size, ...]
+    taps: Strided  # contiguous along the filters
     channels: Size
     filters: Size
     panels: Size
@@ -195,11 +194,12 @@ def transform_filters(
     panel, rest = k.group % w.panels, k.group // w.panels
     group, first, width = rest // runs, rest % runs * w.run, code.slots * lanes
     evaluate = functools.partial(_evaluate, k, _matrices(code.outputs)[1])
+    start = w.taps.address.of(code.type)
     for channel in k.range(first, k.min(first + w.run, w.channels)):
         for slot in k.range(0, width, lanes):
             column = k.min(panel * width + slot, w.filters - lanes)
             places = itertools.product([group], range(3), range(3), [channel], [column])
-            taps: Any = [w.stream.load(k, dot(p, w.strides), w.strides[4], lanes) for p in places]
+            taps: Any = [(start + dot(each, w.taps.strides)).load(lanes) for each in places]
             place = (panels + group * planes[1]).of(code.type)
             place = place.at((panel * w.channels + channel) * width + slot)
             for y, x, value in _both_ways(evaluate, 3, taps.__getitem__):

@@ -7,16 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stook.core.operation import CACHE_LINE
+from stook.core.operation import CACHE_LINE, View
 from stook.dense.contraction.panels import Form, Panels, Prepacked, in_panels
 from stook.dense.contraction.plan import nest_for, plan_contraction
 from stook.dense.conv import transforms
 from stook.dense.conv.direct import interleaved, plan_direct, with_channels_last
-from stook.dense.conv.geometry import FEW_CHANNELS, Convolution
+from stook.dense.conv.geometry import FEW_CHANNELS, Convolution, Strided
 from stook.dense.epilogue import Output
 from stook.dense.loops import GROUP, B, Contraction, axis, loop, reduction
 from stook.dense.workspace import Workspace
-from stook.elementwise.streams import Stream
 from stook.ir import Buffer, Step, Target, Type, larger, smaller
 from stook.primitives.elements import Element
 from stook.primitives.loops import ceil_div, task_work
@@ -100,41 +99,32 @@ def _products(
     return Contraction(axes, buffers, conv.out.dtype, longest_chain=_LONGEST_CHAIN)
 
 
-class _Layout(NamedTuple):
-    """Of the transformed filters."""
-
-    planes: tuple[int, int]
-    elements: int
-    panels: int
-
-
-def _layout(conv: Convolution, form: Form) -> _Layout:
-    nowhere, filters = (Buffer(0), 1), conv.w.shape[4]
+def _in_panels(conv: Convolution, form: Form) -> tuple[Contraction, int]:
+    nowhere = Buffer(0), 1
     products = _products(conv, form.winograd, 1, nowhere, nowhere)
-    packed, elements = in_panels(products, B, Panels(Buffer(0), form.slots, form.lanes))
-    planes = packed.axes[0].strides[B], packed.axes[1].strides[B]
-    panels = ceil_div(filters, form.slots * form.lanes)
-    return _Layout(planes, elements, panels)
+    return in_panels(products, B, Panels(Buffer(0), form.slots, form.lanes))
 
 
 def packed_size(conv: Convolution, form: Form) -> int:
-    return _layout(conv, form).elements
+    return _in_panels(conv, form)[1]
 
 
-def plan_filters(conv: Convolution, form: Form, buffer: Buffer) -> Step:
-    w, layout = conv.w, _layout(conv, form)
+def plan_filters(work: Workspace, conv: Convolution, form: Form, out: View) -> None:
+    w, (packed, _) = conv.w, _in_panels(conv, form)
     groups, _, _, channels, filters = w.shape
-    code = transforms.Code(Element.of(w.dtype).type, form.winograd, form.lanes, form.slots)
-    stream = Stream.of(w, w.strides[4])
-    return Step.of(
+    if filters > 1 and w.strides[4] != w.dtype.itemsize:  # a transposing copy beats gathering
+        w = work.copy(w, order=(*(each for each in w.order if each != 4), 4))
+    panels = ceil_div(filters, form.slots * form.lanes)
+    step = Step.of(
         transforms.transform_filters,
-        code,
-        transforms.Filters(stream, w.strides, channels, filters, layout.panels, _FILTER_RUN),
-        buffer,
-        layout.planes,
-        groups=groups * ceil_div(channels, _FILTER_RUN) * layout.panels,
-        work=4 * layout.elements * w.dtype.itemsize,
+        transforms.Code(Element.of(w.dtype).type, form.winograd, form.lanes, form.slots),
+        transforms.Filters(Strided.of(w), channels, filters, panels, _FILTER_RUN),
+        out.buffer,
+        tuple(each.strides[B] for each in packed.batches),
+        groups=groups * ceil_div(channels, _FILTER_RUN) * panels,
+        work=4 * out.nbytes,
     )
+    work.steps.append(step)
 
 
 def plan_winograd(
@@ -146,7 +136,7 @@ def plan_winograd(
     if prepacked is None:
         form = form_for(conv, outputs, "", work.target)
         prepacked = Prepacked(form, work.array((packed_size(conv, form),), dtype))
-        work.steps.append(plan_filters(conv, form, prepacked.array.buffer))
+        plan_filters(work, conv, form, prepacked.array)
     energies, tasks = _plan_rounds(work, conv, prepacked)
 
     # Each pixel of a patch counts once in its energy, and each filter's taps together.
