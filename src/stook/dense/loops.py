@@ -20,7 +20,6 @@ from stook.primitives.elements import Element
 from stook.primitives.loops import Loop
 
 # The streams of addresses. The epilogue's operands follow the result.
-STREAMS = range(4 + MAX_OPERANDS)
 A, B, OUT, MARGINS = 0, 1, 2, -1
 GROUP = "(group)"  # the loop over a convolution's groups; no schedule can name one in brackets
 

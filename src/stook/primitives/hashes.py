@@ -8,14 +8,14 @@ from stook.core.operation import Scratch
 from stook.ir import I64, U64, Address, Builder, Operand, Size, Value, Variable
 from stook.primitives.elements import dtype_holding
 
-_GOLDEN = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio
+GOLDEN = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio
 _FREE = -1
 
 
 def hashed(k: Builder, key: Value, bits: Operand) -> Value:
     """A number below 2**bits. With one product alone, some strides of keys would bunch up."""
-    mixed = key.view(U64) * _GOLDEN
-    mixed = (mixed ^ (mixed >> 32)) * _GOLDEN
+    mixed = key.view(U64) * GOLDEN
+    mixed = (mixed ^ (mixed >> 32)) * GOLDEN
     return (mixed >> k.coerce(64 - bits, I64).view(U64)).view(I64)
 
 

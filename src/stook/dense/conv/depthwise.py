@@ -118,11 +118,10 @@ def _sum_tile(
     sums, offset = new_tile(k, vector, code.width), channel * vector.scalar.bytes
 
     def read(row: Value, position: int) -> Value:
-        line: Pointer = x.address.of(vector) + (row * x.strides[1] + offset)
-        if not code.may_be_padding(position):
-            return (line + columns[position] * x.strides[2]).load()
-        nearest = line + k.clamp(columns[position], 0, across.size - 1) * x.strides[2]
-        return k.select(columns[position].below(across.size), nearest.load(), 0)
+        column, is_sure = columns[position], not code.may_be_padding(position)
+        nearest = column if is_sure else k.clamp(column, 0, across.size - 1)
+        pixel: Pointer = x.address.of(vector) + (dot((row, nearest), x.strides[1:]) + offset)
+        return pixel.load() if is_sure else k.select(column.below(across.size), pixel.load(), 0)
 
     for tap in k.range(0, down.taps):
         row, taps = (

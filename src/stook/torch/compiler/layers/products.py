@@ -247,9 +247,7 @@ class Layer(Stackable):
         self._activation = name_of(last) if chain.epilogue else None
 
         function, sums = Function(), chain.nodes[-1 - len(chain.epilogue)]
-        names = [
-            function.name_of(each) for each in ["sums", "bias"][: 1 + bool(bias or chain.norm)]
-        ]
+        names = [*map(function.name_of, ["sums", "bias"] if bias or chain.norm else ["sums"])]
         function.assign(sums, " + ".join(names), ())
         for node in chain.epilogue:
             is_idle = is_idle_dropout(node)
@@ -288,13 +286,15 @@ class Layer(Stackable):
 
     def _further(self, x: Tensor, inputs: tuple[Any, ...]) -> list[Any]:
         """The weights, any bias, and the epilogue's own operands."""
-        if (kept := self._kept(inputs)) is None:
-            leading = self._leading(*self._parameters(inputs))
-        elif (leading := kept.get(self)) is None:
+        kept = self._kept(inputs)
+        if kept is None or (leading := kept.get(self)) is None:
             weight, bias = self._parameters(inputs)
-            operation = conv2d if self._options else matmul
-            packed = pack(operation, x, weight, **self._options or {})
-            leading = kept[self] = self._leading(packed, None if bias is None else bias.clone())
+            leading = [weight]
+            if bias is not None:
+                leading.append(bias[:, None, None] if self._options else bias)
+            if kept is not None:
+                packed = pack(conv2d if self._options else matmul, x, weight, **self._options or {})
+                leading = kept[self] = [packed, *(each.clone() for each in leading[1:])]
         return [*leading, *[read(inputs) for read in self._operands]]
 
     def _parameters(self, inputs: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
@@ -302,12 +302,6 @@ class Layer(Stackable):
         if self._norm:
             weight, bias = Norm(*[read(inputs) for read in self._norm]).folded(weight, bias)
         return weight.T if self._is_transposed else weight, bias
-
-    def _leading(self, weight: Any, bias: Tensor | None) -> list[Any]:
-        """The operands that come before the epilogue's own."""
-        return (
-            [weight] if bias is None else [weight, bias[:, None, None] if self._options else bias]
-        )
 
 
 def _conv2d(

@@ -33,8 +33,8 @@ from stook.torch.compiler.parts import Replacement
 
 CACHED_BYTES = 4 << 20  # of one activation, so that a layer's input and result fit the last cache
 CHANNELS_LAST = (0, 2, 3, 1)
-_MOST_PROGRAMS = 32  # of one stack: each serves one size of batch
-_NAME = "stack of layers"
+_MOST_LAUNCHES = 32  # of one stack: each serves one size of batch
+_NAME, _BYTES = "stack of layers", Form(np.dtype(np.uint8), True)
 
 # With the places of what each reads, among the stack's inputs and then the layers' results.
 Layers: TypeAlias = list[tuple[Any, list[int]]]
@@ -107,6 +107,8 @@ def _is_large(node: Node) -> bool:
 
 
 class Stack(Replacement):
+    """Its layers are *joined* into one program if their images are always of one size."""
+
     def __init__(self, nodes: list[Node]) -> None:
         super().__init__(_NAME, nodes)
         number = {node: place for place, node in enumerate([*self._inputs, *nodes])}
@@ -135,8 +137,8 @@ class Stack(Replacement):
     def ours(self, inputs: tuple[Any, ...]) -> Tensor:
         count, step = inputs[self._cut[0]].shape[0], self._step
         if not self._is_joined:
-            groups = [self._theirs(*self._group(inputs, n)) for n in range(0, count, step)]
-            return torch.cat(groups) if count > step else groups[0]
+            groups = (self._theirs(*self._group(inputs, n)) for n in range(0, count, step))
+            return torch.cat([*groups]) if count > step else self._theirs(*inputs)
         out = TENSORS.empty(_NAME, Shaped((count, *self._image), self._dtype), CHANNELS_LAST)
         if count <= step:
             self._launch(inputs, out)
@@ -157,7 +159,7 @@ class Stack(Replacement):
         if key is None or is_watched():
             raise Declined("its tensors are traced or transformed")
         if (launches := kept.get(self)) is None:
-            launches = kept[self] = Recent(_MOST_PROGRAMS)
+            launches = kept[self] = Recent(_MOST_LAUNCHES)
         if (launch := launches.get(key)) is None:
             launch = launches.take_old(key) or _Launch(self._layers, inputs, self._arrays)
             launches.add(key, launch)
@@ -175,38 +177,32 @@ class _Launch:
         origin, result, scratch = range(len(arrays), len(arrays) + 3)
         # Tensors of their own stand in for the arrays and the activations, and are never read.
         values = [each.detach() if place in arrays else each for place, each in enumerate(inputs)]
-        buffers = {id(values[place]): Buffer(slot) for slot, place in enumerate(arrays)}
-
-        def view(tensor: Tensor) -> View:
-            if (buffer := buffers.get(id(tensor))) is None:
-                self._packed.append(tensor)
-                buffer = Buffer(origin, tensor.data_ptr() - self.origin.data_ptr())
-            return view_of(_NAME, 0, tensor)._replace(buffer=buffer)
-
+        known = {id(values[at]): view_of(_NAME, slot, values[at]) for slot, at in enumerate(arrays)}
         program, room, live = list[Step | Branch](), 0, dict[int, range]()
         for number, (layer, read) in enumerate(layers, 1):
             spelling, options, operands = layer.call([values[place] for place in read])
-            views = list(map(view, operands))
+            views = [known.get(id(each)) or self._keep(each, origin) for each in operands]
             how, (shaped,) = spelling.lowered(options, [each.shaped for each in views])
-            is_last = number == len(layers)
-            live[len(values)] = own = _first_gap(live.values(), 0 if is_last else shaped.nbytes)
-            values.append(out := _stand_in(shaped, operands[0]))
-            buffers[id(out)] = Buffer(result) if is_last else Buffer(scratch, own.start)
-            site = Site(views, [view(out)], Scratch(scratch), TENSORS.target())
-            site.scratch.size = max(span.stop for span in live.values())
-            program += spelling.operation.program(how, site)
-            room = max(room, site.scratch.size)
-            live = {
-                place: live[place] for _, read in layers[number:] for place in live.keys() & read
-            }
+            buffer, work = Buffer(result), Scratch(scratch)
+            if number < len(layers):
+                live[len(values)] = own = _first_gap(live.values(), shaped.nbytes)
+                buffer = Buffer(scratch, own.start)
+            values.append(operands[0].new_empty(()).expand(shaped.shape))
+            out = known[id(values[-1])] = View.dense(
+                buffer, shaped.shape, shaped.dtype, CHANNELS_LAST
+            )
+            work.size = max((span.stop for span in live.values()), default=0)
+            program += spelling.operation.program(how, Site(views, [out], work, TENSORS.target()))
+            later = {place for _, read in layers[number:] for place in read}
+            room, live = max(room, work.size), {place: live[place] for place in later & {*live}}
         self.run = launcher(fetching_ahead(program))
-        self.new_scratch = TENSORS.allocator(
-            Form(np.dtype(np.uint8), True), room, (room,), (1,), False
-        )
+        self.new_scratch = TENSORS.allocator(_BYTES, room, (room,), (1,), False)
 
-
-def _stand_in(result: Shaped, x: Tensor) -> Tensor:
-    return torch.empty_permuted(result.shape, CHANNELS_LAST, dtype=x.dtype, device=x.device)
+    def _keep(self, packed: Tensor, origin: int) -> View:
+        """A launch takes few arrays, so it finds these by their distance from one."""
+        self._packed.append(packed)
+        view = view_of(_NAME, origin, packed)
+        return view._replace(buffer=view.buffer.moved(packed.data_ptr() - self.origin.data_ptr()))
 
 
 def _first_gap(taken: Iterable[range], size: int) -> range:

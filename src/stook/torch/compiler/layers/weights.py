@@ -15,10 +15,10 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from stook.core.operation import Tensor
 from stook.ir import I64, POINTER, U32, U64, Address, Buffer, Builder, Pointer, Step
+from stook.primitives.hashes import GOLDEN
 from stook.runtime.cpu.script import launcher
 
 _PIECE_BYTES = 1 << 18  # for one task
-_KEY_STEP = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio
 
 
 class Watch:
@@ -60,6 +60,6 @@ def hash_pieces(k: Builder, addresses: Address, pieces: Address, hashes: Address
     for i, lanes in k.strips(0, count, most):
         loaded = halves.at(i).load(lanes)
         words = loaded.view(U64) if lanes > 1 else loaded.to(U64)
-        keyed = words + (k.iota(words.type.lanes, U64) + (i + 1).view(U64)) * _KEY_STEP
+        keyed = words + (k.iota(words.type.lanes, U64) + (i + 1).view(U64)) * GOLDEN
         sums[lanes] += (keyed & 0xFFFFFFFF) * (keyed >> 32)
     hashes.of(U64)[k.group] = k.fold(lambda a, b: a + b, sums[most].get()) + sums[1]
