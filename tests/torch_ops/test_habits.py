@@ -47,6 +47,22 @@ ON_CUDA = {
         lambda h, f, i: stook.fuse(lambda x: (stook.exp(x), x + x))(h)[1],
         lambda h, f, i: h + h,
     ),
+    **{
+        f"gathered {name}": (
+            lambda h, f, i, ours=ours: stook.fuse(lambda x, rows: ours(x[rows]))(h, i[0]),
+            lambda h, f, i, theirs=theirs: theirs(h.index_select(0, i.select(0, 0))),
+        )
+        for name, ours, theirs in (
+            ("exp", stook.exp, torch.exp),
+            ("sum", lambda x: stook.sum(x, 1), lambda x: x.sum(1)),
+            ("mean", lambda x: stook.mean(x, 1), lambda x: x.mean(1)),
+            ("softmax", lambda x: stook.softmax(x, 1), lambda x: x.softmax(1)),
+        )
+    },
+    "fused segment_softmax": (
+        lambda h, f, i: stook.fuse(lambda x, to: stook.segment_softmax(x, to, 1))(h, i[0] * 0),
+        lambda h, f, i: h.softmax(0),
+    ),
     "scatter": (
         lambda h, f, i: stook.scatter_along_axis(h, i, f, 0, reduce="sum"),
         lambda h, f, i: h.scatter_add(0, i, f),

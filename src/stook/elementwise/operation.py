@@ -178,9 +178,14 @@ def _complex_gradient(
     return intake.astype(total, dtype)
 
 
-def spelling_for(name: str, formula: Formula) -> Spelling:
+def widened(formula: Formula) -> Formula:
+    """Its element-wise functions as they are under CUDA's autocast."""
     nodes = [n._replace(detail=WIDENED) if n.op in _AUTOCAST else n for n in formula.nodes]
-    wide = Spelling(name, MAP, functools.partial(_lower, Formula(tuple(nodes), formula.results)))
+    return Formula(tuple(nodes), formula.results)
+
+
+def spelling_for(name: str, formula: Formula) -> Spelling:
+    wide = Spelling(name, MAP, functools.partial(_lower, widened(formula)))
     return Spelling(name, MAP, functools.partial(_lower, formula), widens=wide)
 
 

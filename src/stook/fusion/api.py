@@ -241,7 +241,8 @@ def _spelling(steps: tuple[Step, ...], shared: tuple[int, ...] | None) -> Spelli
     formula = graph.formula([nodes[result] for result in results])
     if all(isinstance(options, str) for _, options, *_ in steps):  # all are element-wise
         return spelling_for("fuse", formula)
-    return Spelling("fuse", LOOPS, Lowering(formula))
+    wide = Spelling("fuse", LOOPS, Lowering(formula, widens=True))
+    return Spelling("fuse", LOOPS, Lowering(formula), widens=wide)
 
 
 def _run(traced: _Traced, args: Sequence[Any], out: Any, floats: Sequence[int] = ()) -> Any:

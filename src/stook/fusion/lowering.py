@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from stook.core.arguments import as_count, broadcast, check_axis, is_one
 from stook.core.operation import DType, Shape, Shaped, dtype_named
+from stook.elementwise.operation import widened
 from stook.elementwise.reductions import summed
 from stook.formula.functions import FUNCTIONS, call, where
 from stook.formula.graph import Formula, Node, Symbol
@@ -26,6 +27,7 @@ from stook.fusion.shapes import new_tail
 
 _NAME = "fuse"
 _INDEXED = ("take", "segment_reduce", "segment_softmax")
+_AUTOCAST = (("along", "sum"), ("along", "softmax"), ("segment_softmax", "softmax"))
 
 
 class Fusion(NamedTuple):
@@ -46,8 +48,10 @@ class Argument(NamedTuple):
 class Lowering:
     """It keeps a graph for each pattern of equal sizes, so new sizes cost only finding it."""
 
-    def __init__(self, formula: Formula) -> None:
-        self.formula, nodes = formula, formula.nodes
+    def __init__(self, formula: Formula, widens: bool = False) -> None:
+        """If it `widens`, its steps have the dtypes that they have apart under CUDA's autocast."""
+        self.formula, self._widens = widened(formula) if widens else formula, widens
+        nodes = formula.nodes
         uses = [(node.op, side, arg) for node in nodes for side, arg in enumerate(node.args)]
         data = {arg for op, side, arg in uses if not (side and op in _INDEXED)} | {*formula.results}
         # The arguments that serve as nothing but indices.
@@ -85,7 +89,7 @@ class Lowering:
         pattern = (key, *map(is_one, sizes))
         compiled_in = [int(sizes[rows]) for rows in self._compiled_in.get(pattern, ())]
         if (pipeline := self._pipelines.get((pattern, *compiled_in))) is None:
-            typing = _Typing(*key, sizes)
+            typing = _Typing(*key, sizes, self._widens)
             pipeline = typing.pipeline(self.formula)
             self._compiled_in[pattern] = list(typing.compiled_in)
             self._pipelines[pattern, *typing.compiled_in.values()] = pipeline
@@ -94,10 +98,15 @@ class Lowering:
 
 class _Typing:
     def __init__(
-        self, arguments: Sequence[Argument], counts: Sequence[int], rules: str, sizes: Sequence[int]
+        self,
+        arguments: Sequence[Argument],
+        counts: Sequence[int],
+        rules: str,
+        sizes: Sequence[int],
+        widens: bool,
     ) -> None:
         self.arguments, self.counts, self.rules, self.sizes = arguments, counts, rules, sizes
-        self.graph = RowGraph()
+        self.graph, self.widens = RowGraph(), widens
         self.promotion = Promotion(_NAME, rules, self.graph)
         self.compiled_in: dict[int, int] = {}  # the sizes that became trailing axes
         self._whole: dict[int, int] = {}
@@ -209,6 +218,8 @@ class _Typing:
             if name == "segment_softmax":
                 raise TypeError(f"{name}: softmax needs floating-point values, not {dtype}")
             x = x.converted((summed if op == "sum" else floating)(dtype, self.rules).name)
+        elif self.widens and dtype.itemsize == 2 and (name, op) in _AUTOCAST:
+            x = x.converted("float32")
         if name == "along":
             return self._along(x, *details(node))
         index = self._index(name, args[1], self.counts[details(node)[1]], False)
