@@ -49,3 +49,17 @@ def test_an_index_that_has_changed_unseen_is_named():
     i.numpy()[1] = 7
     with pytest.raises(IndexError, match="index 7 is out of range"):
         y.sum().backward()
+
+
+def test_what_is_kept_and_the_gradients_may_be_more_than_one_call_takes(rng):
+    def largest(ids, *terms):
+        sums = (sum(terms[n + 1 : n + 5], terms[n]) for n in range(0, 60, 5))
+        return tuple(stook.segment_reduce(each, ids, 2, reduce="max") for each in sums)
+
+    terms = [torch.from_numpy(each) for each in rng.standard_normal((60, 6))]
+    leaves, ids = [each.requires_grad_() for each in terms[::5]], torch.tensor([0, 1] * 3)
+    found, expected = (
+        torch.autograd.grad(sum(function(ids, *terms)).sum(), leaves)
+        for function in (stook.fuse(largest), largest)
+    )
+    torch.testing.assert_close(found, expected)

@@ -25,6 +25,9 @@ from stook.core.call import run
 from stook.core.operation import Array, Declined, Operation, Saved, Shaped, Spelling, Tensor
 from stook.runtime.cpu.native import native
 
+# Operands and results. With the gradients, more might not fit in one call, nor in its key.
+_MOST_JOINED = 32
+
 _layout = attrgetter("shape", "dtype")
 _is_grad_enabled = torch.is_grad_enabled
 
@@ -150,7 +153,7 @@ class Reverse(torch.autograd.Function):
     def backward(context: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         (backward, kept, wanted, call, may_join), saved = context.call, context.saved_tensors
         is_seen = _is_grad_enabled() or profiler._is_profiler_enabled or tensors.is_watched()
-        if may_join and not is_seen:
+        if may_join and not is_seen and len(kept) <= _MOST_JOINED:
             given = [each is not None for each in gradients]
             operands = (*saved, *compress(gradients, given), ZERO)
             if found := _joined(backward, ((*kept, *given), wanted, *call), operands):
