@@ -65,7 +65,8 @@ def front(k: HostBuilder, state: Value, arguments: Value, count: Value) -> Value
     references.give_if(is_same(k, key, "is_None"), nothing)
     has_tensor = ~is_same(k, objects.items(key)[0], "is_0")
     references.give_if(has_tensor | (objects.length(k.symbol("dry_runs")) > 0), undone)
-    plan = k.call("PyDict_GetItem", POINTER, k.symbol("plans"), key)
+    plan = k.call("PyDict_GetItemWithError", POINTER, k.symbol("plans"), key)
+    k.call("PyErr_Clear", None)  # of an unhashable key, which `PyDict_GetItem` prints from 3.13 on
     references.give_if(plan.to(I64) == 0, undone)
     steps = objects.items(references.hold(objects.shared(k, plan)))
     result = references.called(steps[0])
