@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import stook
 from tests.dense import oracle
@@ -72,3 +73,20 @@ def test_mistakes():
         stook.pack(stook.matmul, a, a.T, stride=2)
     with pytest.raises(TypeError, match="second argument"):
         stook.matmul(stook.pack(stook.matmul, a, a.T), a)
+
+
+def test_panels_stay_out_of_the_pool():
+    x, w = torch.ones(2, 600), torch.ones(600, 600)
+    stook.empty_cache()
+    packed = stook.pack(stook.matmul, x, w)
+    assert stook.stats().pool_bytes == 0
+    assert (stook.matmul(x, packed) == 600).all()
+
+
+@pytest.mark.filterwarnings("error:Dynamo does not know")
+def test_torch_compile_does_not_trace_the_packing():
+    def product(x, w):
+        return stook.matmul(x, stook.pack(stook.matmul, x, w))
+
+    x, w = torch.randn(5, 64), torch.randn(64, 40)
+    torch.testing.assert_close(torch.compile(product, backend="eager")(x, w), x @ w)

@@ -16,6 +16,7 @@ from stook.core import intake
 from stook.core.arrays.ndarrays import aligned_empty
 from stook.core.dispatch import invoke
 from stook.core.operation import Array, Operation, Shaped, Site, Spelling, View, spelled
+from stook.core.public import never_compiled
 from stook.dense import matmul
 from stook.dense.contraction.panels import Form, Panels, in_panels, plan_packing
 from stook.dense.contraction.plan import nest_for, packable_side
@@ -138,6 +139,7 @@ class Pack(Operation[tuple[DryRun, Form]]):
 _PACK = Spelling("pack", Pack())
 
 
+@never_compiled
 def pack(
     operation: Callable[..., Any], x: Array, w: Array, /, *args: Any, **options: Any
 ) -> Packed:
@@ -170,11 +172,16 @@ def pack(
     weights = _snapshot(weights, call.innermost)
     if form is None:
         return Packed(weights, None, None)
-    out = None
-    if type(weights) is np.ndarray:
-        result = _PACK.operation.result((call, form), [])
-        out = aligned_empty(result.shape[0], result.dtype)
+    out = _lasting(weights, _PACK.operation.result((call, form), []))
     return Packed(weights, invoke(_PACK, ((call, form),), (weights,), out), form.text)
+
+
+def _lasting(like: Array, panels: Shaped) -> Array | None:
+    """Memory from outside the pool, which a network's many panels would fill for good."""
+    memory = aligned_empty(panels.shape[0], panels.dtype)
+    if intake.is_tensor(like) and not intake.tensor_support().needs_rules([like]):
+        return sys.modules["torch"].from_numpy(memory)
+    return memory if type(like) is np.ndarray else None
 
 
 def _snapshot(weights: Array, innermost: int) -> Array:
