@@ -81,6 +81,18 @@ def test_kept_results_do_not_pin_the_pages_of_larger_ones():
         kept.append(pooled(2, 4 * MIB))
 
 
+def test_sizes_that_keep_coming_back_stop_trimming_each_other(monkeypatch):
+    def cycle():
+        for size in (12, 2, 5, 1, 9, 3):
+            stook.take(torch.ones(1, dtype=torch.uint8), np.broadcast_to(0, size * MIB))
+
+    for _ in range(6):
+        cycle()
+    monkeypatch.setattr(memory_pool, "_fitted", None)
+    cycle()
+    assert stook.stats().pool_bytes <= (12 + 64) * MIB
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's accounts")
 @pytest.mark.parametrize("kept", [0, 3])
 def test_changing_sizes_reuse_pages_and_keep_the_process_near_its_peak(kept):

@@ -6,6 +6,7 @@ lives exactly as long as its users. The limit covers all remembered blocks, in u
 
 The pool also stays near the peak, the most bytes that results have needed at once. It does so by
 giving the pages at a block's end back to the system, so a later result faults in only those.
+A size that keeps coming back, as a network's activations do, gets a block of its own instead.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import functools
 import mmap
 import sys
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -25,6 +27,8 @@ TRANSIENT_BYTES = 4 << 20  # the same for ever new sizes, to each of which a blo
 _MAX_BLOCKS = 64  # bounds the search
 _SPARE = 0.4  # of the peak, kept beyond it. Rounding to huge pages may bring that to a half
 _LEAST_SPARE = 4 << 20  # giving back less would cost more in faults than it is worth
+# A size that has found no exact fit so often is regular. The pool keeps this much spare for those.
+_REGULAR_MISSES, _REGULAR_SPARE = 3, 64 << 20
 _HEADROOM = 1.5  # of address space, when sizes creep upward, so that the next ones still fit
 
 _madvise = ctypes.CDLL(None).madvise
@@ -72,6 +76,7 @@ R = TypeVar("R")
 
 _blocks: list[Block] = []  # least recently used first
 _peak = 0
+_misses: Counter[int] = Counter()  # by size
 _lock = locks.new()
 
 
@@ -112,23 +117,35 @@ def _fitted(kind: type[Block], size: int) -> Block:
             idle.append(block)
         else:
             _blocks.remove(block)
-    if suitable := [b for b in idle if type(b) is kind and _suits(b, size)]:
+    _peak, is_regular = max(_peak, live), _note_miss(size)
+    spare = max(int(_SPARE * _peak), _LEAST_SPARE)
+    room = min(_peak + max(spare, _REGULAR_SPARE * is_regular), limit()) - size
+    suitable = [b for b in idle if type(b) is kind and _suits(b, size)]
+    if is_regular and pool_bytes() <= room:
+        block, suitable = _new(kind, size, []), []
+    elif suitable:
         block = min(reversed(suitable), key=lambda b: b.cost(size))  # the latest is in the cache
         _blocks.remove(block)
         idle.remove(block)
     else:
         block = _new(kind, size, idle)
-    _peak = max(_peak, live)
-    spare = max(int(_SPARE * _peak), _LEAST_SPARE)
     block.trim(size + max(0, spare - waste))  # now, since it cannot be while the result lives
     if suitable and block.resident >= size:  # the pool does not grow
         return block
     block.resident = size
     if size <= limit():
-        _shrink(idle, min(_peak + spare, limit()) - size)
+        _shrink(idle, room)
         while len(_blocks) >= _MAX_BLOCKS or pool_bytes() + size > limit():
             del _blocks[0]
     return block
+
+
+def _note_miss(size: int) -> bool:
+    """Whether that size is regular."""
+    if size not in _misses and len(_misses) >= _MAX_BLOCKS:
+        _misses.clear()
+    _misses[size] += 1
+    return _misses[size] >= _REGULAR_MISSES
 
 
 def _new(kind: type[Block], size: int, idle: list[Block]) -> Block:
@@ -162,4 +179,5 @@ def clear() -> None:
     global _peak
     with _lock:
         _blocks.clear()
+        _misses.clear()
         _peak = 0
