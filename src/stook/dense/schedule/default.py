@@ -46,6 +46,8 @@ SMALL_BYTES = 64 << 10
 MAX_UNROLL, UNROLLED_FMAS = 4, 48
 # But a tap's few terms are written out whole, up to this many: entering a loop would take as long.
 WHOLE_FMAS = 144
+# Threads that all read a `b` this small share out the rows, and so keep theirs from layer to layer.
+SHARED_BYTES = 640 << 10
 _TASKS_PER_THREAD = 8
 _VARYING_VECTORS = (2, 4)  # across a tile: one wastes little of a short row, one is the fastest
 _STREAMED_ROWS = 6  # of a matrix times a vector: they and the vector fit one set of the first cache
@@ -172,7 +174,7 @@ def _rows_collide(contraction: Contraction) -> bool:
 def blocked(
     contraction: Contraction, choice: Choice, source: str, quarters: int = 4
 ) -> list[Directive]:
-    """parallel (batches, blocks of columns, blocks of rows): blocks of the sum: tiles: the sum.
+    """parallel (batches, blocks of columns and of rows): blocks of the sum: tiles: the sum.
 
     A block of the sum is so many `quarters` of its usual length.
     """
@@ -219,7 +221,10 @@ def blocked(
         directives.append(("split", name, f"{name}_tile", f"{name}i", edge))
         directives.append(("split", f"{name}_tile", f"{name}_block", f"{name}_tile", count))
     batches = [axis.name for axis in contraction.batches if not axis.name.startswith("(")]
-    threaded = [*batches, f"{c}_block", f"{r}_block"]
+    blocks = [f"{c}_block", f"{r}_block"]
+    if source == "packed" and contraction.size(B) * size <= SHARED_BYTES:
+        blocks.reverse()
+    threaded = [*batches, *blocks]
     # The operand that comes from further away is the one to use again at once.
     crossing = [f"{r}_tile", f"{c}_tile"]
     if streams or is_staged or (form == "inner" and columns.extent > rows.extent):
