@@ -78,8 +78,9 @@ def test_mistakes():
 def test_panels_stay_out_of_the_pool():
     x, w = torch.ones(2, 600), torch.ones(600, 600)
     stook.empty_cache()
+    held = stook.stats().pool_bytes  # by any devices that are open
     packed = stook.pack(stook.matmul, x, w)
-    assert stook.stats().pool_bytes == 0
+    assert stook.stats().pool_bytes == held
     assert (stook.matmul(x, packed) == 600).all()
 
 
