@@ -165,9 +165,13 @@ def mirrored(contraction: Contraction) -> Contraction:
 
 
 def in_usual_form(contraction: Contraction) -> Contraction:
-    """With a batch, and no other loop of one turn, so that different operations share kernels."""
+    """With a batch, and no other loop of one turn, so that different operations share kernels.
+
+    The loops over images and their rows stay, or a batch of one would have a kernel of its own.
+    """
     *taps, terms = contraction.reductions
-    batches = [each for each in contraction.batches if each.extent != 1] or [axis("(one)", loop(1))]
+    batches = [each for each in contraction.batches if each.name in ("n", "y") or each.extent != 1]
+    batches = batches or [axis("(one)", loop(1))]
     taps = [each for each in taps if each.extent != 1]
     sides = contraction.rows, contraction.columns
     return contraction._replace(axes=(*batches, *sides, *taps, terms))

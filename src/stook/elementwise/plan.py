@@ -68,9 +68,7 @@ def plan_map(
         tile = cells // TRANSPOSED_COLUMNS, TRANSPOSED_COLUMNS
         tiling = Tiling.of(rows, inner.extent, *tile, downward=True)
     outer = outer or [Loop(1, (0,) * len(views))]
-    is_tail_short = bool(rows > 1 and (inner.extent - 1) % (4 * SHORT_TAIL) < SHORT_TAIL)
-    arguments = (streams, tuple(outer), inner, tiling, is_tail_short)
-    return [Step.of(map_rows, *arguments, groups=tiling.tiles, work=work)]
+    return [Step.of(map_rows, streams, tuple(outer), inner, tiling, groups=tiling.tiles, work=work)]
 
 
 def plan_conversion(source: View, out: View, target: Target) -> list[Step]:
@@ -91,12 +89,7 @@ def _as_words(view: View) -> View:
 
 
 def map_rows(
-    k: Builder,
-    streams: Streams,
-    outer: Sequence[Loop],
-    inner: Loop,
-    tiling: Tiling,
-    is_tail_short: bool,
+    k: Builder, streams: Streams, outer: Sequence[Loop], inner: Loop, tiling: Tiling
 ) -> None:
     """Vectors run along the inner loop. Results may be operands, so the tail cannot overlap."""
     known, tile = _uniform_values(k, streams), tiling.tile(k, k.group)
@@ -104,7 +97,7 @@ def map_rows(
     types = [element_of(k, node.dtype).type for i, node in enumerate(nodes) if i not in known]
     lanes = min(k.target.lanes(type) for type in (*types, streams.outputs[0].element.type))
     counting = Type("int", 8 * k.target.vector_bytes // lanes)
-    tail = min(lanes, SHORT_TAIL) if is_tail_short else lanes
+    tails = sorted({min(lanes, SHORT_TAIL), lanes})
     narrowest = {"avx512": 1, "avx2": 4}.get(k.target.isa, math.inf)  # that has masked moves
     can_mask = all(
         s.lanes_are == "same"
@@ -125,8 +118,9 @@ def map_rows(
         rest = (tile.last - tile.first) & (lanes - 1)
         for column in k.range(tile.first, tile.last - rest, lanes):
             compute(column, lanes)
-        for column in k.range(tile.last - rest, tile.last, tail):
-            compute(column, tail, k.iota(tail, counting) < (tile.last - column).to(counting))
+        for shorter, tail in zip([0, *tails], tails, strict=False):
+            with k.when((rest > shorter) & (rest <= tail)):
+                compute(tile.last - rest, tail, k.iota(tail, counting) < rest.to(counting))
 
 
 def map_runs(k: Builder, streams: Streams, runs: Runs) -> None:
