@@ -62,6 +62,21 @@ def test_every_name_has_the_standard_s_parameters():
         xp.zeros(1).__array_namespace__(api_version="2031.12")
 
 
+def unique_but_for_the_order_of_nans(xp, x):
+    """The standard leaves open which NaN comes first, and NumPy's sort is not stable."""
+
+    def settled(positions, values):
+        in_order = xp.sort(positions[xp.isnan(values)])
+        return xp.where(xp.isnan(values), -1, positions), in_order
+
+    found, pair = xp.unique_all(x), xp.unique_inverse(x)
+    indices, inverse = settled(found.indices, found.values), settled(found.inverse_indices, x)
+    return (
+        found._replace(indices=indices, inverse_indices=inverse),
+        pair._replace(inverse_indices=settled(pair.inverse_indices, x)),
+    )
+
+
 def along_axes(axis, axes, keepdims):
     both = {"axis": axes, "keepdims": keepdims}
     return [
@@ -76,7 +91,7 @@ def along_axes(axis, axes, keepdims):
         lambda xp, x: xp.diff(x, axis=axis, n=2, prepend=x if keepdims else None),
         lambda xp, x: xp.sort(x, axis=axis, descending=keepdims),
         lambda xp, x: xp.argsort(x, axis=axis, descending=keepdims),
-        lambda xp, x: (xp.unique_all(x), xp.unique_counts(x), xp.unique_inverse(x)),
+        lambda xp, x: (xp.unique_counts(x), *unique_but_for_the_order_of_nans(xp, x)),
         lambda xp, x: xp.unique_values(x) if xp is not strict else xp.unique_all(x).values,
         lambda xp, x: xp.nonzero(x),
         lambda xp, x: xp.searchsorted(xp.sort(xp.reshape(x, (-1,))), x, side="right"),
