@@ -44,3 +44,5 @@ _complete_docstrings(
     stable="Has no effect: sorts are always stable.",
     type="A dtype, or an array that has it.",
 )
+# For `help`, which otherwise hides what was imported. Type checkers follow the imports themselves.
+globals()["__all__"] = [n for n in dir() if n[0] != "_" and type(globals()[n]) is not type(_math)]

@@ -23,7 +23,7 @@ from stook.fusion import derivatives
 from stook.fusion.graph import Pipeline, details, operand_id, stored_dtype
 from stook.fusion.lowering import Fusion
 from stook.fusion.plan import Planner
-from stook.indexing.bounds import index_error, reported_index_error
+from stook.indexing.bounds import find_index_error, reported_index_error
 from stook.indexing.grouping import by_ids
 from stook.runtime.cpu.key_code import MAX_ARRAYS
 from stook.runtime.program import Program
@@ -58,10 +58,8 @@ class Loops(Operation[Fusion]):
         for number, node in enumerate(how.pipeline.formula.nodes):
             if node.op == "index" and (given := _given_index(how, number, operands)):
                 access, array, what = given
-                if (array < -access.x_shape[0] * access.from_end).any() or (
-                    array >= access.x_shape[0]
-                ).any():
-                    return index_error(name, access, [array], what)
+                if error := find_index_error(name, access, [array], what):
+                    return error
         return IndexError(f"{name}: an index that the function computed is out of range")
 
     def device_failure(

@@ -62,11 +62,18 @@ def _check_on_device(term: Term, loops: Sequence[Loop], target: Target) -> Step:
 
 
 def index_error(name: str, access: Access, indices: Sequence[NDArray], what: str) -> IndexError:
+    changed = IndexError(f"{name}: an index was out of range, and has changed since")
+    return find_index_error(name, access, indices, what) or changed
+
+
+def find_index_error(
+    name: str, access: Access, indices: Sequence[NDArray], what: str
+) -> IndexError | None:
     for lookup in access.lookups:
         found = _first_out_of_range(access, lookup, indices[lookup.operand])
         if found is not None:
             return _out_of_range(name, access, lookup, *found, what, len(indices))
-    return IndexError(f"{name}: an index was out of range, and has changed since")
+    return None
 
 
 def reported_index_error(

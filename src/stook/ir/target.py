@@ -18,9 +18,8 @@ class Target:
     has_float64: bool = True
     access_bytes: int = 0  # what a work-item moves at once from an aligned address, if known
     vector_registers: int = 16
-    # One core's first two caches, and the shared last one. They are typical sizes and never
-    # detected, because planners choose the order of a sum by them.
-    l1_bytes: int = 32 << 10
+    # One core's second cache, and the shared last one. They are typical sizes and never detected,
+    # because planners choose the order of a sum by them.
     l2_bytes: int = 1 << 20
     l3_bytes: int = 32 << 20
 
