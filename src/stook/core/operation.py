@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
@@ -109,13 +110,25 @@ def dense_strides(shape: Shape, itemsize: int, order: Shape | None = None) -> Sh
 class Scratch:
     """Hands out parts of the one temporary buffer that a call may have."""
 
-    def __init__(self, slot: int) -> None:
-        self.slot, self.size = slot, 0
+    def __init__(self, slot: int, used: int = 0) -> None:
+        self.slot, self.used, self._peak = slot, used, 0
+
+    @property
+    def size(self) -> int:
+        """The bytes that the buffer must have."""
+        return larger(self._peak, self.used)
 
     def array(self, shape: Shape, dtype: DType) -> View:
-        view = View.dense(Buffer(self.slot, self.size), shape, dtype)
-        self.size += -(-larger(view.nbytes, 1) // CACHE_LINE) * CACHE_LINE
+        view = View.dense(Buffer(self.slot, self.used), shape, dtype)
+        self.used += -(-larger(view.nbytes, 1) // CACHE_LINE) * CACHE_LINE
         return view
+
+    @contextlib.contextmanager
+    def lending(self) -> Iterator[None]:
+        """For one part of a program. What it is given, the parts after it may use again."""
+        start = self.used
+        yield
+        self._peak, self.used = self.size, start
 
 
 class Site(NamedTuple):

@@ -51,17 +51,13 @@ class Planner:
         for number, view in zip(pipeline.outputs, results, strict=True):
             self._bind(number, view)
 
+        program: list[Step | Branch] = []
         for loop in self.schedule.loops:
             for number in loop.written:
                 self._reserve(number)
-
-        program: list[Step | Branch] = []
-        start = end = site.scratch.size
-        for loop in self.schedule.loops:  # what one needs for itself, the next may use again
-            is_index, site.scratch.size = nodes[loop.computed[0]].op == "index", start
-            program += self._plan_index(loop.computed[0]) if is_index else self._plan_loop(loop)
-            end = larger(end, site.scratch.size)
-        site.scratch.size = end
+            with site.scratch.lending():
+                is_index = nodes[loop.computed[0]].op == "index"
+                program += self._plan_index(loop.computed[0]) if is_index else self._plan_loop(loop)
         for own, result in zip(results, site.results, strict=True):
             program += [] if own is result else plan_conversion(own, result, site.target)
         return program

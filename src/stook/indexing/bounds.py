@@ -62,8 +62,8 @@ def _check_on_device(term: Term, loops: Sequence[Loop], target: Target) -> Step:
 
 
 def index_error(name: str, access: Access, indices: Sequence[NDArray], what: str) -> IndexError:
-    changed = IndexError(f"{name}: an index was out of range, and has changed since")
-    return find_index_error(name, access, indices, what) or changed
+    error = find_index_error(name, access, indices, what)
+    return error or IndexError(f"{name}: an index was out of range, and has changed since")
 
 
 def find_index_error(

@@ -30,7 +30,7 @@ from stook.core.operation import (
     View,
     spelled,
 )
-from stook.ir import Buffer, larger
+from stook.ir import Buffer
 from stook.runtime.cpu.key_code import MAX_ARRAYS
 from stook.runtime.program import Program
 
@@ -167,12 +167,11 @@ class Gradient(Operation[Joined]):
             return view._replace(buffer=homes[slot].moved(offset)) if slot in homes else view
 
         program: list[Any] = []
-        start = end = scratch.size
-        for operation, parameters, *views in joined.parts:  # each reuses the working memory
+        for operation, parameters, *views in joined.parts:
             operands, results = (list(map(placed, each)) for each in views)
-            program += operation.program(parameters, Site(operands, results, scratch, site.target))
-            end, scratch.size = larger(end, scratch.size), start
-        scratch.size = end
+            with scratch.lending():
+                part = Site(operands, results, scratch, site.target)
+                program += operation.program(parameters, part)
         return program
 
     def failure(self, name: str, joined: Joined, operands: Sequence[NDArray]) -> Exception:

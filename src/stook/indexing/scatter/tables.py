@@ -17,7 +17,7 @@ from stook.indexing.scatter.tasks import (
     plan_accumulation,
     private_tables,
 )
-from stook.ir import I32, I64, U8, Step, larger
+from stook.ir import I32, I64, U8, Step
 from stook.primitives.chains import CHAIN
 from stook.primitives.elements import Element, dtype_holding
 from stook.primitives.hashes import Numbering
@@ -44,11 +44,9 @@ def plan_scatter(request: Request) -> Program:
     if CHAINED_CELL_BYTES <= cell < PIECE_BYTES and not _is_sparse(request):
         crowded = request._replace(in_chains=True, groups=None)
     probe = crowding.plan_probe(request, cells.nest)
-    start, plain = scratch.size, _plan(request)
-    end, scratch.size = scratch.size, start  # only one of the two runs
-    wide = _plan(crowded)
-    scratch.size = larger(scratch.size, end)
-    return [Branch([probe], plain, wide)]
+    with scratch.lending():  # only one of the two runs
+        plain = _plan(request)
+    return [Branch([probe], plain, _plan(crowded))]
 
 
 def _plan(request: Request) -> list[Step]:
@@ -96,7 +94,7 @@ def _through_tables(request: Request) -> list[Step]:
     counted = request.needs_counts and groups is None
     cells = None if request.is_idle else all_cells(request, first_table, counted)
     count = 1 if cells is None else private_tables(request, cells)
-    spacing = scratch.size - first_table.buffer.offset + CACHE_LINE
+    spacing = scratch.used - first_table.buffer.offset + CACHE_LINE
     scratch.array((count - 1, spacing), np.dtype(np.uint8))  # the other tables follow the first
     width = cells.width if cells and counted else request.parts
     if groups is not None:

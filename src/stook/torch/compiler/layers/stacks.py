@@ -183,7 +183,7 @@ class _Launch:
             spelling, options, operands = layer.call([values[place] for place in read])
             views = [known.get(id(each)) or self._keep(each, origin) for each in operands]
             how, (shaped,) = spelling.lowered(options, [each.shaped for each in views])
-            buffer, work = Buffer(result), Scratch(scratch)
+            buffer = Buffer(result)
             if number < len(layers):
                 live[len(values)] = own = _first_gap(live.values(), shaped.nbytes)
                 buffer = Buffer(scratch, own.start)
@@ -191,7 +191,7 @@ class _Launch:
             out = known[id(values[-1])] = View.dense(
                 buffer, shaped.shape, shaped.dtype, CHANNELS_LAST
             )
-            work.size = max((span.stop for span in live.values()), default=0)
+            work = Scratch(scratch, max((span.stop for span in live.values()), default=0))
             program += spelling.operation.program(how, Site(views, [out], work, TENSORS.target()))
             later = {place for _, read in layers[number:] for place in read}
             room, live = max(room, work.size), {place: live[place] for place in later & {*live}}
