@@ -107,6 +107,36 @@ def test_a_stack_is_one_launch_that_keeps_what_later_layers_read(monkeypatch):
     assert stook.stats().launches == before + 2  # the other hashes the weights
 
 
+def test_images_of_ever_new_sizes_are_one_launch_too(rng):
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 64, 3, 2), normalised(nn.BatchNorm2d, 64), nn.ReLU6()),
+        *(nn.Conv2d(64, 64, 3, padding=1), nn.MaxPool2d(2), nn.Conv2d(64, 16, 1)),
+        nn.AdaptiveAvgPool2d(1),
+    ).eval()
+    run = compiled(model, dynamic=True)
+    with torch.no_grad():
+        run(*images(2, 40))
+        for count, size in rng.integers((2, 12), (6, 90), (12, 2)):
+            (x,), before = images(count, size), stook.stats().launches
+            torch.testing.assert_close(run(x), model(x), rtol=0, atol=1e-4)
+            assert stook.stats().launches == before + 2
+    assert left() == []
+
+
+def test_a_float_attribute_is_compiled_in_only_until_it_changes():
+    class Scaled(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x) * self.scale
+
+    model, (x,) = Scaled(3, 16, 1), images()
+    run = compiled(model, dynamic=True)
+    with torch.no_grad():
+        for model.scale in (0.5, 0.25, 0.75, 0.125):
+            torch.testing.assert_close(run(x), model(x))
+    assert "convolution (conv2d, mul)" in stook.torch.report()
+    assert stook.torch.report().count("graph of") == 2
+
+
 def test_autocast_is_pytorchs():
     with torch.autocast("cpu"):
         check(Network().eval(), images(), learns=False)

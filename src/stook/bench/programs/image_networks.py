@@ -6,15 +6,21 @@ import copy
 import io
 import itertools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from stook.bench.datasets import values
+from stook.bench.harness import WARM_UP_ROUNDS
 from stook.bench.peers import Peers
-from stook.bench.suite import SUM_TOLERANCE, Case, Contest, Group, Run, Settings, Suite
+from stook.bench.suite import SUM_TOLERANCE, Case, Contest, Group, Run, Settings, Stream, Suite
 
 RESNET, MOBILENET = "microsoft/resnet-50", "MobileNetV2"
 BATCHES, SIZE, CLASSES = (1, 4, 8), 224, 1000
 EAGER, ONNX = "eager PyTorch", "ONNX Runtime"
+# Dynamo would compile again for a single image, and for sides that MobileNetV2 pads in another way.
+CHANGING_BATCHES, CHANGING_SIDES, ROUNDS = range(2, 6), range(128, 289, 32), 5
 
 
 def suite(settings: Settings) -> Suite:
@@ -32,7 +38,12 @@ def suite(settings: Settings) -> Suite:
             for name, batch in jobs
         ]
 
-    return Suite([Group(f"Image networks, compiled, against {r}", cases(r)) for r in rivals])
+    groups = [Group(f"Image networks, compiled, against {r}", cases(r)) for r in rivals]
+    changing = [
+        Case(f"{name}, a new batch and image size in every call", _changing, settings, name)
+        for name in settings.some((RESNET, MOBILENET))
+    ]
+    return Suite([*groups, Group("Image networks, compiled, on changing sizes", changing)])
 
 
 def _network(peers: Peers, name: str, quick: bool) -> Any:
@@ -54,21 +65,45 @@ def _network(peers: Peers, name: str, quick: bool) -> Any:
 
 
 def _inference(settings: Settings, name: str, batch: int, rival: str) -> Contest:
-    peers, torch = settings.peers, settings.peers.torch
+    peers = settings.peers
     model, (x,) = _network(peers, name, settings.quick), peers.tensors(values(batch, 3, SIZE, SIZE))
+    contest = _against_eager(peers, model, peers.compiled(model))(x)
+    return contest._replace(peers={ONNX: _with_onnx(peers, model, x)}) if rival == ONNX else contest
+
+
+def _changing(settings: Settings, name: str) -> Stream:
+    """Each round has every size of batch once, and no two calls have the same shape.
+
+    Dynamo makes the sizes dynamic as they change, during the warm-up.
+    """
+    peers, rng = settings.peers, np.random.default_rng(0)
+    model, planes = (
+        _network(peers, name, settings.quick),
+        [*itertools.product(CHANGING_SIDES, repeat=2)],
+    )
+    contest = _against_eager(peers, model, peers.compiled(model))
+    drawn = {batch: rng.permutation(planes) for batch in settings.some(CHANGING_BATCHES)}
+    for number in range(WARM_UP_ROUNDS + (1 if settings.quick else ROUNDS)):
+        batches = [values(batch, 3, *sides[number]) for batch, sides in drawn.items()]
+        yield [*map(contest, peers.tensors(*batches))]
+
+
+def _against_eager(peers: Peers, model: Any, compiled: Any) -> Callable[[Any], Contest]:
+    torch, layout = peers.torch, peers.torch.channels_last
+    turned = copy.deepcopy(model).to(memory_format=layout)
 
     def logits(model: Any, x: Any) -> Run:
         run: Run = torch.inference_mode()(lambda: model(x).logits)
         return run
 
-    rivals = {"PyTorch, NCHW": logits(model, x)}
-    expected = rivals["PyTorch, NCHW"]()
-    if rival == ONNX:
-        rivals = {ONNX: _with_onnx(peers, model, x)}
-    else:
-        turned = (each.to(memory_format=torch.channels_last) for each in (copy.deepcopy(model), x))
-        rivals["PyTorch, channels last"] = logits(*turned)
-    return Contest(expected, logits(peers.compiled(model), x), rivals, SUM_TOLERANCE)
+    def contest(x: Any) -> Contest:
+        rivals = {
+            "PyTorch, NCHW": logits(model, x),
+            "PyTorch, channels last": logits(turned, x.to(memory_format=layout)),
+        }
+        return Contest(logits(model, x)(), logits(compiled, x), rivals, SUM_TOLERANCE)
+
+    return contest
 
 
 def _with_onnx(peers: Peers, model: Any, x: Any) -> Run:

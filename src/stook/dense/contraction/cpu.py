@@ -75,9 +75,9 @@ def plan(
     return step._replace(details=Report(contraction, nest, target, is_staged))
 
 
-def fetching_ahead(program: Program) -> Program:
-    """Each product with packed weights prefetches those of the next, which are out in memory."""
-    steps, later = list(program), None
+def fetching_ahead(program: Program, later: View | None) -> Program:
+    """Each product with packed weights prefetches those of the next, and the last one `later`."""
+    steps = list(program)
     for number, step in reversed(list(enumerate(program))):
         report = getattr(step, "details", None)
         if isinstance(report, Report) and report.contraction.packed[B]:

@@ -18,6 +18,7 @@ from stook.torch.compiler.messages.regions import regions_of
 from stook.torch.compiler.nodes import example, is_plain, name_of, spelling_of
 from stook.torch.compiler.parts import Replacement, laid_out
 from stook.torch.compiler.reports import REPORTS, Report
+from stook.torch.compiler.settings import fix_settings
 from stook.torch.compiler.sizes import Sizes
 
 # They change a tensor's shape or history in place, and with it the examples of earlier nodes.
@@ -42,6 +43,7 @@ def backend(module: GraphModule, inputs: Sequence[Any], **options: Any) -> Calla
     if options:
         raise TypeError(f"the stook back end has no {' and no '.join(options)}; leave that out")
     report, reasons = Report(_origin(module.graph)), dict[Node, str]()
+    fix_settings(module.graph, report.origin)
     REPORTS.append(report)
     graph = Graph()
     graph.output(graph.graph_copy(module.graph, {}))

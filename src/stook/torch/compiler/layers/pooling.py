@@ -18,8 +18,9 @@ from stook.dense.workspace import Workspace, permuted
 from stook.ir import F32, Address, Builder, Size, Step
 from stook.primitives.reductions import Reduction
 from stook.runtime.program import Program
-from stook.torch.compiler.layers.stacks import CHANNELS_LAST, Stackable
-from stook.torch.compiler.nodes import bound, example, fixed, name_of, pair_of, shape_of
+from stook.torch.compiler.layers.scripts import CHANNELS_LAST
+from stook.torch.compiler.layers.stacks import Stackable
+from stook.torch.compiler.nodes import bound, example, name_of, pair_of, shape_of, typical
 
 _MOST_PIXELS = 256  # of a plane whose mean one task takes, a vector of channels at a time
 
@@ -77,13 +78,21 @@ def pool(k: Builder, x: Address, out: Address, shape: Sequence[Size], window: Wi
         for channel, lanes in k.strips(0, channels, k.target.lanes(F32)):
             total = k.var(reduction.identity(k, lanes))
             for row in k.range(*down.reach(k, y, height)):
+                line = k.var(reduction.identity(k, lanes))  # one long sum would drift
                 for column in k.range(*across.reach(k, position, width)):
                     tap = pixels.at((row * width + column) * channels + channel).load(lanes)
-                    total.set(reduction.combine(k, total.get(), tap))
+                    line.set(reduction.combine(k, line.get(), tap))
+                total.set(reduction.combine(k, total.get(), line.get()))
             result.at(channel).store(total / taps.to(F32) if is_mean else total.get())
 
 
-_POOL = Spelling("pool", Pool())
+def _lower(name: str, operands: Sequence[Shaped], window: Window | None) -> Window:
+    """None stands for the mean of the whole plane."""
+    height, width = operands[0].shape[2:]
+    return window or Window(Axis(height, 1, 0), Axis(width, 1, 0), is_mean=True)
+
+
+_POOL = Spelling("pool", Pool(), _lower)
 
 
 class Pooling(Stackable):
@@ -118,11 +127,10 @@ def _max_pool2d(
     return Window(down, across)
 
 
-def _adaptive_avg_pool2d(input: Node, output_size: Any) -> Window:
-    height, width = (fixed(size) or math.inf for size in shape_of(input)[2:])
-    if output_size not in (1, (1, 1), [1, 1]) or height * width > _MOST_PIXELS:
-        raise Declined("stook takes only the mean of a whole plane, of one small size")
-    return Window(Axis(height, 1, 0), Axis(width, 1, 0), is_mean=True)
+def _adaptive_avg_pool2d(input: Node, output_size: Any) -> None:
+    pixels = math.prod(map(typical, shape_of(input)[2:]))
+    if output_size not in (1, (1, 1), [1, 1]) or not 0 < pixels <= _MOST_PIXELS:
+        raise Declined("stook takes only the mean of a whole, small plane")
 
 
 POOLINGS: dict[str, Any] = {"max_pool2d": _max_pool2d, "adaptive_avg_pool2d": _adaptive_avg_pool2d}
