@@ -13,7 +13,7 @@ from stook import segment_reduce, segment_softmax
 from stook.runtime.cpu.targets import host_target
 from stook.runtime.program import all_steps
 from tests.arrays import assert_same_bytes, assert_same_values, guarded, small_numbers
-from tests.devices import read
+from tests.devices import put, read
 
 
 def gine(x, e, source, target):
@@ -29,6 +29,10 @@ def attend(q, k, v, source, target):
 
 def edge_scores(x, source, target):
     return stook.sum(x[source] * x[target], axis=1)
+
+
+def edge_conv(a, b, source, target):
+    return segment_reduce(stook.relu(a[source] + b[target]), target, a.shape[0], reduce="max")
 
 
 GINE, ATTEND = stook.fuse(gine), stook.fuse(attend)
@@ -167,6 +171,7 @@ def test_the_plan_names_each_loop_and_what_it_stores(rng):
         (attend, [(1, 4, 64)] * 3),
         (attend, [(1, 16, 8)] * 3),
         (edge_scores, [(1, 256)]),
+        (edge_conv, [(1, 256)] * 2),
     ],
 )
 def test_working_memory(function, shapes):
@@ -178,6 +183,33 @@ def test_working_memory(function, shapes):
     residuals = calls[0].results[1:]
     scratch = [call.program(call.call.kind.target())[1] for call in calls]
     assert sum(view.nbytes for view in residuals) + max(scratch) <= 64 * edges
+
+
+@pytest.mark.parametrize("width", [16, 37])
+@pytest.mark.parametrize(
+    "path", [["target"], ["source"], ["source", "target"], ["target", "target"], []]
+)
+def test_a_temporary_waits_in_a_result_only_where_that_is_safe(
+    rng, device, small_tasks, path, width
+):
+    def function(e, source, target):
+        totals = segment_reduce(e, target, e.shape[0])
+        for name in path:
+            totals = totals[source if name == "source" else target]
+        return segment_reduce(totals * e, target, e.shape[0])
+
+    _, e, source, target = graph(rng, 300, 300, width)
+    target[rng.random(300) < 0.5] = 7  # so that a segment is cut
+    found = stook.fuse(function)(*(put(rng, each, device) for each in (e, source, target)))
+    assert_same_values(read(found, device), function(e, source, target))
+
+
+def test_the_ties_of_a_hub_share_its_gradient(rng, small_tasks):
+    a, _, source, target = graph(rng, 20, 600, 32)
+    target[rng.random(600) < 0.5] = 7
+    given = a, a[::-1].copy(), source, target
+    found, expected = (with_gradients(f, *given) for f in (stook.fuse(edge_conv), edge_conv))
+    torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.parametrize("wrong", [9, -10, 2**40])

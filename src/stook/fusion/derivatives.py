@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from stook.core.operation import dtype_named
 from stook.formula.derivatives import through
-from stook.formula.functions import where
-from stook.formula.graph import Formula, Symbol
+from stook.formula.functions import call, where
+from stook.formula.graph import Formula, Node, Symbol
 from stook.formula.promotion import FLOATING, category
 from stook.fusion.graph import (
     REDUCTIONS,
@@ -68,53 +68,62 @@ class _Differentiation:
         return Derivative(pipeline, picks, tuple(places))
 
     def _ties(self, number: int) -> tuple[Symbol, Symbol]:
-        """Which elements equal a minimum or maximum, and how many do."""
+        """Which elements equal a minimum or maximum, and how many do. They share its derivative."""
+        node, extreme = self.graph.nodes[number], Symbol(self.graph, number)
+        x = Symbol(self.graph, node.args[0])
+        ties = (x == self._spread(number, extreme)) | (x != x)
+        count = self._summed(number, ties.converted(node.dtype))
+        return ties, call("maximum", count, 1)  # an empty segment has none
+
+    def _summed(self, number: int, x: Symbol) -> Symbol:
+        """Over the elements that a reduction combines."""
         node = self.graph.nodes[number]
-        x, *index = (Symbol(self.graph, arg) for arg in node.args)
-        ties = (x == self._spread(number, Symbol(self.graph, number))) | (x != x)
-        counted = [ties.converted(node.dtype), *index]
-        return ties, self.graph.node(node.op, counted, "sum", *details(node)[1:])
+        index = [Symbol(self.graph, arg) for arg in node.args[1:]]
+        return self.graph.node(node.op, [x, *index], "sum", *details(node)[1:])
 
     def _spread(self, number: int, reduced: Symbol) -> Symbol:
-        """Over the elements of that reduction."""
-        index = [Symbol(self.graph, arg) for arg in self.graph.nodes[number].args[1:]]
-        return self.graph.node("take", [reduced, *index]) if index else reduced
+        """The transpose of that."""
+        graph, (x, *index) = self.graph, self.graph.nodes[number].args
+        if index:
+            return graph.node("take", [reduced, Symbol(graph, index[0])])
+        return graph.shaped_as(reduced, graph.forms[x])
 
-    def among_ties(self, number: int, change: Symbol) -> Symbol:
-        """The elements that tie for a minimum or maximum share its derivative equally."""
-        node = self.graph.nodes[number]
-        if node.op == "rivalled":
-            count = self._ties(node.args[0])[1]
-            return where(Symbol(self.graph, node.args[1]), change * count / (count + 1), change)
-        if node.op not in ("segment", "along") or details(node)[0] == "sum":
-            return change
-        ties, count = self._ties(number)
-        return where(ties, change / self._spread(number, count), 0)
+    def _beside_rival(self, number: int, change: Symbol) -> Symbol:
+        extreme, is_tie = self.graph.nodes[number].args
+        count = self._ties(extreme)[1]
+        return where(Symbol(self.graph, is_tie), change * count / (count + 1), change)
 
     def pushed(self, number: int, side: int, change: Symbol) -> Symbol | None:
         """What a change in a node's argument does to the node."""
         graph, node = self.graph, self.graph.nodes[number]
         if node.op == "rivalled":
-            return self.among_ties(number, change)
-        if node.op not in _LINEAR:
-            term = through(Symbol(graph, number), side, change)
-            return None if term is None else graph.shaped_as(term, graph.forms[number])
-        given = details(node)
-        given = ("sum", *given[1:]) if node.op in ("segment", "along") else given
-        index = [Symbol(graph, arg) for arg in node.args[1:]]
-        return graph.node(node.op, [self.among_ties(number, change), *index], *given)
+            return self._beside_rival(number, change)
+        if _is_extreme(node):
+            ties, count = self._ties(number)
+            return self._summed(number, where(ties, change, 0)) / count
+        if node.op in _LINEAR:
+            index = [Symbol(graph, arg) for arg in node.args[1:]]
+            return graph.node(node.op, [change, *index], *details(node))
+        term = through(Symbol(graph, number), side, change)
+        return None if term is None else graph.shaped_as(term, graph.forms[number])
 
     def pulled(self, number: int, side: int, gradient: Symbol) -> Symbol | None:
         """What a node's gradient adds to that of its argument."""
         graph, node = self.graph, self.graph.nodes[number]
-        arg, index = node.args[side], Symbol(graph, node.args[-1])
+        arg = node.args[side]
+        if _is_extreme(node):
+            ties, count = self._ties(number)
+            share = gradient / count
+            if node.op == "segment":  # stored in the counts' place, it saves each edge a gather
+                share = graph.node("copy", [share])
+            return where(ties, self._spread(number, share), 0)
         match node.op:
             case "take":
-                return graph.node("segment", [gradient, index], "sum")
-            case "segment":
-                return self.among_ties(number, graph.node("take", [gradient, index]))
-            case "along" | "total" | "first" | "rivalled":
-                return graph.shaped_as(self.among_ties(number, gradient), graph.forms[arg])
+                return graph.node("segment", [gradient, Symbol(graph, node.args[1])], "sum")
+            case "segment" | "along" | "total" | "first":
+                return self._spread(number, gradient)
+            case "rivalled":
+                return self._beside_rival(number, gradient)
             case "reshape":
                 return graph.reshaped(gradient, graph.forms[arg].tail)
             case "convert" | "astype":
@@ -129,6 +138,10 @@ class _Differentiation:
         padded = (1,) * (len(tail) - len(form.tail)) + form.tail
         axes = tuple(axis for axis, size in enumerate(tail) if size != padded[axis])
         return graph.reshaped(graph.node("along", [x], "sum", axes) if axes else x, form.tail)
+
+
+def _is_extreme(node: Node) -> bool:
+    return node.op in ("segment", "along") and details(node)[0] != "sum"
 
 
 @functools.lru_cache(1024)

@@ -14,7 +14,7 @@ one of the call's sizes. Besides the element-wise functions there are these node
     along (op, axes)           x reduced along axes of its tail, which stay with size 1
     reshape (tail,)
     expand (rows, tail)        x broadcast
-    detach, copy (place,)      x itself: without its derivative, and as a result of its own
+    detach, copy (place,)      x itself: without its derivative, and in an array of its own
     rivalled                   a segment's extreme itself, where a flag counts as one more tie
 """
 

@@ -109,8 +109,7 @@ class Planner:
         if (result := self.schedule.hosts.get(number)) is None:
             return None
         loop = next(loop for loop in self.schedule.loops if result in loop.computed)
-        view, is_alike = self.views[result], self._rows(number) is self._rows(result)
-        if not (is_alike and loop.reductions and result not in loop.reductions and view.size):
+        if not (loop.reductions and (view := self.views[result]).size):
             return None
         tile = self._tile(loop)
         is_exact = tile.width % tile.span == tile.span % tile.lanes == 0

@@ -32,6 +32,7 @@ STAGED_ELEMENTS, STAGED_BYTES, FEW_TERMS = 512, 8 << 10, 8
 _MAX_LANES = 16
 _MAX_PLANES = 4  # reductions in one loop
 _GIVEN = ("operand", "ids", "offsets")
+_ALWAYS_STORED = ("index", "copy", *REDUCTIONS)
 _VIEWS = (*RESHAPES, "take", "first", "convert", "constant")
 
 
@@ -40,6 +41,7 @@ class Way(enum.Flag):
 
     IN_PLACE = 0
     GATHERED = enum.auto()
+    ELSEWHERE = enum.auto()  # gathered, but not just by the index that the stored one reduces by
     REPEATED = enum.auto()
     REDUCED = enum.auto()
     SHARED = enum.auto()
@@ -84,7 +86,7 @@ class Loop:
 class Schedule(NamedTuple):
     loops: list[Loop]
     grouped: set[int]  # the indices that something is reduced by
-    hosts: dict[int, int]  # for a value that only a result's epilogue reads, that result
+    hosts: dict[int, int]  # for a temporary, a result that overwrites it as it is last read
 
 
 @functools.lru_cache(1024)
@@ -92,8 +94,14 @@ def scheduled(pipeline: Pipeline, *, is_gpu: bool) -> Schedule:
     cut, nodes, outputs = _Cut(pipeline, is_gpu), pipeline.formula.nodes, pipeline.outputs
     groups: list[list[int]] = []
     home: dict[int, int] = {}
-    # Indices that are given come first, so that nothing is written before they have passed.
-    for root in sorted(cut.stored, key=lambda n: (not is_given_index(pipeline, n), n)):
+    temporaries = {n for n in cut.stored.difference(outputs) if nodes[n].op != "index"}
+
+    def turn(root: int) -> tuple[bool, bool, int]:
+        """Given indices go first, so nothing is written before they have passed. Hosts go last."""
+        may_host = not cut.readers(root) and any(cut.is_aligned(n, root) for n in temporaries)
+        return not is_given_index(pipeline, root), may_host and nodes[root].op == "segment", root
+
+    for root in sorted(cut.stored, key=turn):
         home[root] = _home(pipeline.graph, root, cut.reads(root), groups, home)
         if home[root] == len(groups):
             groups.append([])
@@ -101,14 +109,19 @@ def scheduled(pipeline: Pipeline, *, is_gpu: bool) -> Schedule:
 
     loops: list[Loop] = []
     hosts: dict[int, int] = {}
-    for group in groups:
+    for place, group in enumerate(groups):
         read = {number for root in group for number in cut.reads(root)}.difference(group)
         written = [n for n in group if n in outputs or not cut.readers(n) <= set(group)]
         loops.append(Loop(pipeline, (*group,), (*written,), (*sorted(read),), cut.line(group)))
-        for number in set(written).difference(outputs):
-            (root, way), *others = cut.uses[number]
-            if not (others or way) and root in outputs and root not in hosts.values():
-                hosts[number] = root
+        guests = [
+            number
+            for number in sorted(read & temporaries)
+            if all(
+                home[root] < place or (root in group and cut.is_aligned(number, root))
+                for root in cut.readers(number)
+            )
+        ]
+        hosts.update(zip(guests, [n for n in group if n in outputs], strict=False))
     needed = [nodes[n] for n in cut.uses.keys() | cut.stored if n not in pipeline.known]
     grouped = {node.args[-1] for node in needed if node.op in ("segment", "offsets")}
     return Schedule(loops, grouped, hosts)
@@ -150,9 +163,7 @@ class _Cut:
         self.graph, self.known, self.stored = pipeline.graph, pipeline.known, set(pipeline.outputs)
         self.uses: dict[int, set[tuple[int, Way]]] = {}  # the stored nodes computed from each
         self._stack = 0 if is_gpu else STAGED_BYTES
-        self._gathering: set[int] = (
-            set()
-        )  # what is computed from a take, with nothing stored between
+        self._gathering = set[int]()  # what is computed from a take, with nothing stored between
         for number, node in enumerate(self.graph.nodes):
             is_inline = number not in self.known and node.op not in (*REDUCTIONS, "index", "along")
             if is_inline and (node.op == "take" or not self._gathering.isdisjoint(node.args)):
@@ -167,8 +178,15 @@ class _Cut:
                 self._room -= self._row_bytes(number) * (node.op == "along")
             own = {(number, Way.IN_PLACE)} if number in self.stored else self.uses[number]
             for side, arg in enumerate(node.args):
-                step = _way(self.graph, number, side)
-                self.uses.setdefault(arg, set()).update((root, way | step) for root, way in own)
+                self.uses.setdefault(arg, set()).update(
+                    (root, way | self._step(number, side, root, way)) for root, way in own
+                )
+
+    def _step(self, number: int, side: int, root: int, way: Way) -> Way:
+        node, reduction = self.graph.nodes[number], self.graph.nodes[root]
+        is_own = reduction.op == "segment" and node.args[1:] == reduction.args[1:] and not way
+        step = _way(self.graph, number, side)
+        return step | Way.ELSEWHERE if node.op == "take" and not is_own else step
 
     def readers(self, number: int) -> set[int]:
         return {root for root, _ in self.uses.get(number, ())}
@@ -186,9 +204,16 @@ class _Cut:
                     found[number] = found.get(number, way) | way
         return found
 
+    def is_aligned(self, number: int, root: int) -> bool:
+        """Whether each element of a stored node reads only the other's element at its place."""
+        op, ways = self.graph.nodes[root].op, {way for n, way in self.uses[number] if n == root}
+        is_alike = op != "total" and _extent(self.graph, number) == _extent(self.graph, root)
+        return is_alike and ways == {Way.GATHERED if op == "segment" else Way.IN_PLACE}
+
     def line(self, group: list[int]) -> int:
         graph, line = self.graph, self.graph.forms[group[0]].size
-        across = {(root, way) for root in group for way in (Way.IN_PLACE, Way.GATHERED)}
+        ways = Way.IN_PLACE, Way.GATHERED, Way.GATHERED | Way.ELSEWHERE
+        across = {(root, way) for root in group for way in ways}
         inside = [n for n, uses in self.uses.items() if n not in self.stored and uses & across]
         for number in (*group, *inside) if line else ():
             for side, arg in enumerate(graph.nodes[number].args):
@@ -204,7 +229,7 @@ class _Cut:
         node, form, ways = nodes[number], forms[number], [way for _, way in self.uses[number]]
         if node.op in _GIVEN:
             return False
-        if node.op in ("index", *REDUCTIONS) or any(nodes[root].op == "index" for root in readers):
+        if node.op in _ALWAYS_STORED or any(nodes[root].op == "index" for root in readers):
             return True
         if node.op in _VIEWS:
             return False
