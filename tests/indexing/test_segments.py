@@ -80,6 +80,17 @@ def test_narrow_rows_take_their_counts_from_the_segments(rng, tune, reduce):
         assert_same_values(result, expected)
 
 
+@pytest.mark.parametrize("rows_of_hub", [1000, 1001, 2000])
+@pytest.mark.parametrize("hub", [0, 17, 39])
+def test_narrow_rows_of_a_hub_are_summed_in_registers(rng, hub, rows_of_hub):
+    others = (hub + rng.integers(1, 40, 2000 - rows_of_hub)) % 40
+    ids = rng.permutation(np.r_[[hub] * rows_of_hub, others])
+    values, segments = guarded(small_numbers(rng, (2000, 3), "f4")), stook.Segments(ids, 40)
+    assert "has_hub" in str(stook.plan(stook.segment_reduce, values, segments))
+    expected = reduce_at(np.zeros((40, 3), "f4"), ids, values, "sum", False)
+    assert_same_values(stook.segment_reduce(values, segments), expected)
+
+
 @pytest.mark.usefixtures("in_registers")
 def test_sorted_indices_reduce_into_an_existing_array(rng):
     x, updates = small_numbers(rng, (30, 7), "f4"), small_numbers(rng, (200, 7), "f4")

@@ -14,6 +14,7 @@ from stook.indexing.scatter.tasks import CACHED_SHARE, PRIVATE_REUSE, PRIVATE_TA
 from stook.ir import Address, Builder, Step, Type, smaller
 from stook.primitives.copies import kept_bytes
 from stook.primitives.elements import dtype_holding
+from stook.primitives.loops import at_most
 from stook.primitives.reductions import Reduction
 from stook.primitives.sort import Keys, plan_counting_sort, plan_offsets_if_sorted
 from stook.runtime.cpu.threads import get_num_threads
@@ -93,6 +94,9 @@ def _grouped(request: Request, grouping: Grouping, row_bytes: int, are_short: bo
         unsorted = _in_registers(request, groups)
     else:
         unsorted = plan_scatter(request._replace(groups=in_order))
+        if not are_short and groups.count >= PROBED_IDS:
+            probe = Step.of(has_hub, grouping, groups=1, work=0)
+            unsorted = [Branch([probe], _in_registers(request, groups), unsorted)]
     if are_short:
         return unsorted
     probe = Step.of(was_sorted, grouping.is_sorted, groups.type, groups=1, work=0)
@@ -101,6 +105,13 @@ def _grouped(request: Request, grouping: Grouping, row_bytes: int, are_short: bo
 
 def was_sorted(k: Builder, flag: Address, type: Type) -> None:
     k.fail_if(flag.of(type).load() == 0)
+
+
+def has_hub(k: Builder, grouping: Grouping) -> None:
+    """A segment with most of the rows. In a table, each addition would wait for the one before."""
+    groups, ids = grouping.groups, grouping.columns[0]
+    middle = at_most(k, ids[groups.entry(k, groups.count >> 1)], groups.segments - 1)
+    k.fail_if(groups.offset(k, middle + 1) - groups.offset(k, middle) <= groups.count >> 1)
 
 
 def _logsumexp(request: Request, packed: View | None) -> Program:
