@@ -75,8 +75,11 @@ def _update(parameter: Tensor, state: dict[str, Any], group: dict[str, Any]) -> 
     step, (first, second) = state["step"] + 1, map(float, group["betas"])
     rate = float(group["lr"]) * math.sqrt(1 - second**step) / (1 - first**step)
     numbers = -1.0 if group.get("maximize") else 1.0, 1 - first, 1 - second, group["eps"], rate
-    rows = tuple(at(table)[key].get() for table in tables)
-    for table, new in zip(tables, _adam(*rows, gradient, *numbers, out=rows), strict=True):
+    if len(key) == 1:
+        rows = _adam_on_rows(*tables, *key, gradient, *numbers)
+    else:
+        rows = _adam(*(at(table)[key].get() for table in tables), gradient, *numbers)
+    for table, new in zip(tables, rows, strict=True):
         at(table)[key].set(new, out=table)
     state["step"] = step
 
@@ -98,3 +101,9 @@ def _adam(value: Any, mean: Any, square: Any, gradient: Any, *numbers: Any) -> t
     mean = mean + (sign * gradient - mean) * mean_share
     square = square + (gradient * gradient - square) * square_share
     return value - rate * (mean / (sqrt(square) + eps)), mean, square
+
+
+@fuse
+def _adam_on_rows(value: Any, mean: Any, square: Any, rows: Any, *others: Any) -> Any:
+    """In one loop, the three tables' cache misses overlap."""
+    return _adam(value[rows], mean[rows], square[rows], *others)

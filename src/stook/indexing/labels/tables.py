@@ -12,7 +12,7 @@ from stook.core.dispatch import invoke
 from stook.core.operation import Array, Saved, Spelling, Tensor
 from stook.core.public import Symbolic, never_compiled
 from stook.indexing.access import Access
-from stook.indexing.labels.api import lower_rows, numbered
+from stook.indexing.labels.api import lower_rows, numbered, rows_of
 from stook.indexing.operation import GATHER, Gather
 
 
@@ -43,7 +43,7 @@ def used_rows(name: str, table: Any, indices: Any) -> tuple[Array, Array]:
     flat = indices.flatten().long()
     flat = flat.where(flat >= 0, flat + len(table))
     ids, firsts = numbered([flat], sort=True)
-    return invoke(_ROWS, (), (table, flat[firsts])), ids.view(indices.shape)
+    return invoke(_ROWS, (), (table, rows_of(flat, firsts))), ids.view(indices.shape)
 
 
 def check_indices(name: str, table: Array, indices: Array) -> None:
