@@ -142,11 +142,11 @@ class Stats(Mapping[str, int]):
         pool_bytes: The memory that the pools hold, in use or not.
     """
 
-    compilations: int  # runs of the compiler; code found in the disk cache does not count
-    launches: int  # calls that reached compiled code, on the CPU or a device
-    uploads: int  # copies to a device
-    downloads: int  # copies from a device
-    pool_bytes: int  # memory that the pools remember, in use or not
+    compilations: int
+    launches: int
+    uploads: int
+    downloads: int
+    pool_bytes: int
 
     def __getitem__(self, name: str) -> int:
         count: int = vars(self)[name]

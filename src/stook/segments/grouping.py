@@ -177,9 +177,7 @@ def plan_renumbering(keys: Keys, out: Address, scratch: Scratch, target: Target)
 def renumber(k: Builder, keys: Keys, numbering: Numbering, out: Address) -> None:
     count = numbering.clear(k)
     for row in k.range(0, keys.count):
-        key = keys.read(k, row)
-        k.fail_if(~key.below(keys.limit))
-        out.of(I64)[row] = numbering.number(k, key, count)
+        out.of(I64)[row] = numbering.number(k, keys.checked(k, row), count)
 
 
 def rank_ids(k: Builder, sorted: Sorted, out: Address) -> None:

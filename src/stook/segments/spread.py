@@ -53,8 +53,7 @@ def spread_blocks(k: Builder, job: Spread, share: Size) -> None:
     for first in k.range(k.group * share, k.min((k.group + 1) * share, job.size), _BLOCK):
         last = k.min(first + _BLOCK, job.size)
         for row in k.range(first // job.width, (last + job.width - 1) // job.width):
-            segment, start = job.ids.read(k, row), row * job.width
-            k.fail_if(~segment.below(job.ids.limit))
+            segment, start = job.ids.checked(k, row), row * job.width
             if isinstance(job.width, Fixed):
                 move(
                     beside.at(start - first), table.at(segment * job.width), job.width * type.bytes

@@ -104,8 +104,7 @@ def run_totals(
             table.at(segment * width + column).store(k.constant(0, type.vector(lanes)))
     for turn in k.range(0, ids.count):
         row = ids.count - 1 - turn if reverse else turn
-        segment = ids.read(k, row)
-        k.fail_if(~segment.below(ids.limit))
+        segment = ids.checked(k, row)
         for column, lanes in k.strips(first, last, widest):
             place, position = table.at(segment * width + column), row * width + column
             total = place.load(lanes) + values.element.load(values.at(position), lanes).to(type)

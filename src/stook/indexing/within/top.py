@@ -75,8 +75,7 @@ def insert_rows(
         best.at(start).store(k.constant(0, element.type.vector(lanes)))
         rows.at(start).store(k.constant(-1, I64.vector(lanes)))
     for row in k.range(0, ids.count):
-        segment, value = ids.read(k, row), element.load(values + row * stride)
-        k.fail_if(~segment.below(ids.limit))
+        segment, value = ids.checked(k, row), element.load(values + row * stride)
         later = ids.read(k, k.min(row + _AHEAD, ids.count - 1)) * lanes
         best.at(later).prefetch()
         rows.at(later).prefetch()
