@@ -18,8 +18,8 @@ def xor(monkeypatch, small_tasks):
 @pytest.mark.parametrize(
     ("kernel", "row", "segments", "is_sorted"),
     [
-        ("reduce_short_runs", (), 150, True),
-        ("reduce_long_runs", (), 5, True),
+        ("reduce_scalars", (), 150, True),
+        ("reduce_scalars", (), 5, True),
         ("reduce_rows", (70,), 30, False),
         ("accumulate", (3,), 30, False),
     ],

@@ -305,14 +305,14 @@ def test_the_kernels_compile_to_vector_code_for_other_processors(isa, multiply, 
                 if step.kernel.name not in text and family in ("sparse", "segments"):
                     text[step.kernel.name] = compiler.assembly(step.kernel.trace(target), target)
     assert all(re.search(multiply, text[name]) for name in ("reduce_rows", "dot_rows"))
-    assert all(re.search(compress, text[name]) for name in ("compress_pieces", "reduce_short_runs"))
+    assert all(re.search(compress, text[name]) for name in ("compress_pieces", "reduce_scalars"))
     assert set(re.findall(r"\t(?:callq|bl)\t\*?(\w+)", "".join(text.values()))) <= {"memcpy"}
 
 
-@pytest.mark.parametrize("length", [0.5, 4, 14, 3000])
-@pytest.mark.parametrize("long_rows", [0, 10**6])
-def test_a_vector_product_with_shares_of_the_usual_size(rng, tune, length, long_rows):
-    tune(cpu, MIN_SHARE=10**6, LONG_RUNS=long_rows)
+@pytest.mark.parametrize("length", [0.5, 4, 14, 20, 3000])  # at 20, batches go either way
+@pytest.mark.parametrize("share", [2000, 10**6])
+def test_a_vector_product_with_shares_of_the_usual_size(rng, tune, length, share):
+    tune(cpu, MIN_SHARE=share)
     rows = int(12000 / (length + 1)) + 2
     lengths = np.minimum(rng.geometric(1 / (length + 1), rows) - 1, 9000)
     coords = np.repeat(np.arange(rows), lengths), rng.integers(0, 9000, lengths.sum())
@@ -320,3 +320,25 @@ def test_a_vector_product_with_shares_of_the_usual_size(rng, tune, length, long_
     x = small_numbers(rng, (9000,), "f4")
     x[m.indices[5]] = np.inf  # which must not reach the rows beside it
     assert_same_values(sparse.from_scipy(m) @ guarded(x), m @ x)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("diagonals", [1, 5, 8, 27])
+def test_a_vector_product_with_bands(rng, dtype, diagonals):
+    """Some entries are missing and some are off their diagonals, so bands begin anywhere."""
+    size, shifts = 1500, 3 * rng.permutation(40)[:diagonals] - 60
+    rows = np.repeat(np.arange(size), diagonals)
+    columns = rows + np.tile(shifts, size) + (rng.random(len(rows)) < 0.02 / diagonals)
+    kept = (columns >= 0) & (columns < size) & (rng.random(len(rows)) > 0.02 / diagonals)
+    values, x = small_numbers(rng, kept.sum(), dtype), small_numbers(rng, (size,), dtype)
+    m = scipy.sparse.csr_array((values, (rows[kept], columns[kept])), (size, size))
+    x[700] = np.inf
+    assert_same_values(sparse.from_scipy(m) @ guarded(x), m @ x)
+
+
+def test_a_band_ends_with_its_member(rng):
+    """The members' own indices continue one diagonal, but each has another part of x."""
+    members = [sparse.eye(21, 84, k=21 * n) for n in range(4)]
+    x = small_numbers(rng, (4, 84), "f8")
+    expected = np.concatenate([x[n, 21 * n : 21 * n + 21] for n in range(4)])
+    assert_same_values(sparse.stack(members, packed=True) @ guarded(x.ravel()), expected)

@@ -137,7 +137,11 @@ class Source(Protocol):
 
 
 class Scalars(Source, Protocol):
-    """A source of one number for each entry."""
+    """A source of one number for each entry.
+
+    One that has a faster way for some runs of segments also has `bands(k, copy, top, bottom)`. It
+    yields the totals and counts of those from `top` on, a lane for each, for as long as it can.
+    """
 
     def along(self, k: Builder, first: Value, lanes: int) -> Term:
         """The terms of neighbouring entries."""

@@ -13,11 +13,10 @@ from stook.primitives.chains import CARRIED_CHAIN, carried
 from stook.primitives.elements import dtype_holding
 from stook.primitives.loops import ceil_div, task_work
 from stook.segments.contract import Panel, Read, Reducer, Traffic, steps_to
-from stook.segments.scalars import SHORT_SHARE, reduce_long_runs, reduce_short_runs
+from stook.segments.scalars import reduce_scalars
 from stook.segments.shares import Shares, join_cut_segments
 
 MIN_SHARE = 32  # steps: a share costs two binary searches, and perhaps a partial total
-LONG_RUNS = 20  # scalars in a segment on average, from which a loop over each segment pays
 MIN_PIECE_BYTES = 16 << 10  # shorter pieces of rows defeat the hardware's prefetcher
 _MAX_SHARES = 256  # each has room for two partial totals
 _CHAINS = 4  # independent sums that hide the latency of a multiply-add
@@ -29,18 +28,14 @@ def plan_on_cpu(job: Reducer, traffic: Traffic, scratch: Scratch, target: Target
     work = tile.copies * steps * traffic.work
     size = larger(task_work(work) // traffic.work, ceil_div(steps, _MAX_SHARES), MIN_SHARE)
     is_scalar = traffic.is_scalar and groups.order is None and type.bits in (32, 64)
-    are_short = is_scalar and groups.count < groups.segments * LONG_RUNS
-    size = smaller(size, SHORT_SHARE) if are_short else size
     count = ceil_div(steps, size)
     tasks = tile.copies * count
     cuts = scratch.array((tasks,), np.dtype(np.int64))
     partials = scratch.array((tasks * smaller(count - 1, 1), 2, tile.size), dtype_holding(type))
     shares = Shares(count, size, cuts.buffer, partials.buffer)
 
-    if are_short:
-        main = Step.of(reduce_short_runs, job, shares, groups=tasks, work=work)
-    elif is_scalar and groups.count >= target.lanes(type):
-        main = Step.of(reduce_long_runs, job, shares, groups=tasks, work=work)
+    if is_scalar and groups.count >= target.lanes(type):
+        main = Step.of(reduce_scalars, job, shares, groups=tasks, work=work)
     else:
         # Where even the fewest entries are several tasks' work, each takes a piece of the columns.
         most_pieces = tile.width * type.bytes // MIN_PIECE_BYTES

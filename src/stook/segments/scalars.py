@@ -7,20 +7,50 @@ from typing import cast
 
 from stook.ir import I64, Builder, Fixed, Pointer, Value
 from stook.primitives.chains import carried
-from stook.primitives.loops import at_most
 from stook.primitives.reductions import Reduction
 from stook.segments.contract import Panel, Reducer, Scalars
 from stook.segments.shares import Share, Shares
 
-SHORT_SHARE = 2048  # steps: their terms stay in L1
-_ROOM = SHORT_SHARE * 3 // 2 + 64  # a share grows by half if it keeps a short segment whole
+BATCH = 128  # segments: so few that the hardware keeps prefetching while their terms are reduced
+LONG_RUNS = 20  # entries in a segment on average, from which a loop over each segment pays
+_ROOM = BATCH * LONG_RUNS  # for a batch's terms
 
 
-def reduce_long_runs(k: Builder, job: Reducer, shares: Shares) -> None:
+def reduce_scalars(k: Builder, job: Reducer, shares: Shares) -> None:
+    """Goes through a share in batches of segments. One that the share cuts is a batch by itself."""
+    share = shares.own(k, job.groups, k.group)
+    top, size = k.var(share.top), k.var(BATCH)
+    with k.loop():
+        if hasattr(job.source, "bands"):
+            size.set(k.min(2 * size, BATCH))
+            with k.when(top >= share.whole):
+                for totals, counts in job.source.bands(k, share.copy, top.get(), share.bottom):
+                    _store(k, job, share.copy, top.get(), totals, counts)
+                    top += totals.type.lanes
+                    size.set(totals.type.lanes)  # the next band is likely to begin soon
+        k.break_if(top >= share.end)
+        are_whole = (top >= share.whole) & (top < share.bottom)
+        end = k.select(are_whole, k.min(top + size, share.bottom), top + 1)
+        first, last = job.groups.offset(k, top), job.groups.offset(k, end)
+        with k.when(are_whole & (last - first).below((end - top) * LONG_RUNS)):
+            _reduce_short(k, job, share._replace(top=top.get(), end=end, first=first, last=last))
+        with k.otherwise():
+            _reduce_long(k, job, share._replace(top=top.get(), end=end))
+        top.set(end)
+
+
+def _store(k: Builder, job: Reducer, copy: Value, top: Value, totals: Value, counts: Value) -> None:
+    """Each lane is a segment."""
+    lanes, zero = Fixed(totals.type.lanes), k.constant(0)
+    panel = Panel(job.tile._replace(lanes=lanes, span=lanes), copy, top, zero, zero)
+    job.sink.store(k, panel, [totals], counts)
+
+
+def _reduce_long(k: Builder, job: Reducer, batch: Share) -> None:
     """A segment's last vector moves back to fit, and the lanes that are not its own are ignored."""
-    reduction, share, zero = job.reduction, shares.own(k, job.groups, k.group), k.constant(0)
+    reduction, zero = job.reduction, k.constant(0)
     lanes, counting = k.target.lanes(reduction.type), reduction.type.as_kind("int")
-    for source, segment, first, last in share.segments(k, job):
+    for source, segment, first, last in batch.segments(k, job):
         along, total = cast(Scalars, source).along, k.var(reduction.identity(k, lanes))
         rest = first + (k.max(last - first - 1, 0) & -lanes)
         for chain in carried(k, reduction, [total], first, rest, lanes):
@@ -31,50 +61,37 @@ def reduce_long_runs(k: Builder, job: Reducer, shares: Shares) -> None:
         is_own = places.below(k.max(last - rest, 0).to(counting))
         total.set(k.select(is_own, reduction.include(k, total, along(k, start, lanes)), total))
         folded = k.fold(functools.partial(reduction.combine, k), total)
-        panel = Panel(job.tile, share.copy, segment, zero, zero)
-        share.deliver(k, job, panel, [folded], last - first)
+        panel = Panel(job.tile, batch.copy, segment, zero, zero)
+        batch.deliver(k, job, panel, [folded], last - first)
 
 
-def reduce_short_runs(k: Builder, job: Reducer, shares: Shares) -> None:
-    """All of a share's terms are made first; then many segments are reduced at once, under masks.
+def _reduce_short(k: Builder, job: Reducer, batch: Share) -> None:
+    """All of the terms are made first; then many segments are reduced at once, under masks.
 
     A loop over each segment's few entries would spend most of its time on mispredicted exits.
     """
-    groups, type, zero = job.groups, job.reduction.type, k.constant(0)
-    share, lanes = shares.own(k, groups, k.group), k.target.lanes(type)
-    count, counting = k.clamp(share.last - share.first, 0, _ROOM), type.as_kind("int")
-    terms, totals = (k.local(_ROOM + 2 * lanes, type) for _ in range(2))
-    _make_terms(k, job, share, count, terms)
-    # The share's segment s has the terms from starts[s] to starts[s + 1].
-    starts, offsets = k.local(_ROOM + 2 * lanes, counting), groups.offsets.of(groups.type)
-    segments = at_most(k, share.bottom - share.top, _ROOM - 1)
-    for segment, step in k.strips(0, segments + 1, lanes):
-        start = offsets.at(share.top + segment).load(step) - share.first.to(groups.type)
+    groups, type = job.groups, job.reduction.type
+    lanes, counting = k.target.lanes(type), type.as_kind("int")
+    count, segments = batch.last - batch.first, batch.end - batch.top
+    terms, totals = k.local(_ROOM + 2 * lanes, type), k.local(BATCH, type)
+    # The batch's segment s has the terms from starts[s] to starts[s + 1].
+    starts, offsets = k.local(BATCH + lanes, counting), groups.offsets.of(groups.type)
+    for segment, step in k.strips(0, segments, lanes):
+        start = offsets.at(batch.top + segment).load(step) - batch.first.to(groups.type)
         starts.at(segment).store(k.clamp(start, 0, count.to(groups.type)).to(counting))
-    starts.at(segments + 1).store(k.splat(count.to(counting), lanes))
-    with k.when(3 * count <= 2 * lanes * segments):  # then few outgrow one vector
-        _reduce_terms(k, job.reduction, terms, starts, segments + 1, totals, 1)
-    with k.otherwise():
-        _reduce_terms(k, job.reduction, terms, starts, segments + 1, totals, 2)
-
-    def panel(segment: Value, lanes: int = 1) -> Panel:
-        tile = job.tile._replace(lanes=Fixed(lanes), span=Fixed(lanes))
-        return Panel(tile, share.copy, share.top + segment, zero, zero)
-
-    for segment, step in k.strips(share.whole - share.top, segments, lanes):
-        counts = starts.at(segment + 1).load(step) - starts.at(segment).load(step)
-        job.sink.store(k, panel(segment, step), [totals.at(segment).load(step)], counts)
-    for is_cut, segment in ((share.whole > share.top, zero), (share.end > share.bottom, segments)):
-        with k.when(is_cut):
-            share.keep(k, job, panel(segment), [totals[segment]])
-
-
-def _make_terms(k: Builder, job: Reducer, share: Share, count: Value, terms: Pointer) -> None:
-    for source, *bounds in job.stretches(k, share.copy, share.top, share.end):
-        first, last = (k.clamp(job.groups.offset(k, s) - share.first, 0, count) for s in bounds)
-        for place, lanes in k.strips(first, last, k.target.lanes(terms.element)):
-            term = cast(Scalars, source).along(k, share.first + place, lanes)
+    starts.at(segments).store(k.splat(count.to(counting), lanes))
+    for source, *bounds in job.stretches(k, batch.copy, batch.top, batch.end):
+        first, last = (k.clamp(groups.offset(k, s) - batch.first, 0, count) for s in bounds)
+        for place, step in k.strips(first, last, lanes):
+            term = cast(Scalars, source).along(k, batch.first + place, step)
             terms.at(place).store(job.reduction.admit(k, term))
+    with k.when(3 * count <= 2 * lanes * segments):  # then few outgrow one vector
+        _reduce_terms(k, job.reduction, terms, starts, segments, totals, 1)
+    with k.otherwise():
+        _reduce_terms(k, job.reduction, terms, starts, segments, totals, 2)
+    for segment, step in k.strips(0, segments, lanes):
+        counts = starts.at(segment + 1).load(step) - starts.at(segment).load(step)
+        _store(k, job, batch.copy, batch.top + segment, totals.at(segment).load(step), counts)
 
 
 def _reduce_terms(
@@ -100,7 +117,7 @@ def _reduce_terms(
         ]
         return functools.reduce(combine, parts)
 
-    sizes, long_ones = (k.local(_ROOM + lanes, counting) for _ in range(2))
+    sizes, long_ones = (k.local(BATCH + lanes, counting) for _ in range(2))
     found = k.var(0)
     for segment in k.range(0, segments, lanes):
         lengths = starts.at(segment + 1).load(lanes) - starts.at(segment).load(lanes)

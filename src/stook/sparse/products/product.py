@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from stook.core.operation import CACHE_LINE, Scratch
 from stook.ir import Address, Builder, Fixed, Size, Step, Target, Value
+from stook.primitives.chains import CHAIN
+from stook.primitives.copies import transposed
 from stook.primitives.elements import Element
 from stook.primitives.loops import at_most
 from stook.primitives.reductions import Reduction, Term
@@ -17,7 +19,8 @@ from stook.segments.sources import outgrows_cache, prefetch, rows_ahead
 from stook.sparse.pattern.structure import Structure
 
 _ENTRY_WORK = 48  # what an entry costs besides its row of x, in bytes moved
-_STREAM_AHEAD = 2048  # entries: about a share
+_BAND_ROWS = 8  # with more at a time, the transposition costs more than the products
+_STREAM_AHEAD = 1024  # entries
 _STREAMED_CACHES = 4  # with fewer L2s of entries, prefetching them only pushes x out of L1
 
 
@@ -72,13 +75,59 @@ class Products(NamedTuple):
         return read
 
     def along(self, k: Builder, first: Value, lanes: int) -> Term:
-        if lanes > 1 and self.is_streamed:
-            # These loads start and stop, which the hardware's prefetcher does not follow.
-            for stream in (self.values, self.s.indices.of(self.s.type)):
-                stream.at(first + _STREAM_AHEAD).prefetch()
+        if lanes > 1:
+            self._prefetch_entries(first)
         indices = [at_most(k, self.s.index_of(first + n), self.last_index) for n in range(lanes)]
         factors = [self.x_element.load(self.x + index * self.x_element.bytes) for index in indices]
         return self.values.at(first).load(lanes), k.pack(factors)
+
+    def bands(
+        self, k: Builder, copy: Value, top: Value, bottom: Value
+    ) -> Iterator[tuple[Value, Value]]:
+        """In a band, such as a stencil's, each row is the one above it moved a column right.
+
+        With a lane for each row, a diagonal's factors then lie side by side in x: no gather.
+        """
+        s, lanes = self.s, min(k.target.lanes(self.reduction.type), _BAND_ROWS)
+        for source, _, last in self.stretches(k, copy, top, bottom):
+            length = s.offset(k, top + 1) - s.offset(k, top)
+            k.break_if(~(length - 1).below(CHAIN) | (source.last_index < lanes))
+            for row in k.range(top, last - lanes + 1, lanes):
+                offsets, first = s.offsets.of(s.type).at(row), s.offset(k, row)
+                counts = offsets.at(1).load(lanes) - offsets.load(lanes)
+                k.break_if(k.any(counts != length.to(s.type)))
+                k.break_if(first + (lanes + 1) * length + lanes > s.count)
+                k.break_if(s.index_of(first + lanes * length) - s.index_of(first) != lanes)
+                totals, is_band = source._along_diagonals(k, first, length, lanes)
+                k.break_if(~is_band)
+                yield totals, counts
+            k.break_if(top < last)  # a band ends with its member
+
+    def _along_diagonals(
+        self, k: Builder, first: Value, length: Value, lanes: int
+    ) -> tuple[Value, Value]:
+        """The totals of some rows if they are a band, and whether they and the next one are."""
+        element, indices = self.x_element, self.s.indices.of(self.s.type).at(first)
+        totals = k.var(self.reduction.identity(k, lanes))
+        misfits = k.var(k.constant(0, self.s.type.vector(lanes)))
+        for start in k.range(0, length, lanes):
+            rows = [self.values.at(first + start + n * length).load(lanes) for n in range(lanes)]
+            for n, weights in enumerate(transposed(k, rows)):
+                k.break_if((diagonal := start + n) >= length)
+                left = at_most(k, self.s.index_of(first + diagonal), self.last_index + 1 - lanes)
+                factors = element.load(self.x + left * element.bytes, lanes)
+                totals.set(self.reduction.include(k, totals, (weights, factors)))
+                # The rows have a vector of indices for each diagonal, so check one in each turn.
+                above = indices.at(diagonal * lanes)
+                misfits.set(misfits | (above.at(length).load(lanes) - above.load(lanes) - 1))
+                self._prefetch_entries(first + diagonal * lanes)
+        return totals.get(), ~k.any(misfits != 0)
+
+    def _prefetch_entries(self, entry: Value) -> None:
+        """Their loads start and stop, which the hardware's prefetcher does not follow."""
+        if self.is_streamed:
+            for stream in (self.values, self.s.indices.of(self.s.type)):
+                stream.at(entry + _STREAM_AHEAD).prefetch()
 
     def _weight(self, k: Builder, cell: Value, lanes: int) -> Value:
         if self.reduction.is_complex:
