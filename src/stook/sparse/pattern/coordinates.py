@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from stook.core.operation import Shaped, Site
-from stook.ir import I64, Address, Builder, Size, Value
+from stook.core.operation import Shaped, Site, Spelling
+from stook.ir import I64, Address, Builder, Size, Value, larger, smaller
 from stook.primitives.loops import at_most
 from stook.primitives.sort import Cargo, Keys
 from stook.runtime.program import Program
@@ -162,4 +162,11 @@ def find_entries(
         cargo.out.of(cargo.type)[position] = found
 
 
+def _lower_diagonal(name: str, operands: Sequence[Shaped], columns: int, k: int) -> Searching:
+    rows, top, left = operands[0].shape[0] - 1, larger(-k, 0), larger(k, 0)
+    length = larger(smaller(rows - top, columns - left), 0)
+    return Searching(Layout.uniform(1, rows, columns), (top, left, length))
+
+
 COORDINATES, SEARCH = Coordinates(), Search()
+DIAGONAL = Spelling("diagonal", SEARCH, _lower_diagonal)  # of one matrix without blocks

@@ -11,12 +11,14 @@ from numpy import ndarray
 
 from stook.core import intake
 from stook.core.arguments import as_int, broadcast
+from stook.core.dispatch import invoke
 from stook.core.operation import Array, NDArray
 from stook.indexing.api import take
 from stook.sparse.convert.assembly import reformatted
 from stook.sparse.convert.placement import densified
 from stook.sparse.pattern import kinds
-from stook.sparse.pattern.coordinates import SEARCH, Searching
+from stook.sparse.pattern.coordinates import DIAGONAL
+from stook.sparse.pattern.layout import MAX_EXTENT
 from stook.sparse.pattern.matrices import Format, Matrices, unravelled, untraced
 from stook.sparse.select.filter import without_zeros
 from stook.sparse.select.members import NAME, as_parts, check_same_sizes, member_ids, members_at
@@ -259,22 +261,29 @@ def _found(a: Matrices, members: Any, rows: Any, indices: Any, *values: Array) -
     return found.reshape(rows.shape)
 
 
-@untraced
 def diagonal(a: Matrices, k: Any) -> Array:
     """A packed stack gives its members' end to end."""
-    k, layout = as_int("diagonal", "k", k), a.pattern.layout
-    top, left = (0, min(k, 2**62)) if k >= 0 else (min(-k, 2**62), 0)
+    pattern, values, batch, by_columns = a
+    is_plain = not (batch or pattern.layout.block) and kinds.are_words(values)
+    if is_plain and type(k) is int and abs(k) <= MAX_EXTENT:
+        options = pattern.layout.columns, -k if by_columns else k
+        return invoke(DIAGONAL, options, (*pattern.arrays, values))
+    return _any_diagonal(a, k)
+
+
+@untraced
+def _any_diagonal(a: Matrices, k: Any) -> Array:
+    k = max(-MAX_EXTENT, min(as_int("diagonal", "k", k), MAX_EXTENT))
+    (top, left), layout = (max(-k, 0), max(k, 0)), a.pattern.layout
     if layout.is_packed:
         members, places = kinds.counted((np.asarray(a.sizes) - (top, left)).min(1).clip(0))
-        return _values_at(a, members, places + top, places + left)
-    rows, columns = a.largest
-    length = max(min(rows - top, columns - left), 0)
-    if a.batch or layout.block:
-        members, places = np.arange(layout.members).reshape(*a.batch, 1), np.arange(length)
-        return _values_at(a, members, places + top, places + left)
-    how = Searching(layout, (left, top, length) if a.by_columns else (top, left, length))
-    moved = SEARCH("diagonal", how, *a.pattern.arrays, *kinds.carried(a.values))
-    return kinds.delivered(a.values, moved)
+    elif a.batch or layout.block:
+        members, (rows, columns) = np.arange(layout.members).reshape(*a.batch, 1), a.largest
+        places = np.arange(max(min(rows - top, columns - left), 0))
+    else:
+        found = invoke(DIAGONAL, (layout.columns, -k if a.by_columns else k), a.pattern.arrays)
+        return take(a.values, found, 0, mode="fill")
+    return _values_at(a, members, places + top, places + left)
 
 
 @untraced
