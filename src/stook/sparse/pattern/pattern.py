@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -190,9 +191,11 @@ class Pattern:
 
     def operands(self, *data: Array, may_turn: bool = False) -> tuple[Array, ...]:
         """The arrays for a call on `data`. The gradient of the last may go by columns."""
-        if not intake.needs_rules(*data) or intake.is_tensor(self.offsets):
+        turns = may_turn and intake.needs_rules(data[-1])
+        if not (turns or intake.needs_rules(*data)) or intake.is_tensor(self.arrays[0]):
             return self.arrays
-        tensors = self.kept("tensors", lambda: tuple(map(kinds.shared_tensor, self.arrays)))
-        if may_turn and intake.needs_rules(data[-1]):
-            tensors += (self.kept("turned tensor", lambda: kinds.shared_tensor(self.turned)),)
-        return tensors
+        return self.kept(("tensors", turns), partial(self._as_tensors, turns))
+
+    def _as_tensors(self, turns: bool) -> tuple[Array, ...]:
+        arrays = (*self.arrays, self.turned) if turns else self.arrays
+        return tuple(map(kinds.shared_tensor, arrays))

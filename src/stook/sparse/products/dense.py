@@ -47,7 +47,9 @@ def is_direct(a: Matrices) -> bool:
 
 
 def _is_one_by_rows(a: Matrices) -> bool:
-    return (a.is_packed or not a.batch) and not (a.by_columns or a.dense_shape)
+    pattern, values, batch, by_columns = a
+    has_dense_axes = values.ndim > 1 + len(pattern.layout.block)
+    return (pattern.layout.is_packed or not batch) and not (by_columns or has_dense_axes)
 
 
 def multiply_directly(a: Matrices, x: NDArray) -> Array:
