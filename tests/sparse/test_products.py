@@ -237,7 +237,7 @@ def test_a_few_entries_are_merged_into_long_rows(rng, format):
 
 
 @pytest.mark.usefixtures("small_tasks")
-@pytest.mark.parametrize("dtypes", [("i1", "f8"), ("i2", "c16")])
+@pytest.mark.parametrize("dtypes", [("i1", "f8"), ("i2", "c16"), ("f4", "f4"), ("i8", "i8")])
 @pytest.mark.parametrize("narrow_limit", [2**31 - 1, 300])
 def test_rows_merge_however_they_interleave(rng, tune, dtypes, narrow_limit):
     """Under the low limit, the two sides' indices often differ in width."""
@@ -254,6 +254,16 @@ def test_rows_merge_however_they_interleave(rng, tune, dtypes, narrow_limit):
         assert_holds(a - b, x - y, one | other)
         assert_holds(a * b, x * y, one & other)
         assert_holds(a != b, x != y, x != y)
+
+
+@pytest.mark.parametrize("width", [2**30 - 1, 2**30, 2**30 + 1, 2**31 + 1, 2**62])
+def test_the_last_columns_merge(width):
+    """A key has two bits more than an index."""
+    a = sparse.from_coo([[0, 0, 1], [0, width - 1, width - 1]], [1.0, 2.0, 3.0], (3, width))
+    b = sparse.from_coo([[0, 1, 2], [width - 1, width - 2, width - 1]], [4.0, 5.0, 6.0], (3, width))
+    assert (a - b).indices.tolist() == [0, width - 1, width - 2, width - 1, width - 1]
+    assert ((a - b).values.tolist(), (a * b).values.tolist()) == ([1, -2, -5, 3, -6], [8])
+    assert (a < b).coords().tolist() == [[0, 1, 2], [width - 1, width - 2, width - 1]]
 
 
 @pytest.mark.parametrize("format", FORMATS)

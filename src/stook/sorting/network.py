@@ -22,6 +22,13 @@ def sorted_vectors(k: Builder, vectors: Sequence[Value]) -> Sequence[Value]:
     return vectors
 
 
+def sorted_bitonic(k: Builder, vector: Value) -> Value:
+    """The network's last level alone, for lanes that rise and then fall."""
+    for bit in reversed(range(vector.type.lanes.bit_length() - 1)):
+        (vector,) = _exchanged(k, [vector], 1 << bit)
+    return vector
+
+
 def _exchanged(k: Builder, vectors: Sequence[Value], flipped: int) -> Iterator[Value]:
     """Wires whose numbers differ by the bits `flipped` meet, and the lower gets the smaller."""
     lanes = range(vectors[0].type.lanes)

@@ -59,8 +59,7 @@ def _combine_patterns(op: str, a: Matrices, b: Matrices) -> Matrices:
     b = reformatted(name, b, a.format)
     if kinds.promoted(name, a.values, b.values).kind == "b" and op == "subtract":
         raise TypeError(f"{name}: booleans cannot be subtracted")
-    pattern, *values = merged(name, a, b, op == "multiply", may_pad=op in _STRICT)
-    return a.on(pattern, kinds.compute(op, *values))
+    return merged(name, op, a, b)
 
 
 def scale(op: str, a: Matrices, x: Any) -> Matrices:
@@ -120,9 +119,9 @@ def normalised(a: Matrices) -> Array:
 def with_diagonal(a: Matrices, diagonal: Any) -> Matrices:
     name = "add_diagonal"
     kinds.need_cpu(name, a.values)
-    lengths = np.full(a.layout.members, np.min(a.sizes, 1) if a.is_packed else min(a.largest))
-    count = int(lengths.sum())
-    shape = (*((count,) if a.is_packed else (*a.batch, min(a.largest))), *a.dense_shape)
+    lengths = np.min(a.sizes, 1) if a.is_packed else min(a.largest)
+    count = int(lengths.sum() if a.is_packed else a.pattern.layout.members * lengths)
+    shape = (*((count,) if a.is_packed else (*a.batch, lengths)), *a.dense_shape)
     if not isinstance(diagonal, int | float | complex | np.generic):
         diagonal = kinds.beside(name, a.values, diagonal)
         kinds.need_cpu(name, diagonal)
@@ -133,11 +132,11 @@ def with_diagonal(a: Matrices, diagonal: Any) -> Matrices:
     cells = kinds.compute("add", kinds.zeros(name, a.values, shape), diagonal)
     cells = cells.reshape((count, *a.dense_shape))
     if a.is_packed or a.format.block:
-        members, places = kinds.counted(lengths)
+        members, places = kinds.counted(np.broadcast_to(lengths, a.pattern.layout.members))
         b = from_cells(name, a, a.format, (members, places, places), cells)
     else:
         b = Matrices(_diagonals(a.pattern.frame), cells, a.batch, a.by_columns)
-    return _combine_patterns("add", a, b)
+    return merged(name, "add", a, b)
 
 
 def _diagonals(frame: Frame) -> Pattern:
@@ -148,7 +147,8 @@ def _diagonals(frame: Frame) -> Pattern:
     offsets = np.arange(members * rows + 1, dtype=dtype)
     if length < rows:
         offsets = offsets // rows * length + np.minimum(offsets % rows, length)
-    return Pattern(frame, offsets, np.arange(length, dtype=dtype)[None].repeat(members, 0).ravel())
+    indices = offsets[:length]  # which count from 0
+    return Pattern(frame, offsets, indices if members == 1 else np.tile(indices, members))
 
 
 @untraced

@@ -22,7 +22,6 @@ from stook.indexing.segments import segment_reduce
 from stook.ir import I64, U8, Address, Builder, Size, Step, Value
 from stook.primitives.copies import copy_bytes
 from stook.primitives.elements import Element
-from stook.primitives.loops import ceil_div
 from stook.primitives.rank_sort import OVERREAD, Run, sort_run
 from stook.primitives.reductions import wide
 from stook.primitives.scan import plan_scan
@@ -33,14 +32,7 @@ from stook.sparse.pattern import kinds
 from stook.sparse.pattern.layout import Layout
 from stook.sparse.pattern.matrices import Format, Matrices, untraced
 from stook.sparse.pattern.pattern import Frame, Pattern, check_blocks
-from stook.sparse.pattern.structure import (
-    PatternOperation,
-    Span,
-    Structure,
-    index_type,
-    made_dense,
-    task_share,
-)
+from stook.sparse.pattern.structure import PatternOperation, Span, Structure, index_type, made_dense
 from stook.sparse.pattern.transpose import TURN, parts_of, turn
 
 _SUMMED_DTYPES = "fdFDiIlLqQ"  # the kernel adds these as it goes; others are summed afterwards
@@ -142,16 +134,14 @@ class _Ordering(NamedTuple):
 def _plan_ordering(
     s: Structure, values: Cargo | None, offsets: Address, indices: Address, site: Site
 ) -> list[Step]:
-    count, target = s.count + s.all_rows + 1, site.target
-    work = count * _ENTRY_WORK
-    span = Span(count, task_share(count, work))
-    tasks = ceil_div(count, span.share)
-    kept = site.scratch.array((tasks + 1,), kinds.INT64).buffer
+    count = s.count + s.all_rows + 1
+    span = Span.of(count, work := count * _ENTRY_WORK)
+    kept = site.scratch.array((span.tasks + 1,), kinds.INT64).buffer
     ordering = _Ordering(s, values, offsets, indices, kept)
     return [
-        Step.of(order_rows, span, ordering, groups=tasks, work=work),
-        *plan_scan(kept, tasks, I64, site.scratch, target),
-        Step.of(close_gaps, span, ordering, groups=tasks, work=work // 8),
+        Step.of(order_rows, span, ordering, groups=span.tasks, work=work),
+        *plan_scan(kept, span.tasks, I64, site.scratch, site.target),
+        Step.of(close_gaps, span, ordering, groups=span.tasks, work=work // 8),
     ]
 
 

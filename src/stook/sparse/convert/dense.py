@@ -20,20 +20,7 @@ from stook.core.public import profiled_as
 from stook.elementwise.api import where
 from stook.elementwise.concatenation import assign
 from stook.indexing.at import get_at
-from stook.ir import (
-    I32,
-    I64,
-    U8,
-    U32,
-    Address,
-    Buffer,
-    Builder,
-    Pointer,
-    Size,
-    Step,
-    Type,
-    Value,
-)
+from stook.ir import I64, U8, U32, Address, Buffer, Builder, Size, Step, Type, Value
 from stook.ir.recorded import larger
 from stook.ir.values import Variable
 from stook.primitives.copies import copy_bytes
@@ -51,7 +38,7 @@ from stook.sparse.pattern.structure import (
     Span,
     index_type,
     plan_span,
-    task_share,
+    store_before,
 )
 
 TASK_PIECE = 1 << 14  # elements: a longer row is shared between tasks
@@ -152,8 +139,8 @@ class Tally(PatternOperation[Counting]):
     def results(self, how: Counting, operands: Sequence[Shaped]) -> Sequence[Shaped]:
         marks = how.marks(View.dense(Buffer(0), *operands[0]))
         pieces = marks.rows * marks.pieces
-        share = task_share(pieces, marks.work)
-        drafts = ceil_div(pieces, share), share * marks.columns // marks.pieces // DRAFT_SHARE
+        span = Span.of(pieces, marks.work)
+        drafts = span.tasks, span.share * marks.columns // marks.pieces // DRAFT_SHARE
         tallies = Shaped((pieces + 1,), kinds.INT64)
         return [tallies, *([] if how.is_gpu else how.room(drafts, operands[0]))]
 
@@ -225,10 +212,7 @@ def _compress(
     out: Compressed | None,
     end: Size,
 ) -> None:
-    """Moves `cursor` past a piece's entries, and stores those that come before `end`.
-
-    Whole vectors are stored while there is room: the next store overwrites their excess.
-    """
+    """Moves `cursor` past a piece's entries, and stores those that come before `end`."""
     wide = marks.type if marks.type.bits >= 32 else U32  # narrow lanes have no compress
     widest = min(k.target.lanes(wide), k.target.lanes(wide if out is None else out.type))
     for column, lanes in k.strips(first, last, widest):
@@ -239,19 +223,8 @@ def _compress(
             if out.words is not None:
                 kept = k.compress(words.to(wide), keeps).to(marks.type)
                 stores.append((out.words.of(marks.type), kept))
-            _store_before(k, stores, cursor.get(), end)
+            store_before(k, stores, cursor.get(), end)
         cursor += k.count(keeps)
-
-
-def _store_before(k: Builder, stores: list[tuple[Pointer, Value]], at: Value, end: Value) -> None:
-    lanes = stores[0][1].type.lanes
-    with k.when(at + lanes <= end, likely=True):
-        for target, value in stores:
-            target.at(at).store(value)
-    if lanes > 1:
-        with k.otherwise(), k.when(at < end):
-            for target, value in stores:
-                target.at(at).store(value, k.iota(lanes, I32) < (end - at).to(I32))
 
 
 def _own_pieces(

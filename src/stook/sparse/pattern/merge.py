@@ -1,21 +1,25 @@
-"""The union, or the intersection, of two patterns: count each row, then write it.
+"""Element-wise arithmetic on two patterns: on their union, or for a product their intersection.
 
-A row is merged a vector at a time, with no branch for each entry: lane d finds by bisection how
-many of the first d entries come from a (the merge path).
+Each task merges its rows' indices into a list of keys, a vector at a time, with no branch for each
+entry. A key is an index, inverted, and two bits that say which sides have it; so 0 is no key, and
+comes after all. Once the lists are counted, a second pass lays them end to end with their values.
+It pays no heed to rows, so its vectors are full however short those are.
 """
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from stook.core.operation import Array, Shaped, Site, View
+from stook.core.operation import Shaped, Site, View
 from stook.indexing.api import take
-from stook.ir import Address, Builder, Step, Type, Value
-from stook.primitives.scan import plan_scan
-from stook.primitives.sort import Cargo
+from stook.ir import Address, Builder, Pointer, Size, Step, Type, Value, Variable, smaller
+from stook.primitives.elements import Element, index_dtype
+from stook.primitives.scan import plan_scan, scan_lanes
+from stook.sorting.network import sorted_bitonic
 from stook.sparse.pattern import kinds
 from stook.sparse.pattern.layout import Layout
 from stook.sparse.pattern.matrices import Matrices
@@ -24,220 +28,206 @@ from stook.sparse.pattern.structure import (
     PatternOperation,
     Span,
     Structure,
-    cargo_of,
     index_type,
-    plan_span,
+    store_before,
 )
 
-_STEP_WORK = 128
+_IN_A, _IN_B, _IN_BOTH = 1, 2, 3  # a key's low bits
+_SLACK = 16  # keys after each task's list, for the excess of its last vector
+_STEP_WORK = 48
+# The kernel computes these itself. For anything else it says where the operands' values are.
+_ARITHMETIC = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
+_OPERATORS = _ARITHMETIC | {"less": operator.lt, "greater": operator.gt, "not_equal": operator.ne}
+_COMPUTED_DTYPES = "fdiIlLqQ"
 
 
 class Merging(NamedTuple):
     layout: Layout
-    needs_both: bool  # an intersection; else a union
-    entries: int  # of the result or, until they are counted, the most that it can have
+    op: str
+    entries: int = 0  # of the result, once they are counted
+
+    def span(self, arrays: Sequence[Shaped | View]) -> tuple[Span, int]:
+        """Over the entries of both patterns and the ends of their rows; and its work."""
+        count = arrays[1].shape[0] + arrays[self.layout.arrays + 1].shape[0] + arrays[0].shape[0]
+        return Span.of(count, count * _STEP_WORK), count * _STEP_WORK
 
 
-class Merge(NamedTuple):
+class _Lists(NamedTuple):
+    """Each task's has room for all the entries of its rows."""
+
+    span: Span
     a: Structure
     b: Structure
     needs_both: bool
+    keys: Address
+    type: Type
 
-    @staticmethod
-    def of(how: Merging, arrays: Sequence[View]) -> Merge:
-        a, b = (Structure.of(how.layout, arrays[n:]) for n in (0, how.layout.arrays))
-        return Merge(a, b, how.needs_both)
-
-    @property
-    def type(self) -> Type:
-        """One that holds the indices of both."""
-        return max(self.a.type, self.b.type, key=lambda type: type.bits)
-
-    def plan(self, site: Site, kernel: Callable[..., None], *arguments: Any) -> list[Step]:
-        count = self.a.count + self.b.count + self.a.all_rows
-        work = count * _STEP_WORK
-        return plan_span(kernel, self, *arguments, count=count, work=work, target=site.target)
+    def own(self, k: Builder) -> tuple[Pointer, Value, Value]:
+        """This task's list, and its first row and last."""
+        top, bottom = self.span.rows(k, self.a, self.b)
+        start = self.a.offset(k, top) + self.b.offset(k, top) + k.group * _SLACK
+        return self.keys.of(self.type).at(start), top, bottom
 
 
-class MergeCounts(PatternOperation[Merging]):
-    """The result's offsets."""
+def _plan(
+    how: Merging, arrays: Sequence[View], keys: View, kernel: Callable[..., None], *arguments: Any
+) -> Step:
+    a, b = (Structure.of(how.layout, arrays[n:]) for n in (0, how.layout.arrays))
+    span, work = how.span(arrays)
+    lists = _Lists(span, a, b, how.op == "multiply", keys.buffer, Type.raw(keys.dtype.itemsize))
+    return Step.of(kernel, lists, *arguments, groups=span.tasks, work=work)
 
-    name = "sparse_merge_counts"
+
+class MergedKeys(PatternOperation[Merging]):
+    """From both patterns' arrays: the result's offsets, and the lists."""
+
+    name = "sparse_merged_keys"
     measures = True
 
-    def result(self, how: Merging, operands: Sequence[Shaped]) -> Shaped:
-        return Shaped(operands[0].shape, how.layout.index_dtype(how.entries))
+    def results(self, how: Merging, operands: Sequence[Shaped]) -> Sequence[Shaped]:
+        span, _ = how.span(operands)
+        dtype = index_dtype(2 * smaller(how.layout.columns, 2**32))  # unsigned, for 4 * columns
+        offsets = Shaped(operands[0].shape, how.layout.index_dtype(span.count))
+        return offsets, Shaped((span.count + span.tasks * _SLACK,), dtype)
 
     def program(self, how: Merging, site: Site) -> list[Step]:
-        offsets, type = site.result.buffer, index_type(site.result)
+        (offsets, keys), type = site.results, index_type(site.result)
         return [
-            *Merge.of(how, site.operands).plan(site, count_merged, offsets, type),
-            *plan_scan(offsets, how.layout.all_rows, type, site.scratch, site.target),
+            _plan(how, site.operands, keys, list_keys, offsets.buffer, type),
+            *plan_scan(offsets.buffer, how.layout.all_rows, type, site.scratch, site.target),
         ]
 
 
-class MergedEntries(PatternOperation[Merging]):
-    """Given the result's offsets: its indices, and a's and b's values there, or else positions.
+class _Values(NamedTuple):
+    op: str | None  # without one there are no sources, and the outs get their positions
+    sources: tuple[Address, ...]
+    type: Type
+    outs: tuple[Address, ...]
+    out_type: Type
 
-    A side that lacks an entry gives 0, or one past its last position.
+
+class MergedEntries(PatternOperation[Merging]):
+    """From those two, the patterns' arrays and their values: the result's indices and values.
+
+    Given no values, it gives a's positions and b's: one past the last where there is none.
     """
 
     name = "sparse_merged_entries"
 
     def results(self, how: Merging, operands: Sequence[Shaped]) -> Sequence[Shaped]:
-        offsets, values = operands[0], operands[1 + 2 * how.layout.arrays :]
-        return [
-            Shaped((how.entries,), each.dtype) for each in (offsets, *(values or [offsets] * 2))
-        ]
+        dtype, values = operands[0].dtype, operands[2 + 2 * how.layout.arrays :]
+        dtypes = [dtype, dtype]
+        if values:
+            dtypes = [values[0].dtype if how.op in _ARITHMETIC else np.dtype(bool)]
+        return [Shaped((how.entries,), each) for each in (dtype, *dtypes)]
 
     def program(self, how: Merging, site: Site) -> list[Step]:
-        (offsets, *arrays), (indices, *moved) = site.operands, site.results
-        out = Structure.of(how.layout, [offsets, indices, *arrays[2:]])
-        values = arrays[2 * how.layout.arrays :]
-        cargos = tuple(cargo_of(values[n:], moved[n]) for n in (0, 1))
-        return Merge.of(how, arrays).plan(site, write_merged, out, cargos)
-
-
-_COUNTS, _ENTRIES = MergeCounts(), MergedEntries()
-
-
-def merged(
-    name: str, a: Matrices, b: Matrices, needs_both: bool, may_pad: bool = False
-) -> tuple[Pattern, Array, Array]:
-    """With a's values on it, and b's: zeros, where that side lacks an entry.
-
-    A union that `may_pad` is not counted first. Its rows end in entries that neither side has,
-    which the caller must drop.
-    """
-    layout, arrays = a.pattern.layout, a.pattern.arrays + b.pattern.arrays
-    how = Merging(layout, needs_both, a.pattern.count + b.pattern.count)
-    if may_pad:
-        offsets = np.add(
-            a.pattern.offsets, b.pattern.offsets, dtype=layout.index_dtype(how.entries)
+        (offsets, keys, *arrays), (indices, *outs) = site.operands, site.results
+        sources = arrays[2 * how.layout.arrays :]
+        values = _Values(
+            how.op if sources else None,
+            tuple(view.buffer for view in sources),
+            Element.of((sources or outs)[0].dtype).type,
+            tuple(view.buffer for view in outs),
+            Element.of(outs[0].dtype).type,
         )
+        out = Structure.of(how.layout, [offsets, indices, *arrays[2:]])
+        return [_plan(how, arrays, keys, write_merged, out, values)]
+
+
+_KEYS, _ENTRIES = MergedKeys(), MergedEntries()
+
+
+def merged(name: str, op: str, a: Matrices, b: Matrices) -> Matrices:
+    """Where one side lacks an entry, it counts as zero."""
+    layout, arrays = a.pattern.layout, a.pattern.arrays + b.pattern.arrays
+    offsets, keys = _KEYS(name, Merging(layout, op), *arrays)
+    how, values = Merging(layout, op, offsets.item(-1)), kinds.carried(a.values, b.values)
+    is_known = values and op in _OPERATORS and a.values.dtype.char in _COMPUTED_DTYPES
+    if is_known and a.values.dtype == b.values.dtype:
+        indices, found = _ENTRIES(name, how, offsets, keys, *arrays, *values)
     else:
-        offsets = _COUNTS(name, how, *arrays)
-    how, values = Merging(layout, needs_both, int(offsets[-1])), kinds.carried(a.values, b.values)
-    indices, left, right = _ENTRIES(name, how, offsets, *arrays, *values)
-    if not values:
+        indices, left, right = _ENTRIES(name, how, offsets, keys, *arrays)
         left, right = take(a.values, left, 0, mode="fill"), take(b.values, right, 0, mode="fill")
-    return Pattern.of(a.pattern.frame, offsets, indices), left, right
+        found = kinds.compute(op, left, right)
+    return a.on(Pattern.of(a.pattern.frame, offsets, indices), found)
 
 
-class _Stretch(NamedTuple):
-    """A vector of a row's entries in order. One that both sides have takes two lanes."""
-
-    are_kept: Value
-    indices: Value
-    firsts: tuple[Value, Value]  # the entry of a, and of b, at which it begins
-    steps: tuple[Value, Value]  # from those to each lane's; -1 where the side lacks it
-
-
-def _before(k: Builder, vector: Value) -> Value:
-    """Each lane's left neighbour. The first stays."""
-    return k.shuffle(vector, [0, *range(vector.type.lanes - 1)])
+def list_keys(k: Builder, lists: _Lists, counts: Address, type: Type) -> None:
+    """Also counts the entries of each of the result's rows."""
+    (own, top, bottom), length = lists.own(k), k.var(0)
+    for row in k.range(top, bottom):
+        count = k.var(0)
+        for keys, are_new in _in_order(k, lists, row):
+            own.at(length).store(k.compress(keys, are_new))
+            length += k.count(are_new)
+            count += k.count(keys & _IN_BOTH == _IN_BOTH if lists.needs_both else are_new)
+        counts.of(type)[row] = count.to(type)
 
 
-def _merge_path(k: Builder, left: Value, right: Value) -> tuple[Value, Value]:
-    """For each lane of the merged order, how many of `left` come before it, and of `right`.
+def _in_order(k: Builder, lists: _Lists, row: Value) -> Iterator[tuple[Value, Value]]:
+    """Vectors of a row's keys, and the lanes in which an index comes for the first time.
 
-    Two common cases need no bisection: equal vectors, and just one of `right`, as in a diagonal.
+    The larger of each of a's next keys and b's in reverse are the largest of both, and they fall
+    and then rise (a bitonic merge). An index that both have never straddles two vectors.
     """
-    lanes = left.type.lanes
-    lane = k.iota(lanes, left.type.scalar)
-    from_left, from_right = k.var(lane), k.var(lane)
-    with k.when(k.any(left != right)):
-        first, second = (k.shuffle(right, [n % lanes] * lanes) for n in (0, 1))
-        from_left.set(k.select((lane > 0) & (_before(k, left) > first), lane - 1, lane))
-        with k.when(k.any(left > second)):
-            from_left.set(k.constant(0, lane.type))
-            for bit in reversed(range(lanes.bit_length() - 1)):
-                more = from_left + (1 << bit)
-                precedes = k.permute(left, more - 1) <= k.permute(right, lane - more)
-                from_left.set(k.select(precedes & (more <= lane), more, from_left))
-        from_right.set(lane - from_left)
-    return from_left.get(), from_right.get()
+    a, b, type, lanes = lists.a, lists.b, lists.type, k.target.lanes(lists.type)
+    i, j = k.var(a.offset(k, row)), k.var(b.offset(k, row))
+    a_end, b_end, backwards = a.offset(k, row + 1), b.offset(k, row + 1), range(lanes)[::-1]
 
-
-def _stretches(k: Builder, job: Merge, row: Value) -> Iterator[_Stretch]:
-    a, b, type = job.a, job.b, job.type
-    lanes, past = k.target.lanes(type), (1 << type.bits - 1) - 1
-    lane, i, j = k.iota(lanes, type), k.var(a.offset(k, row)), k.var(b.offset(k, row))
-    a_end, b_end = a.offset(k, row + 1), b.offset(k, row + 1)
-
-    def upcoming(s: Structure, first: Value, end: Value) -> Value:
-        """After the row's end they are `past`, which no index reaches."""
-        is_own = lane < (end - first).to(type)
-        return k.select(is_own, s.indices.of(s.type).at(first).load(lanes, is_own).to(type), past)
-
-    def all_before(own: Value, other: Value) -> Value:
-        return k.count(own < k.shuffle(other, [0] * lanes)) == lanes
+    def upcoming(s: Structure, first: Value, end: Value, side: int) -> Value:
+        is_own = k.iota(lanes, s.type) < (end - first).to(s.type)
+        indices = s.indices.of(s.type).at(first).load(lanes, is_own).to(type)
+        return k.select(is_own, ~indices << 2 | side, 0)
 
     with k.loop():
-        k.break_if((k.min if job.needs_both else k.max)(a_end - i, b_end - j) <= 0)
-        left, right = upcoming(a, i, a_end), upcoming(b, j, b_end)
-        all_a, all_b = all_before(left, right), all_before(right, left)
-        with k.when(all_a | all_b):
-            if not job.needs_both:
-                steps = k.select(all_a, lane, -1), k.select(all_b, lane, -1)
-                yield _Stretch(lane >= 0, k.select(all_a, left, right), (i.get(), j.get()), steps)
-            i += k.select(all_a, lanes, 0)
-            j += k.select(all_b, lanes, 0)
-        with k.otherwise():
-            from_a, from_b = _merge_path(k, left, right)
-            x, y = k.permute(left, from_a), k.permute(right, from_b)
-            indices = k.min(x, y)
-            is_new = (lane == 0) | ((indices != _before(k, indices)) & (indices != past))
-            steps = k.select(x <= y, from_a, -1), k.select(y <= x, from_b, -1)
-            are_kept = is_new & (x == y) if job.needs_both else is_new
-            yield _Stretch(are_kept, indices, (i.get(), j.get()), steps)
-            i += k.count(is_new & (x <= y))
-            j += k.count(is_new & (y <= x))
+        k.break_if((i >= a_end) & (j >= b_end))
+        left = upcoming(a, i, a_end, _IN_A)
+        right = k.shuffle(upcoming(b, j, b_end, _IN_B), backwards)
+        from_a, from_b = left | _IN_BOTH >= right, right | _IN_BOTH >= left
+        largest = k.select(from_a, left, 0) | k.select(from_b, right, 0)
+        keys = k.shuffle(sorted_bitonic(k, largest), backwards)
+        before = k.shuffle(keys, [0, *range(lanes - 1)])
+        after = k.shuffle(keys, [*range(1, lanes), lanes - 1])
+        are_new = (keys != 0) & ((keys ^ before > _IN_BOTH) | (k.iota(lanes, type) == 0))
+        yield k.select(keys ^ after > _IN_BOTH, keys, keys | after), are_new
+        i += k.count(from_a)
+        j += k.count(from_b)
 
 
-def count_merged(k: Builder, span: Span, job: Merge, offsets: Address, type: Type) -> None:
-    for row in k.range(*span.rows(k, job.a, job.b)):
-        count = k.var(0)
-        for stretch in _stretches(k, job, row):
-            count += k.count(stretch.are_kept)
-        offsets.of(type)[row] = count.to(type)
+def write_merged(k: Builder, lists: _Lists, out: Structure, values: _Values) -> None:
+    own, top, bottom = lists.own(k)
+    place, i, j = (k.var(s.offset(k, top)) for s in (out, lists.a, lists.b))
+    last, entries = out.offset(k, bottom), lists.a.offset(k, bottom) + lists.b.offset(k, bottom)
+    arrays = [out.indices.of(out.type), *(each.of(values.out_type) for each in values.outs)]
+    lanes = min(k.target.lanes(type) for type in (lists.type, out.type, values.type))
+    for start in k.range(0, entries - i - j, lanes):
+        k.break_if(place >= last)
+        keys = own.at(start).load(lanes)
+        in_a, in_b = keys & _IN_A != 0, keys & _IN_B != 0
+        left = _spread(k, values, 0, i, lists.a.count, in_a)
+        right = _spread(k, values, 1, j, lists.b.count, in_b)
+        found = [_OPERATORS[values.op](left, right)] if values.op else [left, right]
+        found = [~keys >> 2, *found]
+        found = [k.compress(each, in_a & in_b) for each in found] if lists.needs_both else found
+        stores = [(to, each.to(to.element)) for to, each in zip(arrays, found, strict=True)]
+        store_before(k, stores, place.get(), last)
+        place += k.count(in_a & in_b) if lists.needs_both else lanes
 
 
-def write_merged(
-    k: Builder, span: Span, job: Merge, out: Structure, cargos: Sequence[Cargo]
-) -> None:
-    top, bottom = span.rows(k, job.a, job.b)
-    lanes, room = k.target.lanes(job.type), out.offset(k, bottom)
-    arrays = [out.indices.of(out.type), *(cargo.out.of(cargo.type) for cargo in cargos)]
-    absent = [
-        k.splat((s.count if cargo.source is None else k.constant(0)).to(cargo.type), lanes)
-        for s, cargo in zip((job.a, job.b), cargos, strict=True)
-    ]
-
-    def items(side: int, stretch: _Stretch) -> Value:
-        (source, _, type), first = cargos[side], stretch.firsts[side]
-        steps = k.compress(stretch.steps[side], stretch.are_kept)
-        if source is None:
-            return k.select(steps >= 0, steps.to(type) + first.to(type), absent[side])
-        are_stored = k.iota(lanes, job.type) < ((job.a, job.b)[side].count - first).to(job.type)
-        window = source.of(type).at(first).load(lanes, are_stored)
-        return k.select(steps >= 0, k.permute(window, steps.to(type)), absent[side])
-
-    def write(place: Value, *vectors: Value) -> None:
-        """Later entries overwrite the excess, which must not reach another task's."""
-        with k.when(place + lanes <= room, likely=True):
-            for array, vector in zip(arrays, vectors, strict=True):
-                array.at(place).store(vector)
-        with k.otherwise():
-            for array, vector in zip(arrays, vectors, strict=True):
-                array.at(place).store(vector, k.iota(lanes) < room - place)
-
-    for row in k.range(top, bottom):
-        place = k.var(out.offset(k, row))
-        for stretch in _stretches(k, job, row):
-            with k.when(k.any(stretch.are_kept)):
-                indices = k.compress(stretch.indices, stretch.are_kept).to(out.type)
-                write(place, indices, items(0, stretch), items(1, stretch))
-            place += k.count(stretch.are_kept)
-        for rest in k.range(place, out.offset(k, row + 1), lanes):
-            write(rest, k.constant(0, out.type.vector(lanes)), *absent)
+def _spread(
+    k: Builder, values: _Values, side: int, entry: Variable, count: Size, has: Value
+) -> Value:
+    """One side's values from `entry` on, in the lanes that have one. `entry` moves past them."""
+    lanes, counting, first = has.type.lanes, values.type.as_kind("int"), entry.get()
+    steps = scan_lanes(k, has.to(counting), k.var(k.constant(0, counting)))
+    entry += k.count(has)
+    if values.op is None:
+        return k.select(has, steps + first.to(counting), count.to(counting))
+    source = values.sources[side].of(values.type).at(first)
+    window = k.var(k.constant(0, values.type.vector(lanes)))
+    with k.when(first + lanes <= count, likely=True):
+        window.set(source.load(lanes))
+    with k.otherwise():
+        window.set(source.load(lanes, k.iota(lanes) < count - first))
+    return k.select(has, k.permute(window, steps), 0)

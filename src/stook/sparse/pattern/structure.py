@@ -9,7 +9,7 @@ from stook.core.dispatch import invoke
 from stook.core.operation import Array, DType, Operation, P, Shaped, Site, View, spelled
 from stook.elementwise.plan import plan_conversion
 from stook.indexing.gather.plan import plan_copy
-from stook.ir import I64, Address, Builder, Operand, Pointer, Size, Step, Target, Type, Value
+from stook.ir import I32, I64, Address, Builder, Operand, Pointer, Size, Step, Target, Type, Value
 from stook.ir.recorded import larger
 from stook.primitives.groups import item_each
 from stook.primitives.loops import at_most, ceil_div, first_where, task_work
@@ -153,6 +153,15 @@ class Span(NamedTuple):
     count: Size
     share: Size
 
+    @staticmethod
+    def of(count: int, work: int) -> Span:
+        """For the CPU's tasks."""
+        return Span(count, larger(1, task_work(work) * count // larger(work, 1)))
+
+    @property
+    def tasks(self) -> int:
+        return ceil_div(self.count, self.share)
+
     def bounds(self, k: Builder) -> tuple[Value, Value]:
         first = k.min((k.group * k.group_size + k.item) * self.share, self.count)
         return first, k.min(first + self.share, self.count)
@@ -173,10 +182,6 @@ class Span(NamedTuple):
         return row_from(first), row_from(last)
 
 
-def task_share(count: int, work: int) -> int:
-    return larger(1, task_work(work) * count // larger(work, 1))
-
-
 def plan_span(
     kernel: Callable[..., None], *arguments: Any, count: int, work: int, target: Target
 ) -> list[Step]:
@@ -186,9 +191,20 @@ def plan_span(
     if target.is_gpu:
         span = Span(count, 1)
         return [item_each(kernel, span, *arguments, count=count, target=target, work=work)]
-    share = task_share(count, work)
-    groups = ceil_div(count, share)
-    return [Step.of(kernel, Span(count, share), *arguments, groups=groups, work=work)]
+    span = Span.of(count, work)
+    return [Step.of(kernel, span, *arguments, groups=span.tasks, work=work)]
+
+
+def store_before(k: Builder, stores: list[tuple[Pointer, Value]], at: Value, end: Value) -> None:
+    """Whole vectors while they end before `end`: the next store overwrites their excess."""
+    lanes = stores[0][1].type.lanes
+    with k.when(at + lanes <= end, likely=True):
+        for target, value in stores:
+            target.at(at).store(value)
+    if lanes > 1:
+        with k.otherwise(), k.when(at < end):
+            for target, value in stores:
+                target.at(at).store(value, k.iota(lanes, I32) < (end - at).to(I32))
 
 
 def made_dense(view: View, dtype: DType, site: Site, steps: list[Step]) -> View:
