@@ -119,7 +119,7 @@ def normalised(a: Matrices) -> Array:
 def with_diagonal(a: Matrices, diagonal: Any) -> Matrices:
     name = "add_diagonal"
     kinds.need_cpu(name, a.values)
-    lengths = np.min(a.sizes, 1) if a.is_packed else min(a.largest)
+    lengths: Any = np.min(a.sizes, 1) if a.is_packed else min(a.largest)
     count = int(lengths.sum() if a.is_packed else a.pattern.layout.members * lengths)
     shape = (*((count,) if a.is_packed else (*a.batch, lengths)), *a.dense_shape)
     if not isinstance(diagonal, int | float | complex | np.generic):
