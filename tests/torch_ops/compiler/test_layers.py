@@ -177,6 +177,17 @@ def test_weights_are_packed_once_and_again_when_they_change(monkeypatch, mode):
         assert len(packs) == number
 
 
+@pytest.mark.parametrize("kept_bytes", [0, 64])
+def test_weights_whose_storage_has_shrunk_are_refused(kept_bytes):
+    model, (x,) = nn.Conv2d(3, 16, 3), images()
+    run = compiled(model)
+    with torch.no_grad():
+        run(x)
+        model.weight.untyped_storage().resize_(kept_bytes)
+        with pytest.raises(ValueError, match="freed or shrunk"):
+            run(x)
+
+
 def test_modules_that_share_a_graph_keep_their_own_weights():
     models, (x,) = [Network().stem.eval() for _ in range(2)], images()
     run = compiled(lambda model, x: model(x))

@@ -137,8 +137,8 @@ class Stack(Replacement):
             group = inputs if count <= step else self._group(inputs, slice(start, start + step))
             arrays = tuple([group[place] for place in self._arrays])
             key = native().describe(None, (), arrays)
-            if key is None or is_watched():
-                raise Declined("its tensors are traced or transformed")
+            if key is None or inputs[self._kept[0]] is None or is_watched():
+                raise Declined("its tensors are traced, transformed or freed")
             linker = self._linker(group)
             script = linker.script(key[-1])
             if out is None:

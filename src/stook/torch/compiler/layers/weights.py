@@ -16,6 +16,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from stook.core.operation import Tensor
 from stook.ir import I64, POINTER, U32, U64, Address, Buffer, Builder, Pointer, Step
 from stook.primitives.hashes import GOLDEN
+from stook.runtime.cpu.key_code import MAX_ARRAYS
+from stook.runtime.cpu.native import native
 from stook.runtime.cpu.script import launcher
 
 _PIECE_BYTES = 1 << 18  # for one task
@@ -38,7 +40,11 @@ class Watch:
         # By the first tensor, since Dynamo gives modules of the same class the same graph.
         self._kept = WeakTensorKeyDictionary()
 
-    def __call__(self, *tensors: Tensor) -> dict[Any, Any]:
+    def __call__(self, *tensors: Tensor) -> dict[Any, Any] | None:
+        """None if one of them cannot be read. Dynamo does not notice a storage that was freed."""
+        for start in range(0, len(tensors), MAX_ARRAYS):
+            if native().describe(None, (), tensors[start : start + MAX_ARRAYS]) is None:
+                return None
         kept: tuple[bytes, dict[Any, Any]] | None = self._kept.get(tensors[0])
         addresses = np.fromiter(map(torch.Tensor.data_ptr, tensors), np.int64, len(tensors))
         hashes = np.empty(len(self._pieces), np.uint64)
