@@ -22,7 +22,7 @@ from stook.dense.contraction.panels import Form, Panels, in_panels, plan_packing
 from stook.dense.contraction.plan import nest_for, packable_side
 from stook.dense.conv import api as convolution
 from stook.dense.conv import depthwise, direct, winograd
-from stook.dense.conv.geometry import Convolution, as_options
+from stook.dense.conv.geometry import CHANNELS_LAST, Convolution, as_options
 from stook.dense.epilogue import MAX_OPERANDS, Epilogue
 from stook.dense.loops import B, Contraction, size_of
 from stook.dense.operation import Fusion
@@ -74,7 +74,7 @@ class DryRun(NamedTuple):
             pairs = zip((a, b), self.paired, strict=True)
             a, b = (View.dense(Buffer(0), halved(view.shape, axis), PAIRS) for view, axis in pairs)
         if self.convolving and self.convolving.geometry.layout == "NCHW":
-            a, out = (View.dense(*view[:2], view.dtype, (0, 2, 3, 1)) for view in (a, out))
+            a, out = (View.dense(*view[:2], view.dtype, CHANNELS_LAST) for view in (a, out))
         return a, weights or b, out, Epilogue()
 
     def convolution(self, weights: View | None = None) -> Convolution:

@@ -160,7 +160,7 @@ class Matmul(Fused[Fusion]):
             b = work.copy(b, working_dtype(b.dtype), (1, 0))
         plan_contraction(work, contraction_of(a, b, out, end, how), how.directives, prepacked)
 
-    def product(self, how: Fusion, a: Tensor, b: Tensor, *bias: Tensor) -> Tensor:
+    def again(self, how: Fusion, saved: Saved, a: Tensor, b: Tensor, *bias: Tensor) -> Tensor:
         return invoke(_AGAIN, (Fusion(how.dtype, bool(bias)),), (a, b, *bias))
 
     def transposes(
@@ -170,19 +170,14 @@ class Matmul(Fused[Fusion]):
         if how.has_bias and saved.wanted[2]:
             found[2] = unbroadcast(gradient, saved.shapes[2].shape)
         left, right, gradient = _as_matrices(a, b, gradient, (a.ndim == 1, b.ndim == 1))
+        product = partial(self.again, how, saved)
         if saved.wanted[0]:
-            found[0] = _summed_to(a, left, self._as_laid_out(how, left, gradient, right.mT))
+            found[0] = _gradient_of(a, left, product, gradient, right.mT)
         if saved.wanted[1]:
             if right.ndim == 2 < left.ndim:  # one long sum, in place of a product for each batch
                 left, gradient = left.flatten(0, -2), gradient.flatten(0, -2)
-            found[1] = _summed_to(b, right, self._as_laid_out(how, right, left.mT, gradient))
+            found[1] = _gradient_of(b, right, product, left.mT, gradient)
         return found
-
-    def _as_laid_out(self, how: Fusion, operand: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        """a @ b, transposed in memory if `operand` is, or autograd would copy it to be so."""
-        if is_one(operand.stride(-2)) and not is_one(operand.stride(-1)):
-            return self.product(how, b.mT, a.mT).mT
-        return self.product(how, a, b)
 
     def batch(
         self, how: Fusion, operands: Sequence[Tensor], batched: Sequence[bool], size: int
@@ -202,7 +197,10 @@ class Matmul(Fused[Fusion]):
         return each_of(result, lambda each: each.reshape(size, *shape))
 
 
-def _summed_to(operand: Tensor, matrices: Tensor, gradient: Tensor) -> Tensor:
+def _gradient_of(operand: Tensor, matrices: Tensor, product: Any, a: Tensor, b: Tensor) -> Tensor:
+    """a @ b, transposed in memory if the operand is, or autograd would copy it to be so."""
+    is_transposed = is_one(matrices.stride(-2)) and not is_one(matrices.stride(-1))
+    gradient = product(b.mT, a.mT).mT if is_transposed else product(a, b)
     if gradient.ndim > 2:
         gradient = unbroadcast(gradient, matrices.shape)
     return gradient.reshape(operand.shape) if operand.ndim == 1 else gradient

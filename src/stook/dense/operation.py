@@ -113,7 +113,7 @@ class Activated(Operation[P]):
 
     @abstractmethod
     def again(self, how: P, saved: Saved, a: Tensor, b: Tensor, *bias: Tensor) -> Tensor:
-        """The saved call on other operands, without its activation."""
+        """The saved call on other operands, without its activation, schedule or panels."""
 
     @abstractmethod
     def spread(self, how: P, saved: Saved, bias: Tensor) -> Tensor:
@@ -131,8 +131,7 @@ class Activated(Operation[P]):
     def _store(self, how: P, work: Workspace, site: Site, sums: View) -> None:
         """Rounds the sums to the last result. If that is a kept product, they are activated too."""
         fusion = _fusion(how)
-        if sums is not site.results[-1]:
-            work.assign(site.results[-1], sums)
+        work.assign(site.results[-1], sums)
         if fusion.keeps_product and (alone := activated(fusion.activation, False, sums.dtype.name)):
             work.apply(alone, [sums], site.result)
 
@@ -211,13 +210,6 @@ class Fused(Activated[P]):
     def axes_after_bias(self, how: P) -> int:
         """How many of the result's axes follow the last of the bias."""
         return 0
-
-    @abstractmethod
-    def product(self, how: P, a: Tensor, b: Tensor, *bias: Tensor) -> Tensor:
-        """The same call without its activation, schedule or panels."""
-
-    def again(self, how: P, saved: Saved, a: Tensor, b: Tensor, *bias: Tensor) -> Tensor:
-        return self.product(how, a, b, *bias)
 
     def spread(self, how: P, saved: Saved, bias: Tensor) -> Tensor:
         shape, dtype = self.result(how, saved.shapes)

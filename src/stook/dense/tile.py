@@ -49,6 +49,12 @@ def accumulate(k: Builder, total: Variable, a: Value, b: Value) -> None:
         total.set(k.multiply_pairs(a, b, total))
 
 
+def tiles_in(extent: Size, size: Size) -> Value:
+    """Rounded up. `ceil_div` is for planners: a kernel's division rounds toward zero."""
+    count: Value = (extent + (size - 1)) // size
+    return count
+
+
 def tile_lines(k: Builder, count: Size, height: int) -> Iterator[list[Value]]:
     """The rows of each tile. Those past the end repeat the last, so that no loop has a tail."""
     for first in k.range(0, count, height):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from stook.core.operation import DType, Scratch, Shape, View
 from stook.elementwise.plan import plan_conversion, plan_map
 from stook.formula.graph import Formula, Node
@@ -20,7 +22,9 @@ class Workspace:
         return View.dense(self.scratch.array(shape, dtype).buffer, shape, dtype, order)
 
     def assign(self, target: View, source: View) -> None:
-        self.steps += plan_conversion(source, target, self.target)
+        """Nothing happens if the planner found that it could write the target itself."""
+        if source is not target:
+            self.steps += plan_conversion(source, target, self.target)
 
     def copy(self, view: View, dtype: DType | None = None, order: Shape | None = None) -> View:
         """Axes that only repeat their elements go on doing so, unless there is an `order`."""
@@ -45,6 +49,11 @@ class Workspace:
 
     def clear(self, view: View) -> None:
         self.apply(Formula((Node("constant", (), view.dtype.name, "0"),), (0,)), [], view)
+
+
+def bits_of(number: float, size: int) -> int:
+    """A float of `size` bytes, as an integer that a kernel can take at run time."""
+    return int(np.array(number, f"f{size}").view(f"i{size}"))
 
 
 def unrepeated(view: View) -> View:

@@ -30,7 +30,14 @@ from stook.core.rules import each_of
 from stook.dense.contraction.panels import Prepacked
 from stook.dense.conv import winograd
 from stook.dense.conv.direct import input_gradient, loops_for, plan_direct, plan_weight_gradient
-from stook.dense.conv.geometry import FEW_CHANNELS, Convolution, Geometry, as_options, geometry_of
+from stook.dense.conv.geometry import (
+    CHANNELS_LAST,
+    FEW_CHANNELS,
+    Convolution,
+    Geometry,
+    as_options,
+    geometry_of,
+)
 from stook.dense.epilogue import Epilogue
 from stook.dense.operation import Fused, Fusion, check_broadcasts, fusion_of
 from stook.dense.pairs import PAIRS, can_pair, in_pairs
@@ -70,7 +77,7 @@ class Convolve(Fused[Convolving]):
         image = operands[how.solves == "x"]
         if how.solves == "w" or how.geometry.layout == "NHWC" or image.is_dense:
             return None
-        return (0, 2, 3, 1) if image.strides[1] == image.dtype.itemsize else None
+        return CHANNELS_LAST if image.strides[1] == image.dtype.itemsize else None
 
     def as_read(self, how: Convolving, work: Workspace, site: Site, out: View) -> Sequence[View]:
         x, w, *_ = site.operands
@@ -104,7 +111,7 @@ class Convolve(Fused[Convolving]):
         else:
             _plan(work, conv, how, Prepacked.find(how.fusion.form, site, purpose(how), b))
 
-    def product(self, how: Convolving, a: Tensor, b: Tensor, *bias: Tensor) -> Tensor:
+    def again(self, how: Convolving, saved: Saved, a: Tensor, b: Tensor, *bias: Tensor) -> Tensor:
         return invoke(_AGAIN, (how.plain(how.solves, bool(bias)),), (a, b, *bias))
 
     def axes_after_bias(self, how: Convolving) -> int:
@@ -117,7 +124,8 @@ class Convolve(Fused[Convolving]):
         found: list[Tensor | None] = []
         for role, is_wanted in zip(how.given, saved.wanted, strict=False):
             other = how.plain(role)
-            found.append(self.product(other, *map(known.get, other.given)) if is_wanted else None)
+            operands = map(known.get, other.given)
+            found.append(self.again(other, saved, *operands) if is_wanted else None)
         if how.fusion.has_bias and saved.wanted[2]:
             found.append(gradient.sum([a for a in range(4) if a != how.geometry.axis("y", "out")]))
         return found

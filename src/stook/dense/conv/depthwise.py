@@ -16,7 +16,7 @@ from stook.core.operation import View
 from stook.dense.conv.geometry import Convolution, Strided, Window
 from stook.dense.epilogue import Output, dot
 from stook.dense.schedule.costs import work_of
-from stook.dense.tile import Tile, accumulate, new_tile, whole_vectors
+from stook.dense.tile import Tile, accumulate, new_tile, tiles_in, whole_vectors
 from stook.dense.workspace import Workspace
 from stook.ir import Builder, Fixed, Pointer, Size, Step, Target, Type, Value, larger
 from stook.primitives.elements import Element
@@ -99,7 +99,7 @@ def _with_fixed_pixels(image: View) -> View:
 def convolve_depthwise(k: Builder, code: _Code, layer: _Layer, tiles: Value, chunk: Value) -> None:
     """A row's last tile shifts back to fit."""
     x, down, across = layer.x, layer.down, layer.across
-    in_a_row = (across.outputs + (code.width - 1)) // code.width
+    in_a_row = tiles_in(across.outputs, code.width)
     for tile in k.range(k.group * chunk, k.min((k.group + 1) * chunk, tiles)):
         image, y = tile // in_a_row // down.outputs, tile // in_a_row % down.outputs
         first = k.min(tile % in_a_row * code.width, across.outputs - code.width)
@@ -124,10 +124,8 @@ def _sum_tile(
         return pixel.load() if is_sure else k.select(column.below(across.size), pixel.load(), 0)
 
     for tap in k.range(0, down.taps):
-        row, taps = (
-            top + tap * down.dilation,
-            w._replace(address=w.address + (tap * w.strides[1] + offset)),
-        )
+        row = top + tap * down.dilation
+        taps = w._replace(address=w.address + (tap * w.strides[1] + offset))
         with k.when(row.below(down.size), likely=True):
             _add_row(k, code, sums, taps, partial(read, row))
         with k.otherwise():  # zero times a weight may still be NaN

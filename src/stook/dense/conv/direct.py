@@ -33,7 +33,6 @@ from stook.primitives.loops import ceil_div, merge
 # Where small planes fill their tiles this badly, so many channels repay a change of layout.
 _MAX_WASTE_PERCENT, _MANY_CHANNELS = 20, 128
 _FEW_PLANES = 4
-CHANNELS_LAST = (0, 1, 2, 3)
 
 
 def loops_for(directives: Directives) -> Sequence[str]:
@@ -66,8 +65,7 @@ def plan_direct(
         if out.size and not _can_check_margins(work, conv, directives):
             conv = padded(work, conv, conv.x.order)
         plan_contraction(work, contraction_of(conv, directives), directives, prepacked)
-    if conv.out is not out:
-        work.assign(out, conv.out)
+    work.assign(out, conv.out)
 
 
 def _pointwise(conv: Convolution, target: Target) -> Contraction | None:
@@ -174,7 +172,8 @@ def with_channels_last(work: Workspace, conv: Convolution) -> Convolution:
 
 
 def interleaved(work: Workspace, image: View) -> View:
-    return image if is_interleaved(image) else work.copy(image, order=CHANNELS_LAST)
+    """With its channels last in memory, as they are among its axes."""
+    return image if is_interleaved(image) else work.copy(image, order=(0, 1, 2, 3))
 
 
 class _Run(NamedTuple):
@@ -256,8 +255,7 @@ def plan_weight_gradient(work: Workspace, conv: Convolution) -> None:
     )
     axes = (*[axis(GROUP, group)] * (not is_depthwise), rows, columns, *pixels)
     plan_contraction(work, Contraction(axes, (x.buffer, gradient.buffer, sums.buffer), w.dtype))
-    if sums is not w:
-        work.assign(w, sums)
+    work.assign(w, sums)
 
 
 def _sums_along_x(conv: Convolution, target: Target) -> bool:

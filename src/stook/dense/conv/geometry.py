@@ -16,6 +16,7 @@ from stook.dense.workspace import permuted
 from stook.ir import Address, Size, larger
 
 ALGORITHMS = ("auto", "direct", "winograd")
+CHANNELS_LAST = (0, 2, 3, 1)  # the order in memory of the axes of an NCHW image
 MAX_SPACING = 2**31 - 1  # of a stride, a dilation or padding, so that no offset overflows
 _AXES = {
     "NHWC": {"x": "n y x in", "y": "n y x out", "w": "y x in out"},

@@ -15,10 +15,17 @@ from stook.core.operation import CACHE_LINE
 from stook.dense.conv.geometry import FEW_CHANNELS, Convolution, Strided, Window, is_interleaved
 from stook.dense.epilogue import Output, before_activation, dot, is_short
 from stook.dense.schedule.costs import fits_registers, work_of
-from stook.dense.tile import Tile, add_products, new_tile, spill, tile_lines, whole_vectors
+from stook.dense.tile import (
+    Tile,
+    add_products,
+    new_tile,
+    spill,
+    tile_lines,
+    tiles_in,
+    whole_vectors,
+)
 from stook.dense.workspace import permuted
-from stook.ir import I64, Builder, Fixed, Pointer, Size, Step, Target, Type, Value
-from stook.ir.recorded import larger, smaller
+from stook.ir import I64, Builder, Fixed, Pointer, Size, Step, Target, Type, Value, larger, smaller
 from stook.primitives.elements import Element
 from stook.primitives.loops import ceil_div, task_work
 
@@ -131,8 +138,8 @@ def convolve_planes(k: Builder, layer: _Layer, points: Value, chunk: Value) -> N
     """The points are (image, patch, group). A last patch moves left to hold a whole vector."""
     code, patch, (down, across) = layer.code, layer.patch, (layer.down, layer.across)
     copy, offsets = k.local(_STACK_BYTES).of(code.type), _offsets(k, layer)
-    columns = (across.outputs + patch.width - 1) // patch.width
-    patches, cleared = (down.outputs + patch.height - 1) // patch.height * columns, k.var(-1)
+    columns = tiles_in(across.outputs, patch.width)
+    patches, cleared = tiles_in(down.outputs, patch.height) * columns, k.var(-1)
     for point in k.range(k.group * chunk, k.min((k.group + 1) * chunk, points)):
         group, rest = point % layer.groups, point // layer.groups
         image, number = rest // patches, rest % patches
@@ -192,8 +199,8 @@ def _copy_patch(
 
     for residue in k.range(0, step):
         first = left * step - across.before + residue
-        low = (k.max(-first, 0) + (step - 1)) // step
-        high = k.min((k.max(across.size - first, 0) + (step - 1)) // step, patch.pitch)
+        low = tiles_in(k.max(-first, 0), step)
+        high = k.min(tiles_in(k.max(across.size - first, 0), step), patch.pitch)
         with k.when(high - low >= whole, likely=True):
             copy_residue(residue, first, (low, high), whole)
         with k.otherwise():

@@ -20,7 +20,7 @@ import numpy as np
 
 from stook.dense.conv.geometry import Strided
 from stook.dense.epilogue import Output, dot, is_short
-from stook.dense.tile import accumulate, whole_vectors
+from stook.dense.tile import accumulate, tiles_in, whole_vectors
 from stook.ir import F64, I64, POINTER, Address, Builder, Pointer, Size, Type, Value
 
 # Each comes with its negative, so that the two share their even and their odd terms. These are
@@ -190,7 +190,7 @@ def transform_filters(
     k: Builder, code: Code, w: Filters, panels: Address, planes: tuple[Size, Size]
 ) -> None:
     """Straight into panels. `planes` are their strides for a pair of points, and for a group."""
-    lanes, runs = code.lanes, (w.channels + w.run - 1) // w.run
+    lanes, runs = code.lanes, tiles_in(w.channels, w.run)
     panel, rest = k.group % w.panels, k.group // w.panels
     group, first, width = rest // runs, rest % runs * w.run, code.slots * lanes
     evaluate = functools.partial(_evaluate, k, _matrices(code.outputs)[1])
@@ -236,11 +236,8 @@ def transform_products(
             for number in range(code.outputs**2):
                 squares[number] = zero
             for channel in whole_vectors(k, group, group + filters, lanes):
-                source, target, exposed = (
-                    place.at(channel),
-                    corner.at(0, 0, 0, channel),
-                    k.var(zero),
-                )
+                source, target = place.at(channel), corner.at(0, 0, 0, channel)
+                exposed = k.var(zero)
 
                 def read(number: int) -> Value:
                     return (source + number * plane).load(lanes)  # noqa: B023

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from stook.dense.conv.direct import interleaved, plan_direct, with_channels_last
 from stook.dense.conv.geometry import FEW_CHANNELS, Convolution, Strided
 from stook.dense.epilogue import Output
 from stook.dense.loops import GROUP, B, Contraction, axis, loop, reduction
-from stook.dense.workspace import Workspace
+from stook.dense.workspace import Workspace, bits_of
 from stook.ir import Buffer, Step, Target, Type, larger, smaller
 from stook.primitives.elements import Element
 from stook.primitives.loops import ceil_div, task_work
@@ -142,13 +141,12 @@ def plan_winograd(
     # Each pixel of a patch counts once in its energy, and each filter's taps together.
     error = _ERRORS[outputs] * float(np.finfo(dtype).eps)
     scale = (error / TOLERANCE / (outputs + 2)) ** 2 if is_auto else 0.0
-    bits, type = struct.unpack("q", struct.pack("d", scale))[0], Element.of(dtype).type
+    bits, type = bits_of(scale, 8), Element.of(dtype).type
     check = Step.of(transforms.check_accuracy, type, energies, tasks, bits, groups=1, work=0)
     fallback = Workspace(work.name, work.scratch, work.target)
     plan_direct(fallback, conv)
     work.steps.append(Branch([check], [], fallback.steps))
-    if conv.out is not given.out:
-        work.assign(given.out, conv.out)
+    work.assign(given.out, conv.out)
 
 
 def _code(target: Target, type: Type, outputs: int, channels: int) -> transforms.Code:

@@ -82,11 +82,8 @@ def _take_over(graph: Graph, reasons: dict[Node, str]) -> None:
 
 def _obstacle(graph: Graph, inputs: Sequence[Any]) -> str | None:
     """Why all of the graph stays PyTorch's."""
-    for given in inputs:
-        if isinstance(given, torch.Tensor) and type(given) not in (
-            torch.Tensor,
-            torch.nn.Parameter,
-        ):
+    for given in filter(torch.is_tensor, inputs):
+        if type(given) not in (torch.Tensor, torch.nn.Parameter):
             return f"an input is a {type(given).__name__}, which may redefine any operator"
     for node in graph.nodes:
         if spelling_of(node) in _REDESCRIBING and example(node) is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -21,7 +21,6 @@ class Replacement:
     """Runs `ours` on the inputs of some nodes. If that declines, the nodes themselves run."""
 
     takes_any_strides = False  # so it can read a convolution's result as that lies
-    images: Sequence[int] = ()  # the inputs that are batches, if it treats each image on its own
 
     def __init__(self, title: str, nodes: Collection[Node], further: Iterable[Any] = ()) -> None:
         """`further` has what `ours` reads besides the nodes' inputs."""

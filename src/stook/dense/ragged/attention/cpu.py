@@ -24,7 +24,7 @@ from stook.dense.ragged.attention.sequences import (
     shift_for,
 )
 from stook.dense.schedule.costs import work_of
-from stook.dense.tile import Matrix, Sizes, Term, accumulate, multiply, whole_vectors
+from stook.dense.tile import Matrix, Sizes, Term, accumulate, multiply, tiles_in, whole_vectors
 from stook.dense.workspace import Workspace
 from stook.ir import I64, Address, Builder, Fixed, Pointer, Size, Step, Value, larger, smaller
 from stook.primitives import maths
@@ -97,7 +97,7 @@ def _head_cost(problem: Problem, sequence: Sequence) -> Value:
 
 
 def _query_blocks(problem: Problem, layout: _Layout, sequence: Sequence) -> Value:
-    return (problem.queries_per_head(sequence) + (layout.queries - 1)) // layout.queries
+    return tiles_in(problem.queries_per_head(sequence), layout.queries)
 
 
 def _own_parts(
@@ -120,7 +120,7 @@ def _own_parts(
         sequence = problem.sequences.get(k, number)
         parts = parts_of(sequence)
         cost = _head_cost(problem, sequence) // k.max(parts, 1)
-        low, high = ((k.max(end - costs[number], 0) + cost - 1) // cost for end in (first, last))
+        low, high = (tiles_in(k.max(end - costs[number], 0), cost) for end in (first, last))
         for own in k.range(low, k.min(high, problem.key_heads * parts)):
             yield _Block(k, problem, layout, sequence, own // parts), own % parts, parts
 

@@ -30,11 +30,10 @@ from stook.dense.ragged.attention.sequences import (
     Gradients,
     Heads,
     Problem,
-    bits_of,
     offset_error,
     plan_sequences,
 )
-from stook.dense.workspace import Workspace, sliced
+from stook.dense.workspace import Workspace, bits_of, sliced
 from stook.formula.promotion import COMPLEX, category, check_numeric, common_dtype, floating
 from stook.indexing.access import check_integers
 from stook.primitives.elements import Element, working_dtype
@@ -72,8 +71,7 @@ class Attention(Operation[Attending]):
         problem = _problem(work, how, site, out, statistics)
         if problem is not None:
             (gpu if site.target.is_gpu else cpu).plan_attention(work, site, problem)
-            if not is_wide:
-                work.assign(result, out)
+            work.assign(result, out)
         return work.steps
 
     def failure(self, name: str, how: Attending, operands: Sequence[NDArray]) -> Exception:
@@ -149,8 +147,7 @@ class AttentionGradient(Attention):
         gradients = Gradients(*map(Heads.of, (given, *sums)))
         (gpu if site.target.is_gpu else cpu).plan_gradients(work, site, problem, gradients)
         for result, own in zip(site.results, sums, strict=True):
-            if own is not result:
-                work.assign(result, own)
+            work.assign(result, own)
         return work.steps
 
     def keeps_result(self, how: Attending) -> bool:

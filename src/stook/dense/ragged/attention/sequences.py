@@ -107,10 +107,6 @@ def shift_for(k: Builder, largest: Value) -> Value:
     return k.select(largest == -math.inf, 0, largest)
 
 
-def bits_of(scale: float, size: int) -> int:
-    return int(np.array(scale, f"f{size}").view(f"i{size}"))
-
-
 def plan_sequences(work: Workspace, offsets: tuple[View, ...], rows: tuple[int, ...]) -> Sequences:
     """It fails on a bad offset. Kernels then read only this copy, which no other thread changes."""
     given, count = tuple(map(Keys.of, offsets, rows)), offsets[0].size - 1 + SPARE

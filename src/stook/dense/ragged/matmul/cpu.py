@@ -15,7 +15,7 @@ from typing import NamedTuple
 from stook.core.operation import CACHE_LINE, View
 from stook.dense.epilogue import Output, dot
 from stook.dense.schedule.costs import TileShape, ranked_tiles, work_of
-from stook.dense.tile import Matrix, add_products, new_tile, whole_vectors
+from stook.dense.tile import Matrix, add_products, new_tile, tiles_in, whole_vectors
 from stook.dense.workspace import Workspace
 from stook.ir import (
     F32,
@@ -170,8 +170,8 @@ def _blocks_starting_in(
         top, origin = groups.offset(k, group), start(group)
         rows = groups.offset(k, group + 1) - top
         with k.when(rows > 0):
-            each = _ceil(rows, _ceil(rows, BLOCK_ROWS // height * height) * height) * height
-            begin = _ceil(k.max(first - origin, 0), each) * each
+            each = tiles_in(rows, tiles_in(rows, BLOCK_ROWS // height * height) * height) * height
+            begin = tiles_in(k.max(first - origin, 0), each) * each
             for row in k.range(begin, k.min(last - origin, rows), each):
                 yield group, top + row, k.min(each, rows - row)
 
@@ -198,7 +198,7 @@ def sum_outer_products(
         place: Pointer = y + (row * y_row_bytes + column * code.element.bytes)
         return place
 
-    (first, last, columns), blocks = tasks.own(k), _ceil(inputs, BLOCK_ROWS)
+    (first, last, columns), blocks = tasks.own(k), tiles_in(inputs, BLOCK_ROWS)
     for number in k.range(first, k.min(last, groups.segments * blocks)):
         group, top = number // blocks, number % blocks * BLOCK_ROWS
         start, rows = groups.offset(k, group), k.min(BLOCK_ROWS, inputs - top)
@@ -237,8 +237,10 @@ class _Block:
         If b's terms are `term_bytes` apart, it is read in place where packing would not repay.
         """
         k, code, depth = self.k, self.code, self.depth
-        held = _ceil(self.rows, code.shape.rows) * code.shape.rows
-        panels = k.min(SUMS_BYTES // self.panel.row_bytes // held, _ceil(last - first, code.width))
+        held = tiles_in(self.rows, code.shape.rows) * code.shape.rows
+        panels = k.min(
+            SUMS_BYTES // self.panel.row_bytes // held, tiles_in(last - first, code.width)
+        )
         self.span = panels * code.width
         most = k.constant(min(PANEL_BYTES // self.panel.row_bytes, _LONGEST_STRETCH))
         is_in_place = None
@@ -248,7 +250,7 @@ class _Block:
             most = k.select(is_swept, SWEPT_DEPTH, most)
             if code.element == Element.holding(code.type):
                 is_in_place = is_small | is_swept
-        stretches = k.max(_ceil(depth, most), 1)
+        stretches = k.max(tiles_in(depth, most), 1)
         for left in k.range(first, last, self.span):
             right = k.min(left + self.span, last)
             for stretch, is_first in self._in_short_chains(stretches, held * self.span):
@@ -350,7 +352,3 @@ def _tiles(k: Builder, rows: Value, height: int) -> Iterator[tuple[Value, int]]:
             yield top, height
         with k.otherwise():
             yield top, half
-
-
-def _ceil(a: Value, b: Value | int) -> Value:
-    return (a + (b - 1)) // b

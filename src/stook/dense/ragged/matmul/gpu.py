@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from stook.core.operation import View
 from stook.dense.epilogue import Output, dot
-from stook.dense.tile import Sizes, add_products, move_up, new_tile
+from stook.dense.tile import Sizes, add_products, move_up, new_tile, tiles_in
 from stook.dense.workspace import Workspace
 from stook.ir import Address, Builder, Size, Type, Value
 from stook.primitives.chains import chained
@@ -98,7 +98,7 @@ def sum_outer_tiles(
         return y.read(groups.entry(k, first + term), column)
 
     for item in own_position(k, count):
-        tile, down = item // across, (inputs + (SIDE - 1)) // SIDE
+        tile, down = item // across, tiles_in(inputs, SIDE)
         group, top = tile // down, tile % down * SIDE
         first = groups.offset(k, group)
         a, b = partial(of_x, first, top), partial(of_y, first)

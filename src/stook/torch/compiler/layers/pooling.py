@@ -14,11 +14,11 @@ from torch.fx import Node
 
 from stook.core.dispatch import invoke
 from stook.core.operation import Declined, Operation, Shape, Shaped, Site, Spelling, Tensor, View
+from stook.dense.conv.geometry import CHANNELS_LAST
 from stook.dense.workspace import Workspace, permuted
 from stook.ir import F32, Address, Builder, Size, Step
 from stook.primitives.reductions import Reduction
 from stook.runtime.program import Program
-from stook.torch.compiler.layers.scripts import CHANNELS_LAST
 from stook.torch.compiler.layers.stacks import Stackable
 from stook.torch.compiler.nodes import bound, example, name_of, pair_of, shape_of, typical
 

@@ -255,7 +255,7 @@ class Layer(Stackable):
             function.assign(node, text, [*map(function.name_of, read)])
         operands = list(function.parameters)[len(names) :]
         self._operands = [*map(self.reader, operands)]
-        if kept and self._options:
+        if kept and options:
             batches = [e for e in operands if len(shape_of(e)) == 4 and fixed(shape_of(e)[0]) != 1]
             self.images = [*map(self._inputs.index, (x, *batches))]
             self.arrays = [*map(self._inputs.index, (x, *operands))]

@@ -21,6 +21,7 @@ from stook.core.arrays.tensors import view_of
 from stook.core.cache import TREE_TAPES, Recent, Tree
 from stook.core.operation import CACHE_LINE, Scratch, Shape, Site, Spelling, Tensor, View
 from stook.dense.contraction.cpu import fetching_ahead
+from stook.dense.conv.geometry import CHANNELS_LAST
 from stook.ir import Buffer
 from stook.ir.recorded import Tape, peek
 from stook.runtime.cpu.entry_code import DONE, FAILED, Header, Line
@@ -29,7 +30,7 @@ from stook.runtime.cpu.replay import Code
 from stook.runtime.cpu.script import assemble, start_threads
 from stook.runtime.cpu.targets import host_target
 
-NAME, CHANNELS_LAST = "stack of layers", (0, 2, 3, 1)
+NAME = "stack of layers"
 _MOST_SCRIPTS = 32  # of one stack. One that has gone costs a replay for each layer
 _WORD, _LAYOUT = struct.Struct("q"), struct.Struct("8q")  # an activation's sizes, then its strides
 _NEEDS = struct.Struct("3q")  # a layer's work, and the bytes of its scratch and of its result
@@ -94,21 +95,20 @@ class Linker:
     def _assemble(self, given: bytes) -> Script:
         ends = itertools.accumulate((2 * _WORD.size * rank for rank in self._ranks), initial=0)
         layouts = [given[start:stop] for start, stop in itertools.pairwise(ends)]
-        script, most_work = bytearray(_WORD.size * Header.SIZE), 0
+        script = array("q", assemble([]))
+        script[Header.FIRST] = len(script)
         sizes = [0] * (1 + max(self._scratch, *[layer.result.slot for layer in self._layers]))
         for layer in self._layers:
             read = [layouts[number] for number in layer.varying.values()]
-            words = layer.replay(_WORD.pack(len(script) // _WORD.size) + b"".join(read))
+            words = layer.replay(_WORD.pack(len(script)) + b"".join(read))
             layouts.append(words[: _LAYOUT.size])
             work, scratch, result = _NEEDS.unpack_from(words, _LAYOUT.size)
-            script += words[_LAYOUT.size + _NEEDS.size :]
-            most_work = max(most_work, work)
+            script.frombytes(words[_LAYOUT.size + _NEEDS.size :])
+            script[Header.WORK] = max(script[Header.WORK], work)
             sizes[self._scratch] = max(sizes[self._scratch], scratch)
             sizes[layer.result.slot] = max(sizes[layer.result.slot], result)
-        header = array("q", assemble([]))
-        header[Header.FIRST], header[Header.WORK] = Header.SIZE, most_work
-        words = header.tobytes() + script[_WORD.size * Header.SIZE :] + array("q", _jump(DONE))
-        start_threads(words)
+        script.extend(_jump(DONE))
+        start_threads(words := script.tobytes())
         lines = [size + -size % CACHE_LINE for size in sizes[self._scratch :]]
         shape = _LAYOUT.unpack(layouts[-1])[:4]
         return Script(words, shape, [*itertools.accumulate(lines, initial=0)])
@@ -140,8 +140,8 @@ class _Layer:
 
     def replay(self, inputs: bytes) -> bytes:
         """What `_plan` gives for these words, from a tape if one fits them."""
-        found = native().replay(self.tree.address, inputs)
-        if type(found) is tuple:
+        found: tuple[None, bytes] | int = native().replay(self.tree.address, inputs)
+        if isinstance(found, tuple):
             return found[1]
         with Tape(memoryview(inputs).cast("q")) as tape:
             words = self._plan(*tape.inputs)

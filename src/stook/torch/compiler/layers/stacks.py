@@ -18,10 +18,11 @@ from torch.fx import Node
 from stook.core.arrays.cpu_tensors import TENSORS
 from stook.core.arrays.tensors import is_watched, profiled, to_numpy
 from stook.core.operation import Declined, Shaped, Spelling, Tensor
+from stook.dense.conv.geometry import CHANNELS_LAST
 from stook.runtime.cpu.key_code import MAX_ARRAYS
 from stook.runtime.cpu.native import native
 from stook.runtime.cpu.threads import get_num_threads
-from stook.torch.compiler.layers.scripts import CHANNELS_LAST, NAME, Linker, Wired
+from stook.torch.compiler.layers.scripts import NAME, Linker, Wired
 from stook.torch.compiler.nodes import are_equal, example, is_plain, shape_of, typical
 from stook.torch.compiler.parts import Replacement
 
@@ -32,6 +33,7 @@ _OWN_BUFFERS = 3  # of a launch: the packed weights, the result, and scratch
 class Stackable(Replacement):
     """A layer that treats each image on its own, if it has `images`."""
 
+    images: Sequence[int] = ()  # the inputs that are batches
     arrays: Sequence[int] = ()  # the inputs that every call reads: the images, and any others
     kept: int | None = None  # the input that holds packed weights
 
@@ -105,6 +107,8 @@ def _homes(nodes: Sequence[Node]) -> dict[Node, int]:
 
 
 class Stack(Replacement):
+    """It can join its layers if some have packed weights, and a launch can take its buffers."""
+
     def __init__(self, nodes: list[Node]) -> None:
         super().__init__(NAME, nodes)
         number = {node: place for place, node in enumerate([*self._inputs, *nodes])}
@@ -158,6 +162,7 @@ class Stack(Replacement):
 
     def _linker(self, inputs: Sequence[Any]) -> Linker:
         kept, key = inputs[self._kept[0]], (self, get_num_threads())
-        if (linker := kept.get(key)) is None:
+        linker: Linker | None = kept.get(key)
+        if linker is None:
             linker = kept[key] = Linker(self._wiring, inputs, self._arrays)
         return linker
