@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from stook.array import views
 from stook.array.array import Array, placed
 from stook.core import intake
 from stook.core.arguments import as_dtype, as_scalar, as_shape, as_values, check_choice
@@ -185,7 +186,7 @@ def _default_dtype(value: Any) -> Any:
 def _new(name: str, shape: Sizes, dtype: Any, device: str, order: str) -> Array:
     check_choice(name, "order", order, ("C", "F"))
     shaped = Shaped(as_shape(name, shape), as_dtype(name, dtype))
-    axes = tuple(range(len(shaped.shape)))[::-1] if order == "F" else None
+    axes = views.axes_in(order, len(shaped.shape))
     array: Array = empty_on(name, open_device(name, device), shaped, axes)
     array._storage.follows = device is ANY_DEVICE
     return array

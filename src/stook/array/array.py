@@ -146,8 +146,9 @@ class Array(Arithmetic):
                 left.
         """
         wanted = views.resolved_shape(self._shape, _unpacked(shape))
-        if (host := self._on_cpu) is not None and host.flags.c_contiguous:
-            return self._on_view(host.reshape(wanted))
+        if (host := self._on_cpu) is not None:
+            with suppress(ValueError):  # it needs a copy
+                return self._on_view(host.reshape(wanted, copy=False))
         layout = views.reshaped(self._layout, wanted)
         return self.copy("C").reshape(wanted) if layout is None else self._view(layout)
 
@@ -160,7 +161,9 @@ class Array(Arithmetic):
         Args:
             order: "C" for row-major, "F" for column-major, or "K" to keep this array's order.
         """
-        return self._converted("copy", self._dtype, order)
+        check_choice("copy", "order", order, ("K", "C", "F"))
+        axes = self._layout.order if order == "K" else views.axes_in(order, self.ndim)
+        return self._copied("copy", Shaped(self._shape, self._dtype), axes)
 
     def astype(self, dtype: Any) -> Array:
         """A converted copy. Floats are truncated toward zero.
@@ -171,12 +174,12 @@ class Array(Arithmetic):
         Args:
             dtype: The dtype to convert to.
         """
-        return self._converted("astype", as_dtype("astype", dtype), "K")
+        shaped = Shaped(self._shape, as_dtype("astype", dtype))
+        return self._copied("astype", shaped, self._layout.order)
 
-    def _converted(self, name: str, dtype: Any, order: str) -> Array:
-        check_choice(name, "order", order, ("K", "C", "F"))
-        axes = {"C": None, "F": tuple(range(self.ndim))[::-1]}.get(order, self._layout.order)
-        result: Array = empty_on(name, self._storage.device, Shaped(self._shape, dtype), axes)
+    def _copied(self, name: str, shaped: Shaped, axes: Shape | None = None) -> Array:
+        """Broadcast and converted to `shaped`, with `axes` from the outermost in memory."""
+        result: Array = empty_on(name, self._storage.device, shaped, axes)
         result._storage.follows = self._storage.follows
         assign(result, self)
         return result

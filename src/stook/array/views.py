@@ -39,9 +39,10 @@ def resolved_shape(x: Shape, wanted: Sequence[int]) -> Shape:
     """With the size that is -1, if any, worked out."""
     shape, size = as_ints("reshape", "shape", wanted), math.prod(x)
     _check_rank("reshape", shape)
-    known = math.prod(n for n in shape if n != -1)
-    found = tuple(size // known if n == -1 and known > 0 else n for n in shape)
-    if shape.count(-1) > 1 or min(found, default=0) < 0 or math.prod(found) != size:
+    found = shape
+    if shape.count(-1) == 1 and (known := -math.prod(shape)) > 0:
+        found = tuple(size // known if n == -1 else n for n in shape)
+    if min(found, default=0) < 0 or math.prod(found) != size:
         raise ValueError(f"reshape: an array of shape {x} cannot have the shape {shape}")
     return found
 
@@ -60,6 +61,11 @@ def reshaped(x: View, shape: Shape) -> View | None:
         strides.append(stride)
         left, stride = left // size, stride * size
     return x._replace(shape=shape, strides=tuple(reversed(strides)))
+
+
+def axes_in(order: str, rank: int) -> Shape | None:
+    """From the outermost in memory, for the order "F". None stands for "C"."""
+    return tuple(range(rank))[::-1] if order == "F" else None
 
 
 def _check_rank(name: str, shape: Shape) -> None:

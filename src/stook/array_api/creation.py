@@ -13,7 +13,7 @@ from stook.array_api.dtypes import default_dtype
 from stook.core import intake
 from stook.core.arguments import as_count, as_dtype, as_int, check_choice
 from stook.core.arrays.resident import ANY_DEVICE
-from stook.core.operation import DType
+from stook.core.operation import DType, Shaped
 from stook.elementwise.api import where
 from stook.elementwise.concatenation import assign, concatenate
 from stook.fusion.api import fuse
@@ -270,7 +270,8 @@ def eye(
     result = zeros((n_rows, n_rows if n_cols is None else n_cols), dtype=dtype, device=device)
     (rows, columns), k = result.shape, as_int("eye", "k", k)
     if (count := min(rows + min(k, 0), columns - max(k, 0))) > 0:
-        diagonal = result.reshape(-1)[max(k, -k * columns) :: columns + 1][:count]
+        first, step = max(k, -k * columns), columns + 1
+        diagonal = result.reshape(-1)[first : first + count * step : step]
         assign(diagonal, np.ones((), result.dtype))
     return result
 
@@ -321,4 +322,4 @@ def meshgrid(*arrays: Array, indexing: str = "xy") -> list[Array]:
     turned = [
         line.reshape([line.size if a == own else 1 for a in axes]) for own, line in enumerate(lines)
     ]
-    return [line._broadcast("meshgrid", shape).copy("C") for line in turned]
+    return [line._copied("meshgrid", Shaped(shape, line.dtype)) for line in turned]

@@ -12,6 +12,7 @@ from stook.array_api.creation import as_array, zeros
 from stook.array_api.dtypes import DTYPES
 from stook.core.arguments import as_count, as_int, as_shape, broadcast, check_axis
 from stook.core.arrays.resident import view_of
+from stook.core.operation import Shaped
 from stook.elementwise import reductions
 from stook.elementwise.concatenation import concatenate
 from stook.elementwise.cumulative import accumulate
@@ -212,12 +213,12 @@ def tile(x: Array, repetitions: Sequence[int], /) -> Array:
         repetitions: A count for each axis. Of these and the shape, the shorter gets ones in front.
     """
     x, counts = as_array(x), as_shape("tile", repetitions)
-    x = x[(None,) * (len(counts) - x.ndim)]
-    pairs = list(zip((1,) * (x.ndim - len(counts)) + counts, x.shape, strict=True))
+    rank = max(len(counts), x.ndim)
+    pairs = list(zip(*((1,) * (rank - len(s)) + s for s in (counts, x.shape)), strict=True))
     # Axes of size 1 are left out, or the copy could have twice as many as are allowed.
     sizes = [(own, n) for count, size in pairs for own, n in ((1, count), (size, size)) if n != 1]
-    spread = broadcast_to(x.reshape([own for own, _ in sizes]), [n for _, n in sizes])
-    return spread.copy("C").reshape([math.prod(pair) for pair in pairs])
+    source, shape = x.reshape(tuple(own for own, _ in sizes)), tuple(n for _, n in sizes)
+    return source._copied("tile", Shaped(shape, x.dtype)).reshape(tuple(map(math.prod, pairs)))
 
 
 def repeat(x: Array, repeats: int | Array, /, *, axis: int | None = None) -> Array:
@@ -234,8 +235,8 @@ def repeat(x: Array, repeats: int | Array, /, *, axis: int | None = None) -> Arr
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     if not hasattr(repeats, "__len__"):
         count = as_count("repeat", "repeats", repeats)
-        spread = broadcast_to(x[along(axis + 1, None)], (*before, size, count, *after))
-        return spread.copy("C").reshape(*before, size * count, *after)
+        spread = Shaped((*before, size, count, *after), x.dtype)
+        return x[along(axis + 1, None)]._copied("repeat", spread).reshape(*before, size * count, *after)
     counts = broadcast_to(as_array(repeats), (size,))
     if counts.dtype.kind not in "iu":
         raise TypeError(f"repeat: repeats must be integers, not {counts.dtype}")
