@@ -16,6 +16,7 @@ import numpy as np
 
 from stook.core.dispatch import invoke
 from stook.core.operation import NDArray, Operation, Shaped, Site, Spelling
+from stook.dense.tile import add_products, new_tile, tile_lines
 from stook.ir import F64, I64, U8, Address, Builder, Pointer, Size, Value
 from stook.primitives import maths
 from stook.primitives.workers import Workers
@@ -29,24 +30,24 @@ _CANDIDATES_A_TERM = 4
 _SLOPE, _FLOOR, _CEILING = 1.5, 0.03, 0.7
 _UNMODELLED = 0.03  # the variance of terms that are not even candidates, as a share of theirs
 _LONGEST = 5  # a triple is padded with one more player, who is always present
+_SLACK = 32  # zeros after a line of the system, so that its last vector needs no tail
 
 
 class Terms(NamedTuple):
     """Each is (rows, terms, ...)."""
 
     columns: NDArray  # for each pair, (product - mean sign) * scale
+    gram: NDArray  # columns @ columns.mT
     shares: NDArray  # for each player, the term's Shapley value less the mean of those
     ridges: NDArray  # the variance of all the terms left out, over this one's prior variance
 
 
 def likeliest_terms(values: NDArray, absent: NDArray, mean_sign: NDArray, scale: NDArray) -> Terms:
     """`absent` is (players + 1, pairs) of bool, and its last row is all False."""
-    players, pairs = values.shape[1], len(scale)
-    count = min(max(pairs // _PAIRS_A_TERM, _FEWEST_TERMS), _MOST_TERMS)
-    candidates = _candidates(players)[: _CANDIDATES_A_TERM * count]
+    count = min(max(len(scale) // _PAIRS_A_TERM, _FEWEST_TERMS), _MOST_TERMS)
+    candidates = _candidates(values.shape[1])[: _CANDIDATES_A_TERM * count]
     operands = np.ascontiguousarray(values), candidates, absent, mean_sign, scale
-    found = invoke(_CHOOSE, (min(count, len(candidates)),), operands)
-    return Terms(found[..., :pairs], found[..., pairs:-1], found[..., -1])
+    return Terms(*invoke(_CHOOSE, (min(count, len(candidates)),), operands))
 
 
 @functools.lru_cache(maxsize=128)
@@ -72,21 +73,26 @@ class _Choose(Operation[int]):
     name = "likeliest_terms"
 
     def result(self, terms: int, operands: Sequence[Shaped]) -> Shaped:
-        (rows, players, _), pairs = operands[0].shape, operands[-1].shape[0]
-        return Shaped((rows, terms, pairs + players + 1), operands[0].dtype)
+        return self.results(terms, operands)[0]
+
+    def results(self, terms: int, operands: Sequence[Shaped]) -> Sequence[Shaped]:
+        ((rows, players, _), dtype), (pairs,) = operands[0], operands[-1].shape
+        return [
+            Shaped((rows, terms, *last), dtype) for last in ((pairs,), (terms,), (players,), ())
+        ]
 
     def program(self, terms: int, site: Site) -> Program:
         values, candidates, absent, *_ = site.operands
         rows, players, outputs = values.shape
         sizes = _Sizes(players, outputs, candidates.shape[0], terms, absent.shape[1])
         memory = 2 * (players + 1 + sizes.candidates) * F64.bytes
-        workers = Workers.of(site, rows, site.result.nbytes // rows + sizes.candidates**2, memory)
-        buffers = (view.buffer for view in (*site.operands, site.result))
+        workers = Workers.of(site, rows, terms * terms * sizes.pairs + sizes.candidates**2, memory)
+        buffers = (view.buffer for view in (*site.operands, *site.results))
         return [workers.step(site.target, choose_terms, sizes, *buffers)]
 
 
 def choose_terms(k: Builder, workers: Workers, sizes: _Sizes, *arrays: Address) -> None:
-    values, candidates, absent, mean_sign, scale, out = (array.of(F64) for array in arrays)
+    values, candidates, absent, mean_sign, scale, *results = (array.of(F64) for array in arrays)
     players, outputs, count, terms, pairs = sizes
     for share in workers.own_share(k):
         strengths = share.workspace.of(F64)
@@ -98,6 +104,10 @@ def choose_terms(k: Builder, workers: Workers, sizes: _Sizes, *arrays: Address) 
             return [ranking[k.clamp(ranks[i], 0, players)] for i in range(_LONGEST)]
 
         for row in k.range(share.first, share.last):
+            columns, gram, shares, ridges = (
+                each.at(row * terms * width)
+                for each, width in zip(results, (pairs, terms, players, 1), strict=True)
+            )
             _weigh(k, values.at(row * players * outputs), players, outputs, strengths, ranking)
             for candidate in k.range(0, count):
                 own = [strengths[player] for player in members(candidate)]
@@ -106,20 +116,44 @@ def choose_terms(k: Builder, workers: Workers, sizes: _Sizes, *arrays: Address) 
             noise = (1 + _UNMODELLED) * _sum(k, count, priors.__getitem__)
             noise = noise - _sum(k, terms, lambda term: priors[best[term]])  # noqa: B023
             for term in k.range(0, terms):
-                line = out.at((row * terms + term) * (pairs + players + 1))
                 own = members(best[term])
                 for pair, lanes in k.strips(0, pairs, 2 * k.target.lanes(F64)):
                     flips = [absent.of(U8).at(each * pairs + pair).load(lanes) for each in own]
                     product = 1 - 2 * functools.reduce(operator.xor, flips).to(F64)
                     centred = product - mean_sign.at(pair).load(lanes)
-                    line.at(pair).store(centred * scale.at(pair).load(lanes))
-                # A product goes from -1 to 1, which its three or five players share.
-                mean = 2 / players.to(F64)
-                for player in k.range(0, players):
-                    line[pairs + player] = -mean
-                for player in own:
-                    line[pairs + player] = k.select(own[-1] == players, 2 / 3 - mean, 2 / 5 - mean)
-                line[pairs + players] = noise / priors[best[term]]
+                    columns.at(term * pairs + pair).store(centred * scale.at(pair).load(lanes))
+                _share_out(k, own, players, shares.at(term * players))
+                ridges[term] = noise / priors[best[term]]
+            _multiply_by_transpose(k, columns, terms, pairs, gram)
+
+
+def _share_out(k: Builder, members: Sequence[Value], players: Value, out: Pointer) -> None:
+    """A product goes from -1 to 1, which its three or five players share."""
+    mean = 2 / players.to(F64)
+    for player in k.range(0, players):
+        out[player] = -mean
+    for player in members:
+        with k.when(player < players):
+            out[player] = k.select(members[-1] == players, 2 / 3 - mean, 2 / 5 - mean)
+
+
+def _multiply_by_transpose(k: Builder, x: Pointer, rows: Value, depth: Value, out: Pointer) -> None:
+    """One triangle, in register tiles of dot products. BLAS would wake its threads for this."""
+    side, lanes = 4 if k.target.vector_registers > 16 else 3, k.target.lanes(F64)
+    whole = depth & -lanes
+    for left in tile_lines(k, rows, side):
+        for right in tile_lines(k, left[-1] + 1, side):
+            tile = new_tile(k, F64.vector(lanes), side, side)
+            for first, last, width in ((0, whole, lanes), (whole, depth, 1)):
+                for at in k.range(first, last, width):
+                    a, b = (
+                        [x.at(i * depth + at).load(width) for i in own] for own in (left, right)
+                    )
+                    add_products(k, tile, a.__getitem__, b.__getitem__)
+                if width > 1:
+                    tile = {cell: k.var(k.fold(operator.add, v.get())) for cell, v in tile.items()}
+            for (i, j), total in tile.items():
+                out[left[i] * rows + right[j]] = out[right[j] * rows + left[i]] = total.get()
 
 
 def _weigh(
@@ -165,9 +199,9 @@ _CHOOSE = Spelling("explain", _Choose())
 
 def solve_ridge(gram: NDArray, ridges: NDArray, sides: Sequence[NDArray]) -> NDArray:
     """Each row's x, where (gram + diag(ridges)) @ x is the `sides` joined. `gram` is symmetric."""
-    system = np.concatenate([gram, *sides, ridges[..., None]], axis=2)
-    found: NDArray = invoke(_SOLVE, (None,), (np.ascontiguousarray(system),))
-    return found[..., gram.shape[2] : -1]
+    parts = [gram, *sides, np.zeros((*ridges.shape, _SLACK)), ridges[..., None]]
+    found: NDArray = invoke(_SOLVE, (None,), (np.ascontiguousarray(np.concatenate(parts, axis=2)),))
+    return found[..., gram.shape[2] : -1 - _SLACK]
 
 
 class _Solve(Operation[None]):
@@ -178,11 +212,8 @@ class _Solve(Operation[None]):
 
     def program(self, parameters: None, site: Site) -> Program:
         rows, size, width = site.result.shape
-        workers, buffers = (
-            Workers.of(site, rows, size * size * width),
-            (site.operands[0], site.result),
-        )
-        return [workers.step(site.target, eliminate, size, width, *(b.buffer for b in buffers))]
+        workers, x = Workers.of(site, rows, size * size * width), site.operands[0]
+        return [workers.step(site.target, eliminate, size, width, x.buffer, site.result.buffer)]
 
 
 def eliminate(
@@ -205,7 +236,7 @@ def eliminate(
                 i = size - 1 - done
                 line = found.at(i * width)
                 _subtract(k, line, line, found, width, (i + 1, size), size)
-                for column in k.range(size, width - 1):
+                for column in k.range(size, width - 1 - _SLACK):
                     line[column] = line[column] * line[i]
 
 
@@ -219,15 +250,12 @@ def _subtract(
     first: Value,
 ) -> None:
     """line[c] = start[c] - sum(line[j] * lines[j, c] for j in `which`), from column `first` on."""
-    column, lanes = k.var(first), k.target.lanes(F64)
-    for each in (4 * lanes, lanes, 1):
-        with k.loop():
-            k.break_if(column + each >= width)  # the last column holds the ridge
-            total = k.var(start.at(column).load(each))
-            for j in k.range(*which):
-                total.set(k.multiply_add(-line[j], lines.at(j * width + column).load(each), total))
-            line.at(column).store(total.get())
-            column += each
+    lanes = min(4 * k.target.lanes(F64), _SLACK)
+    for column in k.range(first, width - 1 - _SLACK, lanes):
+        total = k.var(start.at(column).load(lanes))
+        for j in k.range(*which):
+            total.set(k.multiply_add(-line[j], lines.at(j * width + column).load(lanes), total))
+        line.at(column).store(total.get())
 
 
 _SOLVE = Spelling("explain", _Solve())

@@ -131,12 +131,12 @@ class Regression:
 
         Each term's Shapley values are known, and so is the plain regression's error on it.
         """
-        columns, shares, ridges = likeliest_terms(
+        columns, gram, shares, ridges = likeliest_terms(
             values, self._absent, self._mean_sign, self._scale
         )
         fitted = columns @ self._solver.T
         # The regression has taken its part of each term. The residuals have none of that.
-        errors, gram = shares - fitted, columns @ columns.mT
+        errors = shares - fitted
         gram -= fitted @ self._gram @ fitted.mT
         solved = solve_ridge(gram, ridges, [errors, columns @ residuals])
         spread, coefficients = solved[..., : self._players], solved[..., self._players :]
