@@ -19,47 +19,64 @@ _FEWEST_PAIRS, _MOST_PAIRS, _MOST_MASK_CELLS = 32, 2048, 1 << 22
 _NAME = "FastSHAP.fit"
 
 
+def pairs_for(masks: float, players: int) -> int:
+    """For a row that has about so many masks to spend."""
+    return max(_FEWEST_PAIRS, min(int(masks / 2), _MOST_PAIRS, _MOST_MASK_CELLS // players))
+
+
 def squared_errors(
     fitted: Fitted, features: Array, values: NDArray, pairs: int, generator: Generator
-) -> tuple[NDArray, float]:
-    """Those of one row's `values` (players, outputs), and the squared length of the true values.
+) -> tuple[NDArray, NDArray]:
+    """Those of `values` (rows, players, outputs), and the squared length of each row's true values.
 
     The length has each output in its own standard deviations.
     """
-    players, units = len(values), fitted.about.scale**2
-    pairs = max(_FEWEST_PAIRS, min(pairs, _MOST_PAIRS, _MOST_MASK_CELLS // players))
+    rows, players, _ = values.shape
 
     def worths(masks: NDArray) -> NDArray:
-        return fitted.worth(_NAME, features, masks, np.zeros(len(masks), np.int64))
+        """(rows, masks, outputs), for (rows, masks, players)."""
+        owners = np.arange(rows).repeat(masks.shape[1])
+        found = fitted.worth(_NAME, features, masks.reshape(-1, players), owners)
+        return found.reshape(*masks.shape[:2], -1)
+
+    def in_all(squares: NDArray) -> NDArray:
+        return np.asarray((squares / fitted.about.scale**2).sum(axis=(1, 2)))
 
     if 1 << players <= 2 * pairs:
-        table = worths(bits_of(np.arange(1 << players))[:, :players])
-        truth = exact(table[None] - table[0])[0]
-        return (values - truth) ** 2, float((truth**2 / units).sum())
+        table = worths(np.tile(bits_of(np.arange(1 << players))[:, :players], (rows, 1, 1)))
+        truth = exact(table - table[:, :1])
+        return (values - truth) ** 2, in_all(truth**2)
 
-    sizes = 1 + (generator.random(pairs) * (players - 1)).astype(np.int64).clip(0, players - 2)
-    masks, shares = generator.subsets(sizes, players), sizes[:, None] / players
-    shown, hidden = np.split(worths(np.concatenate([masks, ~masks])), 2)
-    centred, total = masks - shares, values.sum(axis=0)
-    halves = (shown - hidden) / 2 - (shares - 0.5) * total
+    masks = np.stack([_drawn(generator, pairs, players) for _ in range(rows)])
+    shares = masks.sum(axis=2, keepdims=True) / players
+    shown, hidden = np.split(worths(np.concatenate([masks, ~masks], axis=1)), 2, axis=1)
+    centred, totals = masks - shares, values.sum(axis=1, keepdims=True)
+    halves = (shown - hidden) / 2 - (shares - 0.5) * totals
     weights = (players - 1) / (players * shares * (1 - shares))
     centred_squares = centred * centred
 
     def squares(residuals: NDArray) -> NDArray:
         guesses = weights * residuals
-        products = (centred.T @ guesses) ** 2 - centred_squares.T @ guesses**2
+        products = (centred.mT @ guesses) ** 2 - centred_squares.mT @ guesses**2
         return np.asarray(products / (pairs * (pairs - 1)))
 
     residuals = halves - centred @ values
     errors = squares(residuals)
-    misses = (errors / units).sum()
-    length = ((squares(halves).sum(axis=0) + total**2 / players) / units).sum()
+    misses, lengths = in_all(errors), in_all(squares(halves) + (totals / players) ** 2)
     # No length is known to be below the noise of its own estimate.
-    noise = (centred_squares.sum(axis=1) @ (weights * halves) ** 2 / units).sum() / pairs**2
-    length = max(length, noise * (2 / players) ** 0.5)
-    if misses < length / 2:  # then the values themselves are the better start
-        differences = centred.T @ (weights * residuals) / pairs
-        length = max(misses, (values * (values + 2 * differences) / units).sum() + misses)
+    noise = (players - 1) * in_all(weights * halves**2) / pairs**2
+    lengths = np.maximum(lengths, noise * (2 / players) ** 0.5)
+    # Where the values miss by little, they are themselves the better start.
+    differences = centred.mT @ (weights * residuals) / pairs
+    nearby = misses + np.maximum(0, in_all(values * (values + 2 * differences)))
     # With few pairs for each player, one player's own estimate is mostly noise.
     trust = pairs / (pairs + players)
-    return trust * errors + (1 - trust) * errors.mean(axis=0), float(length)
+    errors = trust * errors + (1 - trust) * errors.mean(axis=1, keepdims=True)
+    return errors, np.where(misses < lengths / 2, nearby, lengths)
+
+
+def _drawn(generator: Generator, pairs: int, players: int) -> NDArray:
+    """One mask of each pair. Every size is as likely as any other."""
+    sizes = 1 + (generator.random(pairs) * (players - 1)).astype(np.int64)
+    masks: NDArray = generator.subsets(np.minimum(sizes, players - 1), players)
+    return masks

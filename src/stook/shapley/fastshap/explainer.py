@@ -18,7 +18,7 @@ from stook.random.streams import as_seed, numbers_of
 from stook.shapley.data.rows import Rows
 from stook.shapley.explanation import Explanation
 from stook.shapley.fastshap import files, trainer
-from stook.shapley.fastshap.errors import squared_errors
+from stook.shapley.fastshap.errors import pairs_for, squared_errors
 from stook.shapley.fastshap.networks import (
     Module,
     Network,
@@ -176,15 +176,14 @@ class FastSHAP:
         name, fitted = "FastSHAP.fit", trained.surrogate
         generator = Generator((*self._seed, trainer.CHECK))
         chosen = generator.sample(1, len(validation), min(_CHECKED_ROWS, len(validation)))
-        x, pairs = validation[chosen[0]], int(_CHECK_SHARE * masks / (2 * _CHECKED_ROWS))
-        features, found = fitted.encode(name, x), []
+        x, players = validation[chosen[0]], fitted.players.number
+        features, values, found = fitted.encode(name, x), self._values(name, x), []
+        pairs = pairs_for(_CHECK_SHARE * masks / _CHECKED_ROWS, players)
         with progress_bar(progress, "measuring the error", len(x)) as advance:
-            for row, values in enumerate(self._values(name, x)):
-                found.append(
-                    squared_errors(fitted, features[row : row + 1], values, pairs, generator)
-                )
-                advance(1)
-        squares, lengths = map(np.stack, zip(*found, strict=True))
+            for rows in blocks(len(x), 2 * pairs * max(players, fitted.outputs)):
+                found.append(squared_errors(fitted, features[rows], values[rows], pairs, generator))
+                advance(rows.stop - rows.start)
+        squares, lengths = map(np.concatenate, zip(*found, strict=True))
         misses = (squares / fitted.about.scale**2).sum(axis=(1, 2))
         self.error = max(0.0, float(np.mean(misses / np.maximum(lengths, 1e-37))))
         self._trained = _Trained.of(*trained[:3], np.sqrt(squares.mean(axis=0).clip(0)))
