@@ -3,6 +3,7 @@
 from typing import Any, TypeVar, assert_type
 
 import numpy as np
+from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 import stook
@@ -41,6 +42,22 @@ def each_kind_gives_its_own(t: Tensor, n: np.typing.NDArray[np.float32], a: Arra
     assert_type(stook.random.Generator(0, like=t).normal(3), Tensor)
     assert_type(stook.array_api.acos(a), Array)
     assert_type(stook.array_api.add(1, t), Tensor)
+
+
+def operators_give_arrays(a: Array, n: NDArray) -> None:
+    assert_type((a + a) * 2 - 1 / a, Array)
+    assert_type(2**a // n % 3, Array)
+    assert_type((a < 1) & (a >= 0) | ~(a == a) ^ (a != 0), Array)
+    assert_type(abs(-a) @ a.T, Array)
+    assert_type(divmod(a, 2), tuple[Array, Array])
+    a <<= 1
+    assert_type(a, Array)
+
+
+def explainers_keep_types(s: stook.shapley.Surrogate, t: Tensor, n: NDArray) -> None:
+    assert_type(s(t, n), Tensor)
+    assert_type(s(n, [1, 0]), NDArray)
+    assert_type(stook.shapley.explain(s, n)[0].plot(), Figure)
 
 
 @stook.fuse

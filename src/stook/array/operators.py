@@ -1,10 +1,11 @@
 """Python's operators on `stook.Array`."""
 
+# mypy: no-warn-return-any
 from __future__ import annotations
 
 from collections.abc import Callable
 from sys import modules
-from typing import Any
+from typing import Any, Self
 
 from stook.core.arrays import resident
 from stook.core.arrays.resident import Resident
@@ -13,13 +14,12 @@ from stook.dense.matmul import matmul
 from stook.elementwise import operand_code
 from stook.elementwise.api import spelling_of
 from stook.elementwise.operation import apply
-from stook.formula.graph import Operators, Symbol
+from stook.formula.graph import Operator, Operators, Symbol
 
 _NAME = "stook.Array"
-Method = Callable[[Any, Any], Any]
 
 
-def _direct(op: str) -> tuple[Method, Method]:
+def _direct(op: str) -> tuple[Operator, Operator]:
     """An operator and its reflection, two Python calls shorter than those of `Operators`."""
     spelling = spelling_of(op, 2)
 
@@ -36,7 +36,7 @@ def _direct(op: str) -> tuple[Method, Method]:
     return method, reflected
 
 
-def _in_place(op: str) -> Method:
+def _in_place(op: str) -> Operator:
     def method(self: Arithmetic, other: Any) -> Any:
         apply(spelling_of(op, 2), (self, *self._to_write(other)), self, self._dtype)
         return self
@@ -78,17 +78,17 @@ class Arithmetic(Resident, Operators):
                 resident.settle(_NAME, storage, device)
         return sources
 
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+    def __divmod__(self, other: Any) -> tuple[Self, Self]:
         return self // other, self % other
 
-    def __matmul__(self, other: Any) -> Any:
+    def __matmul__(self, other: Any) -> Self:
         declines = getattr(other, "__array_ufunc__", True) is None  # as a sparse array does
         return NotImplemented if declines else matmul(self, other)
 
-    def __rmatmul__(self, other: Any) -> Any:
+    def __rmatmul__(self, other: Any) -> Self:
         return matmul(other, self)
 
-    def __imatmul__(self, other: Any) -> Any:
+    def __imatmul__(self, other: Any) -> Self:
         matmul(self, self._to_write(other)[0], out=self)
         return self
 

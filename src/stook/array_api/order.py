@@ -1,5 +1,6 @@
 """Sorting, searching, and the distinct values of an array. Only counts are read from a device."""
 
+# mypy: no-warn-return-any
 from __future__ import annotations
 
 from typing import NamedTuple
@@ -29,7 +30,7 @@ def argsort(x: Array, /, *, axis: int = -1, descending: bool = False, stable: bo
     NaN is the largest. Complex numbers go by their real parts, and then their imaginary ones.
     """
     if (x := as_array(x)).dtype.kind != "c":
-        return sorting.argsort(x, axis, descending=descending, nan_first=descending)  # type: ignore[no-any-return]
+        return sorting.argsort(x, axis, descending=descending, nan_first=descending)
     first = argsort(imag(x), axis=axis, descending=descending)
     second = argsort(take_along_axis(real(x), first, axis=axis), axis=axis, descending=descending)
     return take_along_axis(first, second, axis=axis)
@@ -43,7 +44,7 @@ def sort(x: Array, /, *, axis: int = -1, descending: bool = False, stable: bool 
     """
     if (x := as_array(x)).dtype.kind == "c":
         return take_along_axis(x, argsort(x, axis=axis, descending=descending), axis=axis)
-    return sorting.sort(x, axis, descending=descending, nan_first=descending)  # type: ignore[no-any-return]
+    return sorting.sort(x, axis, descending=descending, nan_first=descending)
 
 
 def searchsorted(
@@ -63,7 +64,7 @@ def searchsorted(
     table, values = as_array(x1) if sorter is None else take(x1, sorter), as_array(x2)
     dtype = result_type(table, values)
     table, values = (astype(each, dtype, copy=False) for each in (table, values))
-    return sorting.searchsorted(table, values, side)  # type: ignore[no-any-return]
+    return sorting.searchsorted(table, values, side)
 
 
 def nonzero(x: Array, /) -> tuple[Array, ...]:

@@ -1,5 +1,6 @@
 """Reductions, running totals, differences, and sums of products."""
 
+# mypy: no-warn-return-any
 from __future__ import annotations
 
 import builtins
@@ -28,7 +29,7 @@ __all__ = [
 
 
 def _reduce(name: str, x: Array, axis: Axes | None, keepdims: bool) -> Array:
-    return reductions.reduce(name, as_array(x), axis, keepdims)  # type: ignore[no-any-return]
+    return reductions.reduce(name, as_array(x), axis, keepdims)
 
 
 def _reduced_shape(shape: Shape, axes: Sequence[int], keepdims: bool) -> Shape:
@@ -132,11 +133,9 @@ def var(
     """
     x = _floating(x)
     centre = _reduce("mean", x, axis, keepdims=True)
-    squares, freedom = (
-        _SQUARED_DISTANCE(x, centre),
-        float(x.size // (centre.size or 1) - correction),
-    )
-    return _reduce("sum", squares, axis, keepdims) / (freedom if freedom > 0 else math.nan)  # type: ignore[no-any-return]
+    squares = _SQUARED_DISTANCE(x, centre)
+    freedom = float(x.size // (centre.size or 1) - correction)
+    return _reduce("sum", squares, axis, keepdims) / (freedom if freedom > 0 else math.nan)
 
 
 def std(
@@ -147,7 +146,7 @@ def std(
     >>> xp.std(xp.asarray([2.0, 3.0])).item()
     0.5
     """
-    return var(x, axis=axis, correction=correction, keepdims=keepdims) ** 0.5  # type: ignore[no-any-return]
+    return var(x, axis=axis, correction=correction, keepdims=keepdims) ** 0.5
 
 
 def _truth(x: Array) -> Array:

@@ -34,7 +34,7 @@ def derivative(
             if arg in changes and (term := through(result, side, changes[arg])) is not None
         ]
         if terms:
-            changes[number] = functools.reduce(Symbol.__add__, terms)
+            changes[number] = sum(terms[1:], terms[0])
     if formula.results[0] not in changes:
         return None
     found = graph.formula([graph.add("astype", changes[formula.results[0]].number, dtype=dtype)])

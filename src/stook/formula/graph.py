@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol, Self, TypeVar
 
 from stook.core.arguments import as_dtype
 from stook.core.public import Symbolic
 from stook.runtime import locks
 
 COMPARISONS = ("less", "less_equal", "equal", "not_equal")
+_Own = TypeVar("_Own")
 
 
 class Node(NamedTuple):
@@ -116,13 +117,19 @@ class TypedGraph(Graph):
         return Symbol(self, self.add("input", dtype=dtype, detail=str(slot)))
 
 
-def _operator(op: str, *, swap: bool = False) -> Callable[[Any, Any], Any]:
+class Operator(Protocol):
+    """For type checkers: a method of two operands, whose result is of its own class."""
+
+    def __get__(self, instance: _Own, owner: Any = None, /) -> Callable[[Any], _Own]: ...
+
+
+def _operator(op: str, *, swap: bool = False) -> Operator:
     if swap:
         return lambda self, other: self._compute(op, other, self)
     return lambda self, other: self._compute(op, self, other)
 
 
-def _both_ways(op: str) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]:
+def _both_ways(op: str) -> tuple[Operator, Operator]:
     return _operator(op), _operator(op, swap=True)
 
 
@@ -146,22 +153,22 @@ class Operators:
     __rshift__, __rrshift__ = _both_ways("right_shift")
     __lt__, __gt__ = _both_ways("less")
     __le__, __ge__ = _both_ways("less_equal")
-    __eq__, __ne__ = _operator("equal"), _operator("not_equal")
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
     __hash__ = None  # type: ignore[assignment]
 
-    def __neg__(self) -> Any:
+    def __neg__(self) -> Self:
         return self._compute("negative", self)
 
-    def __pos__(self) -> Any:
+    def __pos__(self) -> Self:
         return self._compute("positive", self)
 
-    def __abs__(self) -> Any:
+    def __abs__(self) -> Self:
         return self._compute("abs", self)
 
-    def __invert__(self) -> Any:
+    def __invert__(self) -> Self:
         return self._compute("invert", self)
 
-    def _compute(self, op: str, *operands: Any) -> Any:
+    def _compute(self, op: str, *operands: Any) -> Self:
         raise NotImplementedError
 
 

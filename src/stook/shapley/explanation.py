@@ -6,7 +6,7 @@ import dataclasses
 import numbers
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from stook.shapley import plots, words
 from stook.shapley.data import pandas_frames, sparse
 from stook.shapley.data.players import NumberedNames, channel_axis
 from stook.shapley.data.rows import on_host
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _FORMAT = 2  # of pickles; those of format 1 hold the fields alone
 _NOTEBOOK_ROWS = 50
@@ -247,7 +250,7 @@ class Explanation:
         ax: Any = None,
         bars: bool = False,
         interactions: bool = False,
-    ) -> Any:
+    ) -> Figure:
         """Draw each player's mean importance, or one row's waterfall, and return the figure.
 
         >>> figure = stook.shapley.explain(lambda x: x.sum(axis=1), [[1, 2]], [0, 0]).plot(row=0)
@@ -286,7 +289,8 @@ class Explanation:
         parts = self._cells[row] if self._has_texts and row is not None and not bars else None
         subject = subject._replace(owners=subject.owners.ravel()) if bars else subject
         options = plots.Options(title, row is not None, output, top, interactions, parts)
-        return plots.draw(pyplot, subject, options, ax)
+        figure: Figure = plots.draw(pyplot, subject, options, ax)
+        return figure
 
     def to_html(self, output: int | None = None) -> str:
         """HTML of the texts, with each word coloured by its value. A notebook shows it by itself.

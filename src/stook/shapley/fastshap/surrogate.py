@@ -1,5 +1,6 @@
 """A network that learns what a model predicts when only some players are shown."""
 
+# mypy: no-warn-return-any
 from __future__ import annotations
 
 import os
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import stook
+from stook.core.annotations import ArrayLike, Kind
 from stook.core.arguments import check_choice
 from stook.core.operation import Array, NDArray, Shape
 from stook.core.public import never_compiled, profiled_as
@@ -148,7 +150,7 @@ class Surrogate(MaskedModel):
         self._fitted = fitted
         return self
 
-    def __call__(self, x: Any, masks: Any) -> Array:
+    def __call__(self, x: ArrayLike[Kind], masks: Any) -> Kind:
         """Predict the model's mean output, given only the players that are shown.
 
         Args:
