@@ -7,6 +7,8 @@ as long as a small call's own work. It stands in for `describe` once an `Array` 
 from __future__ import annotations
 
 import functools
+import sys
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
@@ -18,23 +20,22 @@ from stook.core.arrays.resident import Resident, Storage
 from stook.ir import I64, POINTER, Pointer, Value, Variable
 from stook.ir.host import HostBuilder
 from stook.runtime.cpu import objects
+from stook.runtime.cpu.compiler import keep_forever
 from stook.runtime.cpu.native import builtin, native
 from stook.runtime.cpu.references import References, is_same, slot
 
 
 @functools.cache
 def loaded() -> Any:
-    return builtin(front, **{name: id(each) for name, each in imports().items()})
+    return compiled(front)
 
 
-@functools.cache
-def imports() -> dict[str, Any]:
-    """The Python objects that the compiled code names."""
-    model = resident.on_cpu(np.empty(0))
-    return {
-        "Array": type(model),
+def compiled(function: Callable[..., Value], **named: Any) -> Any:
+    """A builtin that may name those Python objects, and the ones that the steps below name."""
+    named |= {
+        "Array": sys.modules["stook"].Array,
         "Storage": Storage,
-        "model_storage": model._storage,
+        "model_storage": resident.on_cpu(np.empty(0))._storage,
         "describe": native().describe,
         "plans": cache.plans,
         "dry_runs": call.dry_runs,
@@ -43,6 +44,7 @@ def imports() -> dict[str, Any]:
         "data_operands_of": attrgetter("operation.data_operands"),
         **{f"is_{each}": each for each in (None, True, False, 0)},
     }
+    return builtin(function, **{name: id(each) for name, each in keep_forever(named).items()})
 
 
 def front(k: HostBuilder, state: Value, arguments: Value, count: Value) -> Value:
@@ -128,4 +130,4 @@ def wrapped(
     flag = k.select(follows != 0, k.symbol("is_True"), k.symbol("is_False"))
     storage = references.new(Storage, usual | {"nbytes": nbytes, "mirror": host, "follows": flag})
     own = {"_offset": k.symbol("is_0"), "_shape": shape, "_strides": strides, "_dtype": dtype}
-    return references.new(imports()["Array"], {"_storage": storage, "_ndarray": host, **own})
+    return references.new(sys.modules["stook"].Array, own | {"_storage": storage, "_ndarray": host})

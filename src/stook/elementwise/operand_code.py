@@ -17,7 +17,6 @@ from stook.formula.promotion import NUMPY, OWN_SCALAR
 from stook.ir import POINTER, Pointer, Value
 from stook.ir.host import HostBuilder
 from stook.runtime.cpu import objects
-from stook.runtime.cpu.native import builtin
 from stook.runtime.cpu.references import References, slot
 
 _NEGATIVE_ZERO = -(2**63)  # its bits. The cache of numbers would take it for 0
@@ -25,21 +24,11 @@ _NEGATIVE_ZERO = -(2**63)  # its bits. The cache of numbers would take it for 0
 
 def try_apply(spelling: Spelling, values: tuple[Any, ...]) -> Array | None:
     """As `apply`, or None if Python must do it. The compiled function takes this one's place."""
-    compiled = builtin(apply_in_front, **{name: id(each) for name, each in _imports().items()})
+    # With a cache for each type, neither need put the type in its keys.
+    numbers = {name: functools.lru_cache(256)(python_scalar) for name in ("from_float", "from_int")}
+    compiled = front.compiled(apply_in_front, rules=NUMPY, own_scalar=OWN_SCALAR, **numbers)
     globals()["try_apply"] = compiled
     return compiled(spelling, values)
-
-
-@functools.cache
-def _imports() -> dict[str, Any]:
-    """The Python objects that the compiled code names."""
-    return front.imports() | {
-        # With a cache for each type, none need put the type in its keys.
-        "from_float": functools.lru_cache(256)(python_scalar),
-        "from_int": functools.lru_cache(256)(python_scalar),
-        "rules": NUMPY,
-        "own_scalar": OWN_SCALAR,
-    }
 
 
 def apply_in_front(k: HostBuilder, state: Value, arguments: Value, count: Value) -> Value:
