@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from stook.shapley import FastSHAP, Surrogate
-from stook.shapley.fastshap import explainer, networks
+from stook.shapley.fastshap import networks, tasks
 from stook.shapley.fastshap.networks import Perceptron
 from tests.shapley.games import classifier
 
@@ -67,7 +67,7 @@ def test_remembered_worths_change_nothing_that_is_learnt(rng, tune, players):
         return FastSHAP(s, (32,), seed=0).fit(x, epochs=3).history
 
     remembering = history()
-    tune(explainer, _MEMO_BYTES=0)
+    tune(tasks, _MEMO_BYTES=0)
     assert history() == remembering
-    tune(explainer, _MANY_MASKS=1000)
+    tune(tasks, _MANY_MASKS=1000)
     np.testing.assert_allclose(history(), remembering, rtol=1e-3)

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from stook.shapley import FastSHAP, Surrogate, explain, load, superpixels
-from stook.shapley.fastshap import surrogate as surrogate_module
 from stook.shapley.fastshap import trainer
+from stook.shapley.fastshap.tasks import Imitation
 from tests.shapley.games import animal_model, animals, by_definition, classifier, relative_error
 
 SMALL = (16,)
@@ -139,14 +139,14 @@ def test_the_error_is_estimated_from_a_share_of_the_fit(rng, monkeypatch, player
 
 def test_ctrl_c_keeps_the_best_epoch(monkeypatch):
     expected = Surrogate(SMALL, seed=0).fit(classifier, X, epochs=2)
-    measure, calls = surrogate_module.Imitation.validation_loss, itertools.count(1)
+    measure, calls = Imitation.validation_loss, itertools.count(1)
 
     def interrupted(task):
         if next(calls) >= 3:
             raise KeyboardInterrupt
         return measure(task)
 
-    monkeypatch.setattr(surrogate_module.Imitation, "validation_loss", interrupted)
+    monkeypatch.setattr(Imitation, "validation_loss", interrupted)
     with pytest.warns(UserWarning, match="interrupted; keeping epoch 2"):
         s = Surrogate(SMALL, seed=0).fit(classifier, X)
     assert np.array_equal(s(X, np.ones(4)), expected(X, np.ones(4)))

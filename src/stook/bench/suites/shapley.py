@@ -25,9 +25,9 @@ from stook.bench.suite import Case, Contest, Figure, Group, Run, Settings, Suite
 from stook.bench.suites import shapley_errors
 from stook.bench.suites.shapley_errors import relative_error
 from stook.shapley.data.rows import Rows
-from stook.shapley.fastshap.explainer import Attribution
 from stook.shapley.fastshap.networks import Perceptron, generator_on
 from stook.shapley.fastshap.surrogate import fitted_of
+from stook.shapley.fastshap.tasks import Attribution
 
 BACKGROUND, BUDGET, SMALL_BUDGET, SEEDS = 50, 512, 96, 5
 EPOCHS, SAMPLES = 4, 32

@@ -20,9 +20,8 @@ from stook.shapley.fastshap.files import require
 # A column's commonest values are categories, and so is any other with enough rows to learn it from.
 _COMMONEST, _LEARNABLE_ROWS, MAX_CATEGORIES = 64, 8, 1024
 MAX_DEVIATIONS = 30  # how far an outlier or an infinity may pull
-_OUTLYING = (
-    1000  # a deviation of so many times the range of most values would make those look alike
-)
+# A deviation of so many times the range of most values would make those look alike.
+_OUTLYING = 1000
 _SAMPLED_ROWS = 1024  # to find that range
 _NUMBERS = "biufV"  # bfloat16 is of kind V
 _NUMBER_CELLS = (int, float, decimal.Decimal, np.number, np.bool_)

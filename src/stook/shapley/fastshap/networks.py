@@ -11,11 +11,12 @@ import numpy as np
 
 import stook
 from stook.core import intake
+from stook.core.arrays.ndarrays import aligned_empty
 from stook.core.dispatch import invoke
 from stook.core.operation import Array, NDArray, Shape
 from stook.random import Generator
 from stook.shapley.fastshap.cpu import BETAS, adam
-from stook.shapley.fastshap.operation import LEARN, LINE_FLOATS, PREDICT, TRACE, Layout, pitch
+from stook.shapley.fastshap.operation import LEARN, PREDICT, TRACE, Layout, pitch
 from stook.shapley.options import Seed
 
 EPSILON = 1e-8
@@ -64,9 +65,9 @@ def filled(shape: tuple[int, ...], value: float, device: str) -> Array:
     """On the CPU it starts on a cache line, which saves a tenth of a training step."""
     if device != "cpu":
         return stook.full(shape, value, np.float32, device=device)
-    memory = np.full(math.prod(shape) + LINE_FLOATS, value, np.float32)
-    start = -memory.ctypes.data // memory.itemsize % LINE_FLOATS
-    return memory[start : start + math.prod(shape)].reshape(shape)
+    array = aligned_empty(math.prod(shape), np.float32).reshape(shape)
+    array.fill(value)
+    return array
 
 
 def generator_on(device: str, seed: Seed) -> Generator:

@@ -18,12 +18,12 @@ from stook.shapley.fastshap import cpu as kernels
 from stook.shapley.fastshap.cpu import CHUNK_ROWS, Layer, Masking
 
 _FLOAT = np.dtype(np.float32)
-LINE_FLOATS = CACHE_LINE // _FLOAT.itemsize
+_LINE_FLOATS = CACHE_LINE // _FLOAT.itemsize
 
 
 def pitch(width: int) -> int:
     """The floats of a padded row. With an odd number of lines, a column spreads over the cache."""
-    return (ceil_div(width, LINE_FLOATS) | 1) * LINE_FLOATS
+    return (ceil_div(width, _LINE_FLOATS) | 1) * _LINE_FLOATS
 
 
 class Layout(NamedTuple):

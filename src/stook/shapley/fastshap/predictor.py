@@ -36,7 +36,7 @@ class Description(NamedTuple):
 
 
 class Constants(NamedTuple):
-    """What `differentiable` reads of a description."""
+    """What `tensors` reads of a description."""
 
     means: Array
     scales: Array
@@ -45,11 +45,6 @@ class Constants(NamedTuple):
     column_owners: Array
     scale: Array
     shift: Array
-
-    @classmethod
-    def of(cls, about: Description, owners: NDArray) -> Constants:
-        encoding = about.encoder.means, about.encoder.scales, about.encoder.flagged
-        return cls(*constants(*encoding, owners, about.players.owners, about.scale, about.shift))
 
 
 class Fitted:
@@ -64,7 +59,9 @@ class Fitted:
         self.features, self.is_module = len(owners), module is not None
         self._is_direct = np.array_equal(owners, np.arange(self.players.number))
         self._owners = place(owners.astype(np.int64), device)
-        self.constants = Constants.of(about, owners)
+        encoding = self.encoder.means, self.encoder.scales, self.encoder.flagged
+        arrays = *encoding, owners, self.players.owners, about.scale, about.shift
+        self.constants = Constants(*constants(*arrays))
         self.network: Network
         if module is None:
             sizes = (self.features + self.players.number, *hidden, self.outputs)

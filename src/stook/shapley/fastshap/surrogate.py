@@ -4,18 +4,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-import stook
 from stook.core.annotations import ArrayLike, Kind
 from stook.core.arguments import check_choice
 from stook.core.operation import Array, NDArray, Shape
 from stook.core.public import never_compiled, profiled_as
-from stook.primitives.loops import ceil_div
-from stook.random import Generator
 from stook.random.streams import as_seed, numbers_of
 from stook.shapley.data import pandas_frames
 from stook.shapley.data.intake import as_rows
@@ -28,18 +25,16 @@ from stook.shapley.fastshap.encoder import Encoder, moments
 from stook.shapley.fastshap.networks import (
     check_module,
     device_for,
-    generator_on,
     is_tracked,
     place,
 )
 from stook.shapley.fastshap.predictor import Description, Fitted, choose_link
-from stook.shapley.fastshap.trainer import Settings, blocks
-from stook.shapley.options import Seed, as_positive, check_memory, slices
+from stook.shapley.fastshap.tasks import Imitation
+from stook.shapley.fastshap.trainer import Settings
+from stook.shapley.options import as_positive, check_memory, slices
 
 _CHECKED_ROWS = 32  # which the model is asked about twice
 _SCALE_LIMIT = 1e140  # of the outputs, and of their inverse: losses are in their squares
-# Few validation rows are each masked several times, or noise would choose the best epoch.
-_VALIDATION_MASKS, _MAX_MASKS_A_ROW = 4096, 16
 
 
 class Surrogate(MaskedModel):
@@ -160,10 +155,8 @@ class Surrogate(MaskedModel):
         name = "Surrogate"
         fitted = fitted_of(name, self)
         if pandas_frames.is_pandas(masks):
-            by_player = masks.T.rename(index=str)
-            masks = pandas_frames.in_order(
-                name, "masks", by_player, fitted.players.names
-            ).T.to_numpy()
+            by_player, names = masks.T.rename(index=str), fitted.players.names
+            masks = pandas_frames.in_order(name, "masks", by_player, names).T.to_numpy()
         if not is_tracked(x, masks, has_categories=bool(fitted.encoder.categories)):
             return self._on_host(name, fitted, x, masks)
         from stook.shapley.fastshap import tensors
@@ -297,41 +290,3 @@ class SurrogateGame(Game):
 
         games = Subgames(rows, players, np.ones(len(x)), bases, 0 * rows, worth, self._batch)
         return Play(np.concatenate(wholes), bases, [games])
-
-
-class Imitation:
-    """The surrogate's `Task`: match the model's output for the whole row, under uniform masks."""
-
-    def __init__(
-        self, fitted: Fitted, examples: Sequence[tuple[Array, Array]], batch: int, seed: Seed
-    ) -> None:
-        self._fitted, self._seed = fitted, seed
-        self._train, self._validation = examples  # each is features and targets
-        self.network, self._batch = fitted.network, min(batch, len(self._train[0]))
-        self.network.start(self._batch)
-
-    def epoch(self, generator: Generator, rate: float) -> None:
-        fitted, network, batch = self._fitted, self.network, self._batch
-        order = generator.permutations(1, len(self._train[0]))[0]
-        for block in blocks(len(order), fitted.input_floats, batch):
-            features, targets = (stook.take(each, order[block], axis=0) for each in self._train)
-            masks = generator.uniform_masks(len(features), fitted.players.number)
-            inputs = fitted.inputs(features, masks)
-            for start in range(0, len(features), batch):
-                rows = slice(start, start + batch)
-                gradient = fitted.link.predict(network.forward(inputs[rows])) - targets[rows]
-                network.learn(gradient, rate)
-
-    def validation_loss(self) -> float:
-        fitted, (features, targets) = self._fitted, self._validation
-        generator = generator_on(fitted.device, (*self._seed, trainer.VALIDATION))
-        each = min(ceil_div(_VALIDATION_MASKS, len(features)), _MAX_MASKS_A_ROW)
-        total = 0
-        for rows in blocks(len(features), each * fitted.row_floats):
-            masks = generator.uniform_masks(len(features[rows]) * each, fitted.players.number)
-            logits = self.network.predict(fitted.inputs(features[rows], masks))
-            losses = fitted.link.losses(
-                logits.reshape(-1, each, fitted.outputs), targets[rows, None]
-            )
-            total = total + stook.sum(losses)
-        return float(total) / (len(features) * each) * float(np.mean(fitted.about.scale**2))
