@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from stook.shapley import explain
+from stook.shapley.estimation.cpu import likeliest_terms, solve_ridge
 from tests.shapley.games import (
     bumpy,
     bumpy_pair,
@@ -19,6 +20,17 @@ def conjunctions(rng, players, count, depth):
     leaves = rng.normal(size=count) / np.arange(1, count + 1) ** 0.5
     truth = np.bincount(members.ravel(), leaves.repeat(depth), players) / depth
     return lambda x: (x != 0)[:, members].all(2) @ leaves, truth
+
+
+@pytest.mark.parametrize(("players", "pairs"), [(3, 2), (5, 13), (9, 203), (40, 270)])
+def test_the_ridges_kernels_are_numpys_at_sizes_with_tails(rng, players, pairs):
+    absent = np.vstack([rng.random((players, pairs)) < 0.5, np.zeros(pairs, bool)])
+    terms = likeliest_terms(rng.normal(size=(3, players, 2)), absent, *rng.random((2, pairs)))
+    np.testing.assert_allclose(terms.gram, terms.columns @ terms.columns.mT, atol=1e-11)
+    np.testing.assert_allclose(terms.shares.sum(axis=2), 0, atol=1e-12)
+    system = terms.gram + terms.ridges[..., None] * np.eye(terms.gram.shape[1])
+    found = solve_ridge(terms.gram, terms.ridges, [terms.shares])
+    np.testing.assert_allclose(found, np.linalg.solve(system, terms.shares), atol=1e-10)
 
 
 def test_the_smallest_budget_is_as_good_as_an_antithetic_permutation(rng):

@@ -16,7 +16,7 @@ import numpy as np
 
 from stook.core.dispatch import invoke
 from stook.core.operation import NDArray, Operation, Shaped, Site, Spelling
-from stook.dense.tile import add_products, new_tile, tile_lines
+from stook.dense.tile import Tile, add_products, new_tile, tile_lines
 from stook.ir import F64, I64, U8, Address, Builder, Pointer, Size, Value
 from stook.primitives import maths
 from stook.primitives.workers import Workers
@@ -77,9 +77,8 @@ class _Choose(Operation[int]):
 
     def results(self, terms: int, operands: Sequence[Shaped]) -> Sequence[Shaped]:
         ((rows, players, _), dtype), (pairs,) = operands[0], operands[-1].shape
-        return [
-            Shaped((rows, terms, *last), dtype) for last in ((pairs,), (terms,), (players,), ())
-        ]
+        shapes = (terms, pairs), (terms, terms), (terms, players), (terms,)
+        return [Shaped((rows, *shape), dtype) for shape in shapes]
 
     def program(self, terms: int, site: Site) -> Program:
         values, candidates, absent, *_ = site.operands
@@ -104,10 +103,8 @@ def choose_terms(k: Builder, workers: Workers, sizes: _Sizes, *arrays: Address) 
             return [ranking[k.clamp(ranks[i], 0, players)] for i in range(_LONGEST)]
 
         for row in k.range(share.first, share.last):
-            columns, gram, shares, ridges = (
-                each.at(row * terms * width)
-                for each, width in zip(results, (pairs, terms, players, 1), strict=True)
-            )
+            widths = zip(results, (pairs, terms, players, 1), strict=True)
+            columns, gram, shares, ridges = (each.at(row * terms * n) for each, n in widths)
             _weigh(k, values.at(row * players * outputs), players, outputs, strengths, ranking)
             for candidate in k.range(0, count):
                 own = [strengths[player] for player in members(candidate)]
@@ -140,18 +137,19 @@ def _share_out(k: Builder, members: Sequence[Value], players: Value, out: Pointe
 def _multiply_by_transpose(k: Builder, x: Pointer, rows: Value, depth: Value, out: Pointer) -> None:
     """One triangle, in register tiles of dot products. BLAS would wake its threads for this."""
     side, lanes = 4 if k.target.vector_registers > 16 else 3, k.target.lanes(F64)
-    whole = depth & -lanes
+
+    def add(tile: Tile, left: list[Value], right: list[Value], at: Value, lanes: int) -> None:
+        a, b = ([x.at(row * depth + at).load(lanes) for row in own] for own in (left, right))
+        add_products(k, tile, a.__getitem__, b.__getitem__)
+
     for left in tile_lines(k, rows, side):
         for right in tile_lines(k, left[-1] + 1, side):
             tile = new_tile(k, F64.vector(lanes), side, side)
-            for first, last, width in ((0, whole, lanes), (whole, depth, 1)):
-                for at in k.range(first, last, width):
-                    a, b = (
-                        [x.at(i * depth + at).load(width) for i in own] for own in (left, right)
-                    )
-                    add_products(k, tile, a.__getitem__, b.__getitem__)
-                if width > 1:
-                    tile = {cell: k.var(k.fold(operator.add, v.get())) for cell, v in tile.items()}
+            for at in k.range(0, depth & -lanes, lanes):
+                add(tile, left, right, at, lanes)
+            tile = {cell: k.var(k.fold(operator.add, each.get())) for cell, each in tile.items()}
+            for at in k.range(depth & -lanes, depth):
+                add(tile, left, right, at, 1)
             for (i, j), total in tile.items():
                 out[left[i] * rows + right[j]] = out[right[j] * rows + left[i]] = total.get()
 
@@ -200,59 +198,53 @@ _CHOOSE = Spelling("explain", _Choose())
 def solve_ridge(gram: NDArray, ridges: NDArray, sides: Sequence[NDArray]) -> NDArray:
     """Each row's x, where (gram + diag(ridges)) @ x is the `sides` joined. `gram` is symmetric."""
     parts = [gram, *sides, np.zeros((*ridges.shape, _SLACK)), ridges[..., None]]
-    found: NDArray = invoke(_SOLVE, (None,), (np.ascontiguousarray(np.concatenate(parts, axis=2)),))
-    return found[..., gram.shape[2] : -1 - _SLACK]
+    system = np.ascontiguousarray(np.concatenate(parts, axis=2))
+    invoke(_SOLVE, (None,), (system,), system)
+    return system[..., gram.shape[2] : -1 - _SLACK]
 
 
 class _Solve(Operation[None]):
     name = "ridge"
+    in_place_operands = 1
 
     def result(self, parameters: None, operands: Sequence[Shaped]) -> Shaped:
         return operands[0]
 
     def program(self, parameters: None, site: Site) -> Program:
         rows, size, width = site.result.shape
-        workers, x = Workers.of(site, rows, size * size * width), site.operands[0]
-        return [workers.step(site.target, eliminate, size, width, x.buffer, site.result.buffer)]
+        workers = Workers.of(site, rows, size * size * width)
+        return [workers.step(site.target, eliminate, size, width, site.result.buffer)]
 
 
-def eliminate(
-    k: Builder, workers: Workers, size: Size, width: Size, x: Address, out: Address
-) -> None:
-    """Gauss's elimination above the diagonal. A positive definite matrix needs no pivots.
+def eliminate(k: Builder, workers: Workers, size: Size, width: Size, systems: Address) -> None:
+    """Gauss's elimination above the diagonal, in place. A positive definite matrix needs no pivots.
 
     Each line is finished at once from those before it, so its sums stay in registers.
     """
     for share in workers.own_share(k):
         for row in k.range(share.first, share.last):
-            given, found = (each.of(F64).at(row * size * width) for each in (x, out))
+            lines = systems.of(F64).at(row * size * width)
             for i in k.range(0, size):
-                line = found.at(i * width)
+                line = lines.at(i * width)
                 for j in k.range(0, i):  # the multipliers go below the diagonal
-                    line[j] = found[j * width + i] * found[j * width + j]
-                _subtract(k, given.at(i * width), line, found, width, (0, i), i)
-                line[i] = 1 / (line[i] + given[i * width + width - 1])
+                    line[j] = lines[j * width + i] * lines[j * width + j]
+                _subtract(k, line, lines, width, (0, i), i)
+                line[i] = 1 / (line[i] + line[width - 1])  # the last column holds the ridge
             for done in k.range(0, size):
                 i = size - 1 - done
-                line = found.at(i * width)
-                _subtract(k, line, line, found, width, (i + 1, size), size)
+                line = lines.at(i * width)
+                _subtract(k, line, lines, width, (i + 1, size), size)
                 for column in k.range(size, width - 1 - _SLACK):
                     line[column] = line[column] * line[i]
 
 
 def _subtract(
-    k: Builder,
-    start: Pointer,
-    line: Pointer,
-    lines: Pointer,
-    width: Value,
-    which: tuple[Size, Size],
-    first: Value,
+    k: Builder, line: Pointer, lines: Pointer, width: Value, which: tuple[Size, Size], first: Value
 ) -> None:
-    """line[c] = start[c] - sum(line[j] * lines[j, c] for j in `which`), from column `first` on."""
+    """line[c] -= sum(line[j] * lines[j, c] for j in `which`), from column `first` on."""
     lanes = min(4 * k.target.lanes(F64), _SLACK)
     for column in k.range(first, width - 1 - _SLACK, lanes):
-        total = k.var(start.at(column).load(lanes))
+        total = k.var(line.at(column).load(lanes))
         for j in k.range(*which):
             total.set(k.multiply_add(-line[j], lines.at(j * width + column).load(lanes), total))
         line.at(column).store(total.get())

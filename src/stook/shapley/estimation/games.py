@@ -344,11 +344,7 @@ class BackgroundGame(ModelGame):
             keys = theirs.sum(axis=1) + _sums(masks, (x.hashes(owners)[rows] - theirs).T)
             return _mean(memo.outputs(keys.ravel(), functools.partial(self._ask, mixed)), shares)
 
-        batch = (
-            model.batch_size // len(shares)
-            if memo is None
-            else self._batch(len(owners), len(shares))
-        )
+        memo_batch = self._batch(len(owners), len(shares))
         return Subgames(
             rows,
             np.where(matter, np.arange(matter.shape[1]), -1),
@@ -356,7 +352,7 @@ class BackgroundGame(ModelGame):
             (shares @ outputs)[None].repeat(len(rows), axis=0),
             np.zeros(len(rows), np.int64),
             worth if memo is None else remembered_worth,
-            max(1, batch),
+            max(1, model.batch_size // len(shares)) if memo is None else memo_batch,
         )
 
 

@@ -27,11 +27,6 @@ _MOST_GREED = 7
 _POOLING = 0.05  # how much a pair that the fit passes through borrows the others' residuals
 
 
-class Estimate(NamedTuple):
-    values: NDArray
-    std_errors: NDArray
-
-
 def exact(gains: NDArray) -> NDArray:
     """`gains[:, s]` is the worth, less the base, of the coalition that has the bits of s."""
     players = gains.shape[1].bit_length() - 1
@@ -71,19 +66,15 @@ class Regression:
         self._is_complete = not design.unseen.any()
         self._knows_errors = self._pairs >= _HONEST_PAIRS_A_PLAYER * self._players + 1
 
-    @property
-    def nbytes(self) -> int:
-        return 2 * int(self._basis.nbytes)
-
-    def fit(self, halves: NDArray, totals: NDArray, with_interactions: bool) -> Estimate:
-        """`halves` are the half differences, and `totals` (rows, outputs) the values' sums."""
+    def fit(self, halves: NDArray, totals: NDArray, with_ridge: bool) -> tuple[NDArray, NDArray]:
+        """The values and their standard errors, from the half differences and the values' sums."""
         # Variances are squares, so keep the numbers near 1.
         unit = np.maximum(np.abs(halves).max(axis=(1, 2)), np.abs(totals).max(axis=1))
         unit = np.where(unit > 0, unit, 1)[:, None, None]
         totals = totals[:, None] / unit
         halves = halves / unit
         values, residuals = self._plain(halves, totals)
-        if with_interactions and not self._is_complete:
+        if with_ridge and not self._is_complete:
             guess = values
             if self._pairs <= _TWO_PASSES_UP_TO:
                 guess = values + self._ridge(values, residuals).correction
@@ -95,7 +86,7 @@ class Regression:
         else:
             variances = self._sandwich(self._solver, residuals, 1)
         std_errors = np.sqrt(np.maximum(variances, 0)) * (unit if self._knows_errors else np.nan)
-        return Estimate(values * unit, std_errors)
+        return values * unit, std_errors
 
     def _plain(self, halves: NDArray, totals: NDArray) -> tuple[NDArray, NDArray]:
         """The values with no interactions, and the weighted residuals."""

@@ -31,7 +31,7 @@ MAX_SAMPLED_BUDGET, MAX_DESIGN_SIZE = 1 << 20, 1 << 27  # budget * players; 2 GB
 SAMPLED_WORTHS, _EXACT_WORTHS = 1 << 15, 1 << 20
 # With a tolerance: fewer pairs in the first round would stop on standard errors that are noise.
 _FIRST_PAIRS, _FIRST_PAIRS_A_PLAYER = 32, 3
-_KEPT_REGRESSION_BYTES = 256 << 20
+_KEPT_MASK_CELLS = 1 << 24  # of a solver's own regressions, which hold two floats for each
 
 
 def most_budget(players: int) -> int:
@@ -109,10 +109,8 @@ class Solver:
             rounds, alike = self._rounds(players), np.flatnonzero(counts == players)
             step = max(1, SAMPLED_WORTHS // (2 * rounds[-1] * totals.shape[1]))
             for part in (alike[each] for each in slices(len(alike), step)):
-                shuffles = self._shuffles(
-                    x.fingerprints[games.rows[part]] + games.salts[part], players
-                )
-                order = stook.take_along_axis(slots[part], shuffles, axis=1)
+                hashes = x.fingerprints[games.rows[part]] + games.salts[part]
+                order = stook.take_along_axis(slots[part], self._shuffles(hashes, players), axis=1)
                 yield from self._sample(games, part, order, totals[part], rounds)
 
     def _rounds(self, players: int) -> tuple[int, ...]:
@@ -173,14 +171,10 @@ class Solver:
             found = self._worths(games, which, order, np.full(len(which), 2 * len(new)), both)
             found = found.reshape(len(which), 2, len(new), -1)
             worths = np.concatenate([worths, found], axis=2) if number > 1 else found
-            fits = [
-                regression.fit(
-                    (worths[:, 0, :, outputs] - worths[:, 1, :, outputs]) / 2,
-                    totals[:, outputs],
-                    self.method == "auto",
-                )
-                for outputs in _blocks(totals, 2 * pairs)
-            ]
+            fits = []
+            for outputs in _blocks(totals, 2 * pairs):
+                halves = (worths[:, 0, :, outputs] - worths[:, 1, :, outputs]) / 2
+                fits.append(regression.fit(halves, totals[:, outputs], self.method == "auto"))
             values, std_errors = map(_joined, zip(*fits, strict=True))
             done: Any = slice(None)
             if number < len(rounds):
@@ -228,7 +222,7 @@ class Solver:
         if (players, rounds) in kept:
             return kept[players, rounds]
         regression = Regression(design(players, rounds, self.method, self.seed))
-        is_full = sum(each.nbytes for each in kept.values()) > _KEPT_REGRESSION_BYTES
+        is_full = sum(each.masks.size for each in kept.values()) > _KEPT_MASK_CELLS
         self._regressions = {(players, rounds): regression} | ({} if is_full else kept)
         return regression
 
