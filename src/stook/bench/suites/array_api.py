@@ -11,17 +11,15 @@ import numpy as np
 import stook
 from stook.bench.datasets import NDArray
 from stook.bench.peers import OPENBLAS, Peers
-from stook.bench.suite import SUM_TOLERANCE, Case, Contest, Group, Settings, Suite, Unread
-from stook.bench.suites.device import first_opencl, waiting
+from stook.bench.suite import SUM_TOLERANCE, Case, Contest, Group, Settings, Suite
+from stook.bench.suites.device import finishing, first_opencl, on_pyopencl, waiting
 
 SIDE, SMALL = 1000, 100
 # Each takes the namespace and two square matrices of numbers between 0 and 1.
 Function = Callable[[Any, Any, Any], Any]
 
-_UNARY = (
-    "acos asin asinh atan atanh ceil cos cosh expm1 floor isfinite isinf isnan log10 log1p log2"
-)
-_UNARY += " logical_not reciprocal round sign signbit sin sinh square tan trunc"
+_UNARY = "acos asin asinh atan atanh ceil cos cosh expm1 floor isfinite isinf isnan log10 log1p"
+_UNARY += " log2 logical_not reciprocal round sign signbit sin sinh square tan trunc"
 _BINARY = "atan2 copysign hypot logaddexp logical_and nextafter"
 _ALONG = "argmin count_nonzero cumulative_sum diff prod std"
 
@@ -120,14 +118,13 @@ _MATHS = 5  # the first of those
 
 
 def _against_pyopencl(peers: Peers, name: str) -> Contest:
-    """With a memory pool, which is not its default. Its sort takes only integers."""
-    from pyopencl import array, clmath, tools
+    """Its sort takes only integers."""
+    from pyopencl import array, clmath
 
-    (x, _), queue = _operands((SIDE * SIDE,), "float32"), peers.opencl_queue("opencl")
+    x, _ = _operands((SIDE * SIDE,), "float32")
     if name in ("all", "nonzero", "sort"):
         x = (x * 2**31 if name == "sort" else x > 0.5 * (name == "nonzero")).astype(np.int32)
-    pool = tools.MemoryPool(tools.ImmediateAllocator(queue))
-    own = array.to_device(queue, x, allocator=pool)
+    queue, pool, (own,) = on_pyopencl(peers, "opencl", x)
     rival: Callable[[], Any]
     if name in ("sort", "nonzero"):
         from pyopencl import algorithm
@@ -144,14 +141,9 @@ def _against_pyopencl(peers: Peers, name: str) -> Contest:
         others = {"cumulative_sum": array.cumsum, "all": array.Array.all}
         rival = partial(others.get(name) or getattr(clmath, name), own)
 
-    def theirs() -> Any:
-        result = rival()
-        queue.finish()
-        return Unread(result.get)
-
     def function(xp: Any, x: Any) -> Any:
         return xp.nonzero(x)[0] if name == "nonzero" else getattr(xp, name)(x)
 
     ours = waiting("opencl", partial(function, stook.array_api), (x,))
     tolerance = SUM_TOLERANCE if x.dtype.kind == "f" else 0
-    return Contest(function(np, x), ours, {"pyopencl": theirs}, tolerance)
+    return Contest(function(np, x), ours, {"pyopencl": finishing(queue, rival)}, tolerance)

@@ -98,7 +98,11 @@ def _against_its_own(peers: Peers, device: str, name: str, size: int) -> Contest
     if peers.on_cuda:
         rivals["PyTorch"] = partial(formula, peers.torch, *peers.tensors(*arrays))
     elif device.startswith("opencl"):
-        rivals["pyopencl.array"] = _with_pyopencl(peers, device, formula, arrays, name == "take")
+        from pyopencl import array, clmath
+
+        queue, _, operands = on_pyopencl(peers, device, *arrays)
+        library = array if name == "take" else clmath
+        rivals["pyopencl.array"] = finishing(queue, partial(formula, library, *operands))
     ours = waiting(device, partial(formula, stook), arrays)
     return Contest(formula(np, *arrays), ours, rivals, TOLERANCE)
 
@@ -115,18 +119,18 @@ def waiting(device: str, function: Callable[..., Any], arrays: tuple[NDArray, ..
     return run
 
 
-def _with_pyopencl(
-    peers: Peers, device: str, formula: Callable[..., Any], arrays: tuple[NDArray, ...], takes: bool
-) -> Run:
-    """With a memory pool, which is not its default."""
-    from pyopencl import array, clmath, tools
+def on_pyopencl(peers: Peers, device: str, *arrays: NDArray) -> tuple[Any, Any, list[Any]]:
+    """Its queue, a memory pool, which is not its default, and the arrays in that."""
+    from pyopencl import array, tools
 
     queue = peers.opencl_queue(device)
     pool = tools.MemoryPool(tools.ImmediateAllocator(queue))
-    operands = [array.to_device(queue, each, allocator=pool) for each in arrays]
+    return queue, pool, [array.to_device(queue, each, allocator=pool) for each in arrays]
 
+
+def finishing(queue: Any, function: Run) -> Run:
     def run() -> Any:
-        result = formula(array if takes else clmath, *operands)
+        result = function()
         queue.finish()
         return Unread(result.get)
 

@@ -83,9 +83,8 @@ def _smallest_budget(shap: Any) -> list[Figure]:
         found = shapley.explain(model.predict, x, baseline, budget=budget, seed=0, progress=False)
         ours = relative_error(found.values, truth)
         measured = f"{ours:.2g}, {ours / theirs:.2f} of PermutationExplainer's"
-        figures.append(
-            Figure(f"{kind}, {players} features: error at {budget} coalitions", measured)
-        )
+        title = f"{kind}, {players} features: error at {budget} coalitions"
+        figures.append(Figure(title, measured))
     return figures
 
 
