@@ -178,9 +178,8 @@ def _ramp(working: str, dtype: str) -> Formula:
 
 def _default_dtype(value: Any) -> Any:
     """Every device has float32."""
-    return np.dtype(
-        {float: np.float32, complex: np.complex64}.get(type(value)) or np.asarray(value).dtype
-    )
+    narrow = {float: np.float32, complex: np.complex64}.get(type(value))
+    return np.dtype(narrow or np.asarray(value).dtype)
 
 
 def _new(name: str, shape: Sizes, dtype: Any, device: str, order: str) -> Array:

@@ -19,21 +19,17 @@ from stook.formula.graph import Operator, Operators, Symbol
 _NAME = "stook.Array"
 
 
-def _direct(op: str) -> tuple[Operator, Operator]:
-    """An operator and its reflection, two Python calls shorter than those of `Operators`."""
+def _direct(op: str, *, swap: bool = False) -> Operator:
+    """Two Python calls shorter than an operator of `Operators`."""
     spelling = spelling_of(op, 2)
 
     def method(self: Arithmetic, other: Any) -> Any:
+        operands = (other, self) if swap else (self, other)
         is_read = "torch._dynamo" in modules and is_being_read()
-        result = None if is_read else operand_code.try_apply(spelling, (self, other))
-        return self._compute(op, self, other) if result is None else result
+        result = None if is_read else operand_code.try_apply(spelling, operands)
+        return self._compute(op, *operands) if result is None else result
 
-    def reflected(self: Arithmetic, other: Any) -> Any:
-        is_read = "torch._dynamo" in modules and is_being_read()
-        result = None if is_read else operand_code.try_apply(spelling, (other, self))
-        return self._compute(op, other, self) if result is None else result
-
-    return method, reflected
+    return method
 
 
 def _in_place(op: str) -> Operator:
@@ -92,10 +88,10 @@ class Arithmetic(Resident, Operators):
         matmul(self, self._to_write(other)[0], out=self)
         return self
 
-    __add__, __radd__ = _direct("add")
-    __sub__, __rsub__ = _direct("subtract")
-    __mul__, __rmul__ = _direct("multiply")
-    __truediv__, __rtruediv__ = _direct("divide")
+    __add__, __radd__ = _direct("add"), _direct("add", swap=True)
+    __sub__, __rsub__ = _direct("subtract"), _direct("subtract", swap=True)
+    __mul__, __rmul__ = _direct("multiply"), _direct("multiply", swap=True)
+    __truediv__, __rtruediv__ = _direct("divide"), _direct("divide", swap=True)
 
     __iadd__ = _in_place("add")
     __isub__ = _in_place("subtract")

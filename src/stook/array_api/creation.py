@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from stook.array import api
+from stook.array.api import Sizes
 from stook.array.array import Array
 from stook.array_api.dtypes import default_dtype
 from stook.core import intake
@@ -24,7 +24,6 @@ __all__ = [
     "zeros_like",
 ]  # fmt: skip
 
-Sizes = int | Sequence[int]
 _KINDS = {bool: "b", int: "i", float: "f", complex: "c"}
 
 

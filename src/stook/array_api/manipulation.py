@@ -236,11 +236,8 @@ def repeat(x: Array, repeats: int | Array, /, *, axis: int | None = None) -> Arr
     if not hasattr(repeats, "__len__"):
         count = as_count("repeat", "repeats", repeats)
         spread = Shaped((*before, size, count, *after), x.dtype)
-        return (
-            x[along(axis + 1, None)]
-            ._copied("repeat", spread)
-            .reshape(*before, size * count, *after)
-        )
+        copied = x[along(axis + 1, None)]._copied("repeat", spread)
+        return copied.reshape(*before, size * count, *after)
     counts = broadcast_to(as_array(repeats), (size,))
     if counts.dtype.kind not in "iu":
         raise TypeError(f"repeat: repeats must be integers, not {counts.dtype}")

@@ -14,11 +14,11 @@ from stook.array_api.dtypes import default_dtype
 from stook.array_api.elementwise import conj, real
 from stook.array_api.manipulation import Axes, along, as_axis, broadcast_to, concat, moveaxis
 from stook.core.arguments import as_count, as_dtype
-from stook.core.operation import DType, Shape
+from stook.core.operation import DType
 from stook.dense.matmul import matmul as dense_matmul
 from stook.elementwise import reductions
 from stook.elementwise.cumulative import accumulate
-from stook.elementwise.reductions import as_axes
+from stook.elementwise.reductions import as_axes, reduced_shape
 from stook.formula.promotion import NUMPY
 from stook.fusion.api import fuse
 
@@ -30,10 +30,6 @@ __all__ = [
 
 def _reduce(name: str, x: Array, axis: Axes | None, keepdims: bool) -> Array:
     return reductions.reduce(name, as_array(x), axis, keepdims)
-
-
-def _reduced_shape(shape: Shape, axes: Sequence[int], keepdims: bool) -> Shape:
-    return tuple(1 if a in axes else n for a, n in enumerate(shape) if keepdims or a not in axes)
 
 
 def _total_dtype(x: Array, dtype: DType | None) -> DType:
@@ -70,7 +66,7 @@ def prod(
     if x.dtype.kind != "c":
         return astype(_reduce("prod", x, axis, keepdims), _total_dtype(x, dtype), copy=False)
     axes = as_axes("prod", axis, x.ndim)
-    shape = _reduced_shape(x.shape, axes, keepdims)
+    shape = reduced_shape(x.shape, axes, keepdims)
     rows = moveaxis(x, axes, range(len(axes))).reshape(math.prod(x.shape[a] for a in axes), *shape)
     return cumulative_prod(rows, axis=0, include_initial=True)[-1].copy()
 
@@ -156,7 +152,7 @@ def _truth(x: Array) -> Array:
 def _quantify(name: str, x: Array, axis: Axes | None, keepdims: bool) -> Array:
     if (x := as_array(x)).size:
         return _reduce(name, _truth(x) if x.dtype.kind == "c" else x, axis, keepdims)
-    shape = _reduced_shape(x.shape, as_axes(name, axis, x.ndim), keepdims)
+    shape = reduced_shape(x.shape, as_axes(name, axis, x.ndim), keepdims)
     return full(shape, name == "all", device=x.device)
 
 
@@ -196,7 +192,7 @@ def _cumulative(op: str, x: Array, axis: int | None, dtype: DType | None, initia
     result: Array = accumulate(op, x, axis, as_dtype(name, _total_dtype(x, dtype)))
     if not initial:
         return result
-    shape = _reduced_shape(x.shape, [axis], keepdims=True)
+    shape = reduced_shape(x.shape, [axis], keepdims=True)
     first = full(shape, int(op == "prod"), dtype=result.dtype, device=x.device)
     return concat([first, result], axis=axis)
 
@@ -255,7 +251,7 @@ def diff(
     axis = as_axis("diff", axis, (x := as_array(x)).ndim)
     if prepend is not None or append is not None:
         parts = [as_array(each) for each in (prepend, x, append) if each is not None]
-        edge = _reduced_shape(x.shape, [axis], keepdims=True)
+        edge = reduced_shape(x.shape, [axis], keepdims=True)
         x = concat([each if each.ndim else broadcast_to(each, edge) for each in parts], axis=axis)
     for _ in range(builtins.min(as_count("diff", "n", n), x.shape[axis])):
         later, earlier = x[along(axis, slice(1, None))], x[along(axis, slice(-1))]
@@ -292,7 +288,7 @@ def tensordot(x1: Array, x2: Array, /, *, axes: int | Sequence[Any] = 2) -> Arra
     ours, theirs = as_axes("tensordot", axes[0], a.ndim), as_axes("tensordot", axes[1], b.ndim)
     if (summed := [a.shape[axis] for axis in ours]) != [b.shape[axis] for axis in theirs]:
         raise ValueError(f"tensordot: shapes {a.shape} and {b.shape} differ on the axes {axes}")
-    rows, columns = _reduced_shape(a.shape, ours, False), _reduced_shape(b.shape, theirs, False)
+    rows, columns = reduced_shape(a.shape, ours, False), reduced_shape(b.shape, theirs, False)
     if not (rows or columns) and ours == theirs:
         return matmul(a.reshape(-1), b.reshape(-1))
     a = moveaxis(a, ours, range(-len(ours), 0)).reshape(math.prod(rows), math.prod(summed))

@@ -235,10 +235,8 @@ def normalise_lines(k: Builder, task: LineTask, walker: Walker) -> None:
     """Three sweeps over a line that stays in the cache: its maximum, its sum, and the result."""
     type, lanes, stride = task.reduction.type, walker.lanes, task.lane_stride(walker, OUT)
     powers = k.local(_KEPT_BYTES // type.bytes, type) if task.keeps == "stack" else None
-    spacing, whole_line = (
-        1 if isinstance(walker, Along) else lanes,
-        (k.constant(0), task.line.extent),
-    )
+    spacing = 1 if isinstance(walker, Along) else lanes
+    whole_line = k.constant(0), task.line.extent
     for line in walker.each_line(k):
 
         def sweep(

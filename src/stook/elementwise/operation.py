@@ -49,16 +49,8 @@ from stook.runtime.program import Program
 
 MAX_OPERANDS = 64
 _LINEAR = ("input", "add", "subtract", "negative", "convert", "astype")
-_AUTOCAST = (
-    "exp",
-    "expm1",
-    "log",
-    "log1p",
-    "power",
-    "rsqrt",
-    "softplus",
-    "scaled_softplus",
-)  # to float32, on CUDA
+# Under CUDA's autocast, these give float32.
+_AUTOCAST = ("exp", "expm1", "log", "log1p", "power", "rsqrt", "softplus", "scaled_softplus")
 _ON_SIGN_BITS = {"abs": ("bitwise_and", 0x7FFF), "negative": ("bitwise_xor", 0x8000)}
 _BITS = np.dtype(np.uint16)
 _SCALAR_DTYPES = {type: np.dtype(type) for type in (bool, int, float, complex)}

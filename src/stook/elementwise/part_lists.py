@@ -15,7 +15,7 @@ import numpy as np
 from stook.core.operation import CACHE_LINE, Array, NDArray, Site
 from stook.ir import I32, I64, POINTER, U8, Address, Builder, Pointer, Size, Step, Value
 from stook.ir.host import HostBuilder
-from stook.primitives.copies import BLOCK_MOVE_BYTES, copy_bytes
+from stook.primitives.copies import copy_bytes
 from stook.primitives.loops import ceil_div, first_where, task_work
 from stook.runtime.cpu import objects
 from stook.runtime.cpu.native import builtin
@@ -103,10 +103,7 @@ def copy_parts(k: Builder, parts: Parts, out: Address, size: Size, share: Size) 
         end, column = end_of(part), position - row * parts.row
         run = Pointer(table[2 * part + _ADDRESS].to(POINTER), U8) + row * (end - begin)
         source, count = run + (column - begin), k.min(end - column, last - position)
-        with k.when(count >= BLOCK_MOVE_BYTES):
-            (out + position).copy_from(source, count)
-        with k.otherwise():
-            copy_bytes(k, out + position, source, count)
+        copy_bytes(k, out + position, source, count)
         position += count
         ends_row = part + 1 == parts.count
         part.set(k.select(ends_row, 0, part + 1))

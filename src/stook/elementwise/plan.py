@@ -10,12 +10,7 @@ import numpy as np
 
 from stook.core.operation import CACHE_LINE, View
 from stook.elementwise.streams import Stream
-from stook.formula.emission import (
-    Number,
-    cost_of,
-    element_of,
-    emit_from,
-)
+from stook.formula.emission import Number, cost_of, element_of, emit_from
 from stook.formula.graph import Formula, Node
 from stook.ir import Builder, Fixed, Step, Target, Type, Value
 from stook.primitives.copies import plan_transpose
@@ -50,9 +45,8 @@ def plan_map(
     each = tuple(map(Stream.of, views, inner.strides))
     uniform = tuple(not any(view.strides) for view in inputs)
     streams = Streams(formula, uniform, each[: len(inputs)], each[len(inputs) :])
-    cost = (
-        sum(view.dtype.itemsize for view in views if any(view.strides)) // 2 + 1 + cost_of(formula)
-    )
+    moved = sum(view.dtype.itemsize for view in views if any(view.strides))
+    cost = moved // 2 + 1 + cost_of(formula)
     # Strides that are compiled in let an OpenCL compiler for CPUs use vectors.
     pairs = zip(each, inner.strides, strict=True)
     strides = tuple(s if stream.lanes_are == "apart" else Fixed(s) for stream, s in pairs)
@@ -154,7 +148,6 @@ def _compute(
 def _uniform_values(k: Builder, streams: Streams) -> dict[int, Number]:
     """What depends on scalars alone is worked out once, in scalars."""
     formula = streams.formula
-
     inputs = zip(formula.inputs, streams.inputs, streams.uniform, strict=True)
     known = {
         n: stream.scalar(k, formula.nodes[n].dtype)

@@ -46,16 +46,19 @@ class Summary(NamedTuple):
     dtype: str
 
     def kept_shape(self, shape: Shape) -> Shape:
-        return tuple(1 if axis in self.axes else size for axis, size in enumerate(shape))
+        return reduced_shape(shape, self.axes, keepdims=True)
+
+
+def reduced_shape(shape: Shape, axes: Sequence[int], keepdims: bool) -> Shape:
+    return tuple(1 if a in axes else n for a, n in enumerate(shape) if keepdims or a not in axes)
 
 
 class Reduce(Operation[Summary]):
     name = "reduce"
 
     def result(self, how: Summary, operands: Sequence[Shaped]) -> Shaped:
-        shape = operands[0].shape
-        left = tuple(size for axis, size in enumerate(shape) if axis not in how.axes)
-        return Shaped(how.kept_shape(shape) if how.keepdims else left, dtype_named(how.dtype))
+        shape = reduced_shape(operands[0].shape, how.axes, how.keepdims)
+        return Shaped(shape, dtype_named(how.dtype))
 
     def program(self, how: Summary, site: Site) -> Program:
         (x,), result, scratch, target = site.operands, site.result, site.scratch, site.target
@@ -137,11 +140,6 @@ def summed(dtype: DType, rules: str) -> DType:
     return np.dtype(np.uint64 if dtype.kind == "u" and rules == NUMPY else np.int64)
 
 
-def as_axes(name: str, axis: Any, rank: int) -> list[int]:
-    """One axis, several, or with None all, counted from 0."""
-    return _distinct_axes(name, _as_integers(name, axis), rank)
-
-
 def _as_integers(name: str, axis: Any) -> int | tuple[int, ...] | None:
     if axis is None or type(axis) is int:
         return axis
@@ -149,7 +147,9 @@ def _as_integers(name: str, axis: Any) -> int | tuple[int, ...] | None:
     return as_ints(name, "axis", axis) if is_many else as_int(name, "axis", axis)
 
 
-def _distinct_axes(name: str, axis: int | tuple[int, ...] | None, rank: int) -> list[int]:
+def as_axes(name: str, axis: Any, rank: int) -> list[int]:
+    """One axis, several, or with None all, counted from 0."""
+    axis = _as_integers(name, axis)
     given = range(rank) if axis is None else axis if isinstance(axis, tuple) else (axis,)
     axes = [check_axis(name, each, rank) for each in given]
     if len(set(axes)) < len(axes):
@@ -160,7 +160,7 @@ def _distinct_axes(name: str, axis: int | tuple[int, ...] | None, rank: int) -> 
 def _lower(name: str, operands: Sequence[Shaped], axis: Any, keepdims: bool, rules: str) -> Summary:
     ((shape, dtype),) = operands
     check_numeric(name, dtype)
-    axes = tuple(sorted(_distinct_axes(name, axis, len(shape))))
+    axes = tuple(sorted(as_axes(name, axis, len(shape))))
     if name in ("sum", "mean") or (name == "prod" and dtype.kind != "c"):
         dtype = (floating if name == "mean" else summed)(dtype, rules)
     elif dtype.kind == "c":

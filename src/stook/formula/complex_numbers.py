@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from stook.formula import arithmetic
 from stook.ir import U8, Builder, Value
 from stook.primitives import maths, trigonometry
 
@@ -69,7 +68,7 @@ def modulus(k: Builder, z: Complex) -> Value:
 
 
 def is_infinite(k: Builder, z: Complex) -> Value:
-    return arithmetic.is_infinite(k, z.real) | arithmetic.is_infinite(k, z.imaginary)
+    return (_is_infinite(z.real) | _is_infinite(z.imaginary)).to(U8)
 
 
 def nearest(k: Builder, z: Complex) -> Complex:
@@ -84,9 +83,8 @@ def sign(k: Builder, z: Complex) -> Complex:
 def sqrt(k: Builder, z: Complex) -> Complex:
     (a, b), size = z, maths.absolute(k, z.real)
     is_large = (size > 1) | (maths.absolute(k, b) > 1)
-    root = k.select(
-        is_large, 0.5, k.constant(2.0**16, a.type)
-    )  # of a scale that keeps sums in range
+    # The root of a scale that keeps sums in range.
+    root = k.select(is_large, 0.5, k.constant(2.0**16, a.type))
     sum_ = size * root * root + maths.hypot(k, a * root * root, b * root * root)
     large = k.select(_is_infinite(b), math.inf, k.sqrt(sum_ * 0.5) / root)
     small = k.select(_is_infinite(b) | (large == 0), large, maths.absolute(k, b) / (2 * large))

@@ -118,15 +118,19 @@ class TypedGraph(Graph):
 
 
 class Operator(Protocol):
-    """For type checkers: a method of two operands, whose result is of its own class."""
+    """For type checkers: a method whose result is of its own class."""
 
-    def __get__(self, instance: _Own, owner: Any = None, /) -> Callable[[Any], _Own]: ...
+    def __get__(self, instance: _Own, owner: Any = None, /) -> Callable[..., _Own]: ...
 
 
 def _operator(op: str, *, swap: bool = False) -> Operator:
     if swap:
         return lambda self, other: self._compute(op, other, self)
     return lambda self, other: self._compute(op, self, other)
+
+
+def _unary(op: str) -> Operator:
+    return lambda self: self._compute(op, self)
 
 
 def _both_ways(op: str) -> tuple[Operator, Operator]:
@@ -154,19 +158,8 @@ class Operators:
     __lt__, __gt__ = _both_ways("less")
     __le__, __ge__ = _both_ways("less_equal")
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
+    __neg__, __pos__, __abs__, __invert__ = map(_unary, ("negative", "positive", "abs", "invert"))
     __hash__ = None  # type: ignore[assignment]
-
-    def __neg__(self) -> Self:
-        return self._compute("negative", self)
-
-    def __pos__(self) -> Self:
-        return self._compute("positive", self)
-
-    def __abs__(self) -> Self:
-        return self._compute("abs", self)
-
-    def __invert__(self) -> Self:
-        return self._compute("invert", self)
 
     def _compute(self, op: str, *operands: Any) -> Self:
         raise NotImplementedError

@@ -47,10 +47,10 @@ class Options(NamedTuple):
 
 def draw(pyplot: Any, subject: Subject, options: Options, ax: Any) -> Any:
     _, players, outputs = subject.values.shape
-    row, output = None, as_index("plot", "output", options.output, outputs)
-    top = as_positive("plot", "top", options.top)
-    if options.is_row:
-        row, output = 0, shown_output("plot", subject, output)
+    is_row, top = options.is_row, as_positive("plot", "top", options.top)
+    output = as_index("plot", "output", options.output, outputs)
+    if is_row:
+        output = shown_output("plot", subject, output)
     if players == 0 and (options.text is None or options.interactions):
         raise ValueError("plot: there are no players to draw")
 
@@ -59,13 +59,13 @@ def draw(pyplot: Any, subject: Subject, options: Options, ax: Any) -> Any:
 
     bars = 7.5, 1.4 + 0.32 * min(players, top + 1)
     if options.interactions:
-        _interactions(ax := axes(7, 5.6), subject, row, output, top)
+        _interactions(ax := axes(7, 5.6), subject, is_row, output, top)
     elif subject.is_picture:
-        _heat_map(ax := axes(5, 4), subject, row, output)
-    elif row is None or output is None:
+        _heat_map(ax := axes(5, 4), subject, is_row, output)
+    elif not is_row or output is None:
         _importance(ax := axes(*bars), subject, output, top)
     elif options.text is None:
-        _waterfall(ax := axes(*bars), subject, row, output, top)
+        _waterfall(ax := axes(*bars), subject, output, top)
     else:
         lines = 1 + max((line for _, line, _ in words.laid_out(options.text)), default=0)
         ax = axes(0.2 + words.CHARACTER_INCHES * words.LINE, 0.7 + words.LINE_INCHES * lines)
@@ -130,14 +130,14 @@ def _importance(ax: Any, subject: Subject, output: int | None, top: int) -> None
     _label(ax, labels, "mean |Shapley value|")
 
 
-def _waterfall(ax: Any, subject: Subject, row: int, output: int, top: int) -> None:
+def _waterfall(ax: Any, subject: Subject, output: int, top: int) -> None:
     """From the base value at the bottom to the prediction at the top."""
-    values, base = subject.values[row, :, output], subject.bases[row, output]
+    values, base = subject.values[0, :, output], subject.bases[0, output]
     names = list(subject.names)
     if subject.player_cells is not None:
         is_alone = np.bincount(subject.owners.ravel()) == 1
         for player in np.flatnonzero(is_alone):
-            names[player] += f" = {_shown(subject.player_cells[row, player])}"
+            names[player] += f" = {_shown(subject.player_cells[0, player])}"
     order, steps, labels = _largest(values, np.abs(values), names, top)
     ends = base + steps[::-1].cumsum()[::-1]
     places = np.arange(len(steps))
@@ -145,12 +145,11 @@ def _waterfall(ax: Any, subject: Subject, row: int, output: int, top: int) -> No
     ax.use_sticky_edges = False
     ax.barh(places, steps, left=ends - steps, color=colours, height=0.7)
     doubt = np.zeros(len(steps))
-    doubt[: len(order)] = np.nan_to_num(subject.std_errors[row, order, output])
+    doubt[: len(order)] = np.nan_to_num(subject.std_errors[0, order, output])
     if doubt.any():
         ax.errorbar(ends, places, xerr=doubt, fmt="none", ecolor="black", elinewidth=1)
-    for place, step, edge in zip(
-        places, steps, np.maximum(ends + doubt, ends - steps), strict=True
-    ):
+    edges = np.maximum(ends + doubt, ends - steps)
+    for place, step, edge in zip(places, steps, edges, strict=True):
         ax.annotate(f"{step:+.3g}", (edge, place), (4, 0), textcoords="offset points", va="center")
     for position in (base, ends[0]):
         ax.axvline(position, color=_NEUTRAL, linewidth=0.8, linestyle=":", zorder=0)
@@ -194,34 +193,29 @@ def _show(ax: Any, heat: NDArray, is_signed: bool, measure: str) -> None:
     ax.figure.colorbar(drawn, ax=ax, label=measure if is_signed else f"mean |{measure}|")
 
 
-def _interactions(ax: Any, subject: Subject, row: int | None, output: int | None, top: int) -> None:
+def _interactions(ax: Any, subject: Subject, is_row: bool, output: int | None, top: int) -> None:
     """The diagonal is left blank: the players' own effects would drown the pairs'."""
     assert subject.interactions is not None
     table = subject.interactions if output is None else subject.interactions[..., [output]]
     order = np.argsort(-np.abs(table).sum(axis=(0, 2, 3)), kind="stable")[:top]
     table = table[:, order[:, None], order]
-    heat = (np.abs(table).mean(axis=0) if row is None else table[row]).sum(axis=2)
+    heat = (table[0] if is_row else np.abs(table).mean(axis=0)).sum(axis=2)
     np.fill_diagonal(heat, np.nan)
-    _show(ax, heat, row is not None, "interaction value")
+    _show(ax, heat, is_row, "interaction value")
     labels = _shortened([subject.names[player] for player in order])
     ax.set_xticks(range(len(order)), labels, rotation=90, **PLAIN)
     ax.set_yticks(range(len(order)), labels, **PLAIN)
 
 
-def _heat_map(ax: Any, subject: Subject, row: int | None, output: int | None) -> None:
+def _heat_map(ax: Any, subject: Subject, is_row: bool, output: int | None) -> None:
     """Each pixel has the colour of its player's value, over the picture or the mean picture."""
     owners = subject.owners
-    if row is None or output is None:
-        values = _mean_sizes(subject, output).sum(axis=1)
-        picture = subject.cells.astype(float).mean(axis=0)
-    else:
-        values = subject.values[row, :, output]
-        picture = subject.cells[row].astype(float)
-    heat, picture = values[owners], picture.reshape(owners.shape)
+    values = subject.values[0, :, output] if is_row else _mean_sizes(subject, output).sum(axis=1)
+    heat, picture = values[owners], subject.cells.astype(float).mean(axis=0).reshape(owners.shape)
     if (channels := channel_axis(owners.shape)) is not None:
         is_shared = (owners == owners.take([0], channels)).all()
         heat = heat.mean(channels) if is_shared else heat.sum(channels)
         picture = picture.mean(channels)
-    _show(ax, heat, row is not None, "Shapley value")
+    _show(ax, heat, is_row, "Shapley value")
     ax.imshow(picture, cmap="gray_r", alpha=0.25, interpolation="nearest")
     ax.set(xticks=[], yticks=[])

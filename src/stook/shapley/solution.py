@@ -140,11 +140,10 @@ def dense_explanation(
 
 def _of_texts(x: TextRows, shape: Shape, solution: Solution) -> Explanation:
     parts = [text.parts for text in x.data]
-    words, values, errors = [each[1::2] for each in parts], [], []
-    for own, entries in zip(words, solution.values.by_row(len(x)), strict=True):
-        found = [_shaped(array, shape) for array in entries.dense(len(own))]
-        values.append(found[0])
-        errors.append(found[1])
+    words = [each[1::2] for each in parts]
+    rows = zip(words, solution.values.by_row(len(x)), strict=True)
+    found = [entries.dense(len(own)) for own, entries in rows]
+    values, errors = ([_shaped(row[field], shape) for row in found] for field in range(2))
     tables = solution.interactions and [
         _shaped(entries.dense(len(own), len(own))[0], shape)
         for own, entries in zip(words, solution.interactions.by_row(len(x)), strict=True)

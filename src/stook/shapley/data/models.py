@@ -71,6 +71,10 @@ def _modules_of(model: Any) -> Iterator[Any]:
             found += filter(gc.is_tracked, gc.get_referents(each)[:_SEARCHED_PARTS])
 
 
+def _batch_rows(row_bytes: int) -> int:
+    return max(MIN_BATCH_ROWS, BATCH_BYTES // row_bytes)
+
+
 class Model:
     """Calls the user's model in bounded batches, and checks what it returns."""
 
@@ -79,24 +83,19 @@ class Model:
             hint = "; pass its predict or predict_proba" * hasattr(function, "predict")
             raise TypeError(f"{name}: model must be callable, not {type(function).__name__}{hint}")
         self._name, self._function, self._shown = name, function, like.shown
-        self.batch_size = (
-            max(MIN_BATCH_ROWS, BATCH_BYTES // like.row_bytes)
-            if batch_size is None
-            else as_positive(name, "batch_size", batch_size)
-        )
         self.output_shape: Shape | None = None
         self._row_bytes = like.row_bytes if batch_size is None else None
+        size = _batch_rows(like.row_bytes) if batch_size is None else batch_size
+        self.batch_size = as_positive(name, "batch_size", size)
 
     def predict(self, x: Rows, most: int = sys.maxsize) -> NDArray:
         """No batch spans two runs of `most` rows."""
         starts = [s for run in slices(len(x), most) for s in range(len(x))[run][:: self.batch_size]]
-        parts = (
-            [x] if len(starts) == 1 else [x[a:b] for a, b in itertools.pairwise([*starts, None])]
-        )
+        cuts = itertools.pairwise([*starts, None])
+        parts = [x] if len(starts) == 1 else [x[start:stop] for start, stop in cuts]
         outputs = np.concatenate([self(part.for_model()).copy() for part in parts])
         if self._row_bytes is not None:  # a row's outputs may be far larger than it is
-            row_bytes = max(self._row_bytes, outputs[0].nbytes)
-            self.batch_size = max(MIN_BATCH_ROWS, BATCH_BYTES // row_bytes)
+            self.batch_size = _batch_rows(max(self._row_bytes, outputs[0].nbytes))
         return outputs
 
     def __call__(self, batch: Any) -> NDArray:

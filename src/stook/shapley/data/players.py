@@ -87,9 +87,8 @@ def as_players(name: str, groups: Any, rows: Rows, names: Any = None) -> Players
         players = Players(np.zeros(0, np.int64), NumberedNames(rows.columns))
     else:
         raise ValueError(f"{name}: sparse rows and texts take no groups")
-    if names is None or (
-        labels is not None and groups is not None and not isinstance(groups, Players)
-    ):
+    are_for_groups = labels is None or groups is None or isinstance(groups, Players)
+    if names is None or not are_for_groups:
         return players
     if len(names) != players.number:
         raise ValueError(
@@ -131,9 +130,8 @@ def _grouped(name: str, groups: Any, rows: Rows, labels: list[Any] | None) -> Pl
                 )
             owners[member] = len(names)
         shown = [columns[member] for member in members[:_NAMED_MEMBERS]]
-        names.append(
-            str(key) if is_named else " + ".join(shown + ["..."] * (len(members) > len(shown)))
-        )
+        shown += ["..."] * (len(members) > _NAMED_MEMBERS)
+        names.append(str(key) if is_named else " + ".join(shown))
     if left := [columns[position] for position in np.flatnonzero(owners < 0)[:10]]:
         raise ValueError(f"{name}: groups must partition the columns, but none has {left}")
     return Players(owners.reshape(rows.shape), names)

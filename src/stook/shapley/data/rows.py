@@ -282,9 +282,7 @@ def _fits(cells: NDArray, dtype: Any, rounds: bool) -> bool:
         if rounds:
             return np.array_equal(np.isinf(cast), np.isinf(cells))
         is_same = (cast == cells) & (cast.astype(cells.dtype) == cells)
-        return bool(
-            (is_same | (cells != cells)).all() if cast.dtype.kind in "fV" else is_same.all()
-        )
+        return bool((is_same | (cells != cells) if cast.dtype.kind in "fV" else is_same).all())
 
 
 def _text(cell: Any) -> str:
