@@ -63,7 +63,9 @@ def test_shared_ranges_and_halved_bounds(rng, tune, small_tasks, sampled_levels)
     ramp = np.arange(3000.0)
     for x in (ramp, ramp[::-1], ramp % 3, 0 * ramp, 1.2**ramp, awkward(rng, (2, 5000), "f8")):
         check(x, -1, "cpu")
+        check(np.roll(x, 1), -1, "cpu")  # a row in order is not split
     check(np.full(100, 2**64 - 1, "u8"), 0, "cpu")
+    check(np.array([2**64 - 1] * 200 + [0], "u8"), 0, "cpu")
     check(np.zeros(100, "u8"), 0, "cpu")
     check(awkward(rng, 11, "f8"), 0, "cpu")
 
@@ -73,6 +75,17 @@ def test_leaves_of_every_size(rng, dtype):
     for length in range(1, 300):
         x = awkward(rng, (3, length), dtype)
         assert_same_values(sort(x), np.sort(x))
+
+
+@pytest.mark.parametrize("fall", [None, 0, 300, 498])
+def test_rows_that_are_in_order_or_nearly(tune, small_tasks, fall):
+    tune(cpu, SHARED_KEYS=100)
+    x = np.arange(1000).reshape(2, 500) // 3
+    if fall is not None:
+        x[1, fall] = 999
+    assert np.array_equal(sort(x), np.sort(x))
+    assert np.array_equal(argsort(x), np.argsort(x, stable=True))
+    assert np.array_equal(argsort(-x, descending=True), np.argsort(x, stable=True))
 
 
 def test_any_layout_and_kind_of_array(rng):

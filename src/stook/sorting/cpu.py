@@ -24,6 +24,7 @@ RANKED_KEYS = 64  # of a leaf with items: ranking is quadratic, but has no branc
 _NETWORKS = (4, 8, 16)  # vectors that a leaf without items is sorted in
 SHARED_KEYS = 1 << 15  # from here, a few rows are split so that every thread has ranges to sort
 SAMPLED_LEVELS = 64  # deeper than this, the samples are being misled
+_NEVER_SAMPLED = 1 << 32  # a level
 _RANGES_A_THREAD_BITS = 2
 _OVERREAD = 256  # keys past its end that a leaf may read
 _KEY_WORK = 4 * NANOSECOND
@@ -133,8 +134,21 @@ def _whole_row(k: Builder, columns: Columns, row: Value) -> Range:
     for items in columns.moved()[1:]:
         for position, lanes in k.strips(0, columns.length, k.target.lanes(type)):
             items.at(start + position).store(position.to(type) + k.iota(lanes, type))
-    zero = k.constant(0, type)
-    return Range(columns.length, start, start + columns.spacing, start, zero, ~zero, k.constant(0))
+    # A row that is in order passes for one of equal keys: it is never split, and only copied.
+    largest, in_order = ~k.constant(0, type), _is_in_order(k, columns, start)
+    low, level = k.select(in_order, largest, 0), k.select(in_order, _NEVER_SAMPLED, 0)
+    return Range(columns.length, start, start + columns.spacing, start, low, largest, level)
+
+
+def _is_in_order(k: Builder, columns: Columns, start: Value) -> Value:
+    """False for a row that is one leaf, for which the question would cost too much."""
+    keys, lanes = columns.moved()[0].at(start), k.target.lanes(columns.type)
+    rises = k.var(columns.length > columns.leaf_size(k))
+    for position in k.range(0, columns.length - 1, lanes):
+        k.break_if(~rises)
+        pair = keys.at(k.min(position, columns.length - 1 - lanes))
+        rises.set(~k.any(pair.at(1).load(lanes) < pair.load(lanes)))
+    return rises.get()
 
 
 def _split(k: Builder, columns: Columns, own: Range, samples: Value) -> tuple[Range, Range]:
