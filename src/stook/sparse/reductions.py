@@ -15,7 +15,7 @@ from stook.elementwise import reductions
 from stook.elementwise.api import where
 from stook.formula.promotion import floating, rules_for
 from stook.indexing.segments import Segments, segment_reduce
-from stook.sparse.convert.placement import row_sums
+from stook.sparse.convert.placement import row_totals
 from stook.sparse.pattern import kinds
 from stook.sparse.pattern.matrices import Matrices, traced, unravelled, untraced
 
@@ -45,6 +45,11 @@ class _Axes(NamedTuple):
     def shape(self) -> Shape:
         return tuple(self.sizes[n] for n in self.kept)
 
+    def keep_rows(self, a: Matrices) -> bool:
+        """Whether there is a result for each row of a pattern without blocks."""
+        members = [] if a.is_packed else range(len(a.batch))
+        return self.kept == [*members, len(a.batch) + a.by_columns] and not a.format.block
+
     def terms(self, a: Matrices) -> NDArray:
         """How many places of the batch and the sparse axes each result covers, as floats."""
         if not a.is_packed:
@@ -66,10 +71,8 @@ def total(a: Matrices, axis: Any) -> Array:
     if not kept:
         return reductions.sum(cells, (0, *dense))
     cells = reductions.sum(cells, dense) if dense else cells
-    members = [] if a.is_packed else range(len(a.batch))
-    keeps_rows = kept == [*members, len(a.batch) + a.by_columns] and not a.format.block
-    if keeps_rows and a.pattern.layout.all_rows <= ROWS_AN_ENTRY * a.pattern.count:
-        sums = row_sums(a, cells)
+    if axes.keep_rows(a) and a.pattern.layout.all_rows <= ROWS_AN_ENTRY * a.pattern.count:
+        sums = row_totals("sum", a, cells)
     else:
         sums = segment_reduce(cells, _places_along(a, kept, sizes), math.prod(axes.shape))
     return sums.reshape((*axes.shape, *sums.shape[1:]))
@@ -102,10 +105,13 @@ def extreme(name: str, a: Matrices, axis: Any) -> Array:
         found = along(cells, (0, *axes.dense))[None]
         is_full = np.array(cells.shape[0] == terms)
     else:
-        places = Segments(_places_along(a, axes.kept, axes.sizes), math.prod(axes.shape))
         cells = along(cells, axes.dense) if axes.dense else cells
-        found = segment_reduce(cells, places, reduce=name)
-        offsets, terms = places.offsets, terms.clip(max=2**62).astype(np.int64)
+        if axes.keep_rows(a) and not intake.needs_rules(cells):
+            found, offsets = row_totals(name, a, cells), a.pattern.offsets
+        else:
+            places = Segments(_places_along(a, axes.kept, axes.sizes), math.prod(axes.shape))
+            found, offsets = segment_reduce(cells, places, reduce=name), places.offsets
+        terms = terms.clip(max=2**62).astype(np.int64)
         is_full = kinds.compute("equal", offsets[1:] - offsets[:-1], _beside(offsets, terms))
     zero = kinds.zeros(name, found, ())
     found = where(_beside(found, is_full), found, kinds.compute(f"{name}imum", found, zero))

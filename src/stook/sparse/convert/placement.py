@@ -1,4 +1,4 @@
-"""A pattern's values in a dense array: each cell at a place of its own, or summed with its row.
+"""A pattern's values in a dense array: each cell at a place of its own, or reduced with its row.
 
 Both are scatters that follow the pattern itself, so nobody lists the places but their gradient.
 """
@@ -124,8 +124,8 @@ def place_cells(
                 target.store(source.of(type).at(cell * words + word).load(lanes))
 
 
-class RowSums(_Placement):
-    """On the CPU, and without blocks: a row's cells are neighbours."""
+class RowTotals(_Placement):
+    """Without blocks a row's cells are neighbours. The rules are a sum's, and no extreme's."""
 
     name = "sparse_row_sums"
 
@@ -133,13 +133,14 @@ class RowSums(_Placement):
         offsets, out = site.operands[2], site.result
         element, size = Element.of(out.dtype), out.nbytes // how.places
         groups = Groups(cells.shape[0], how.places, offsets.buffer, None, index_type(offsets))
-        reduction = Reduction("sum", element.type)  # a complex sum is two real ones
+        reduction = Reduction(self.spelling.name, element.type)  # a complex sum is two real ones
         rows = Rows(cells.buffer, size, Updates(element), reduction)
         sink = Output(out.buffer, element, reduction)
         return plan_rows(groups, rows, sink, size // element.bytes, site.scratch, site.target)
 
 
-_SPREADING, _ROW_SUMS = Spreading("to_dense"), RowSums("sum")
+_SPREADING = Spreading("to_dense")
+_ROW_TOTALS = {op: RowTotals(op) for op in ("sum", "min", "max")}
 
 
 @traced
@@ -152,8 +153,8 @@ def densified(a: Matrices) -> Array:
     return filled.reshape((*a.batch, rows, columns, *a.dense_shape))
 
 
-def row_sums(a: Matrices, cells: Array) -> Array:
+def row_totals(op: str, a: Matrices, cells: Array) -> Array:
     """For each row of a pattern without blocks, through all its members."""
     layout = a.pattern.layout
     how = Placing(layout, layout.all_rows, False, (0, 1, 0))
-    return _ROW_SUMS(how, cells, *a.pattern.operands(cells))
+    return _ROW_TOTALS[op](how, cells, *a.pattern.operands(cells))
