@@ -15,9 +15,11 @@ from stook.sparse.convert.assembly import from_coordinates, reformatted
 from stook.sparse.convert.compressed import as_integers
 from stook.sparse.convert.stacks import cut_into_members, member_shapes, stacked
 from stook.sparse.pattern import kinds
+from stook.sparse.pattern.layout import Layout
 from stook.sparse.pattern.matrices import Format, Matrices, untraced
 from stook.sparse.pattern.pattern import Frame, Pattern, Sizes
 from stook.sparse.select.members import members_at
+from stook.sparse.select.submatrices import rows_at
 
 
 @untraced
@@ -25,7 +27,7 @@ def concatenated(name: str, parts: Sequence[Matrices], axis: Any) -> Matrices:
     """In the format of the first.
 
     The parts' members are laid end to end, and put in order. Along the compressed axis, those that
-    belong together are then one matrix already.
+    belong together are then one matrix already. Along the other, their rows take turns.
     """
     if not parts:
         raise ValueError(f"{name}: there must be at least one matrix")
@@ -34,19 +36,34 @@ def concatenated(name: str, parts: Sequence[Matrices], axis: Any) -> Matrices:
     _check_fit(name, parts, axis)
     # Blocks need only divide the result, so they stay only if all the parts have them.
     block = first.format.block if len({part.format.block for part in parts}) == 1 else ()
-    format = Format(first.by_columns if axis < rank else axis > rank, block)
+    format = Format(first.by_columns, block)
     whole = stacked(name, [reformatted(name, part, format) for part in parts], is_packed=True)
     starts = np.cumsum([0, *(math.prod(part.batch) for part in parts)])
     ids = [np.arange(*starts[n : n + 2]).reshape(part.batch) for n, part in enumerate(parts)]
     order = np.concatenate(ids, axis) if axis < rank else np.stack(ids, -1)
-    if (order.reshape(-1) != np.arange(order.size)).any():
-        whole = members_at(whole, order.reshape(-1), (order.size,))
     batch = order.shape[:rank]
-    sizes = whole.sizes if first.is_packed and axis == 0 else _joined_sizes(parts, axis - rank)
+    sizes = _joined_sizes(parts, axis - rank) if axis or not first.is_packed else whole.sizes
     frame = Frame.of(name, math.prod(batch), sizes, format.block, format.by_columns)
+    if axis == rank + 1 - format.by_columns:
+        whole = _side_by_side(name, whole, order.reshape(-1, len(parts)), frame)
+    elif (order.reshape(-1) != np.arange(order.size)).any():
+        whole = members_at(whole, order.reshape(-1), (order.size,))
     pattern = Pattern.of(frame, *whole.pattern.arrays[:2])
     joined = Matrices(pattern, whole.values, batch, format.by_columns)
     return reformatted(name, joined, first.format)
+
+
+def _side_by_side(name: str, a: Matrices, ids: NDArray, frame: Frame) -> Matrices:
+    """Each row of `ids` has the members of a packed stack that make one of the `frame`."""
+    pattern, layout = a.pattern, frame.layout
+    heights, widths, counts = np.diff(pattern.table)
+    lefts = np.empty(ids.size, layout.index_dtype(pattern.count))
+    lefts[ids] = widths[ids].cumsum(1) - widths[ids]
+    tall = Frame(Layout.uniform(1, pattern.layout.all_rows, layout.columns, layout.block))
+    shifted = Pattern.of(tall, pattern.offsets, pattern.indices + lefts.repeat(counts))
+    heights = heights[ids[:, 0]]
+    rows = pattern.table[0][ids].repeat(heights, 0) + kinds.counted(heights)[1][:, None]
+    return rows_at(name, a.on(shifted, a.values), rows.reshape(-1), frame, ids.shape[1])
 
 
 def _check_fit(name: str, parts: Sequence[Matrices], axis: int) -> None:

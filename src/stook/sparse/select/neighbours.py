@@ -14,7 +14,7 @@ import numpy as np
 
 from stook.core import intake
 from stook.core.arguments import as_count
-from stook.core.operation import NDArray, Shaped, Site, View
+from stook.core.operation import Array, NDArray, Shaped, Site, View
 from stook.indexing.api import take
 from stook.ir import F32, I64, U8, U32, U64, Address, Builder, Pointer, Size, Step, Value
 from stook.primitives.elements import Element
@@ -31,8 +31,7 @@ from stook.sparse.pattern.pattern import Frame, Pattern
 from stook.sparse.pattern.structure import PatternOperation, Span, Structure, cargo_of, plan_span
 from stook.sparse.select.filter import masked
 from stook.sparse.select.keys import as_rows
-from stook.sparse.select.runs import EXCERPT
-from stook.sparse.select.submatrices import row_runs, without_blocks
+from stook.sparse.select.submatrices import row_runs, rows_at, without_blocks
 
 # Drawing is quadratic in k. Unlike a tuning threshold, this decides which entries a seed gives.
 MAX_DRAWS = 64
@@ -208,22 +207,22 @@ def sampled(
     words = intake.as_array(_NAME, (generator or Generator()).integers(0, 2**62, 2))
     words = a.pattern.beside(kinds.on_host(_NAME, words))
     pattern, order = a.pattern.transposed() if a.by_columns else (a.pattern, None)
-    source = a.values if order is None else order
-    races, carried = is_weighted or k > MAX_DRAWS, kinds.carried(source)
-    runs = row_runs(_NAME, pattern, rows, 2**62 if races else k)
-    count = int(runs[0, -1])
-    if races:
-        indices, moved = EXCERPT(_NAME, (count, not carried), runs, pattern.indices, *carried)
-    else:
-        indices, moved = _DRAWS(_NAME, (k, count), runs, words, pattern.indices, *carried)
-    moved = kinds.delivered(source, moved)
-    frame = Frame(Layout.uniform(1, len(rows), pattern.layout.columns))
-    chosen = Pattern.of(frame, runs[0].astype(frame.layout.index_dtype(count)), indices)
-    b = Matrices(chosen, moved if order is None else take(a.values, moved, 0), (), False)
+    frame, races = Frame(Layout.uniform(1, len(rows), a.largest[1])), is_weighted or k > MAX_DRAWS
+    b = Matrices(pattern, a.values if order is None else order, (), False)
+    b = rows_at(_NAME, b, rows, frame) if races else _drawn(b, rows, frame, k, words)
+    b = b if order is None else b.holding(take(a.values, b.values, 0))
     if not races:
         return b
     weights = [kinds.plain(_NAME, b.values)] if is_weighted else []
-    return masked(_NAME, b, _RACE(_NAME, (frame.layout, k), *chosen.arrays, words, *weights))
+    return masked(_NAME, b, _RACE(_NAME, (frame.layout, k), *b.pattern.arrays, words, *weights))
+
+
+def _drawn(a: Matrices, rows: NDArray, frame: Frame, k: int, words: Array) -> Matrices:
+    runs = row_runs(_NAME, a.pattern, rows, k)
+    count, operands = int(runs[0, -1]), (a.pattern.indices, *kinds.carried(a.values))
+    indices, moved = _DRAWS(_NAME, (k, count), runs, words, *operands)
+    offsets = runs[0].astype(frame.layout.index_dtype(count))
+    return a.on(Pattern.of(frame, offsets, indices), kinds.delivered(a.values, moved))
 
 
 def _check(a: Matrices, generator: Any, is_weighted: bool) -> None:

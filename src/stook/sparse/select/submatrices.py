@@ -98,7 +98,7 @@ def take_rows(name: str, a: Matrices, choice: Choice) -> Matrices:
     """Those of the pattern, which in CSC are a user's columns."""
     pattern, layout, some = a.pattern, a.pattern.layout, choice.positions
     if isinstance(some, range) and some.step == layout.members == 1:
-        return _band(a, some)
+        return _row_range(a, some)
     rows = choice.listed
     if pattern.frame.starts is not None and choice.lengths is not None:
         tops = np.append(0, choice.lengths).cumsum()
@@ -107,14 +107,19 @@ def take_rows(name: str, a: Matrices, choice: Choice) -> Matrices:
         frame = Frame.of(name, layout.members, (len(rows), layout.columns), (), False)
         if layout.members != 1:
             rows = (np.arange(layout.members)[:, None] * layout.rows + rows).reshape(-1)
-    runs, values = row_runs(name, pattern, rows), kinds.carried(a.values)
+    return rows_at(name, a, rows, frame)
+
+
+def rows_at(name: str, a: Matrices, rows: NDArray, frame: Frame, joined: int = 1) -> Matrices:
+    """The stack's `rows`, end to end. So many are `joined` into each row of the `frame`."""
+    runs, values = row_runs(name, a.pattern, rows), kinds.carried(a.values)
     count = int(runs[0, -1])
-    indices, moved = EXCERPT(name, (count, not values), runs, pattern.indices, *values)
-    offsets = runs[0].astype(layout.index_dtype(count))  # a copy, so the other runs are freed
+    indices, moved = EXCERPT(name, (count, not values), runs, a.pattern.indices, *values)
+    offsets = runs[0, ::joined].astype(frame.layout.index_dtype(count))  # a copy: runs is freed
     return a.on(Pattern.of(frame, offsets, indices), kinds.delivered(a.values, moved))
 
 
-def _band(a: Matrices, rows: range) -> Matrices:
+def _row_range(a: Matrices, rows: range) -> Matrices:
     """Neighbouring rows of one matrix."""
     offsets = a.pattern.offsets[rows.start : rows.stop + 1]
     first, last = int(offsets[0]), int(offsets[-1])
