@@ -11,20 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from stook.core.operation import CACHE_LINE, Site, View
-from stook.ir import (
-    I64,
-    U32,
-    U64,
-    Address,
-    Builder,
-    Pointer,
-    Size,
-    Step,
-    Target,
-    Type,
-    Value,
-    larger,
-)
+from stook.ir import I64, U32, U64, Address, Builder, Pointer, Size, Step, Target, Type, Value
+from stook.ir.recorded import larger
 from stook.primitives.copies import kept_bytes
 from stook.primitives.elements import Element
 from stook.primitives.groups import Space, divide, item_each, own_position

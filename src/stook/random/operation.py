@@ -19,10 +19,10 @@ from stook.core.operation import (
     Shape,
     Shaped,
     Site,
-    Spelling,
     Tensor,
     View,
     dtype_named,
+    spelled,
 )
 from stook.primitives.elements import Element
 from stook.random import weighted
@@ -47,6 +47,8 @@ class Drawing(NamedTuple):
 
 
 class Draw(Operation[Drawing]):
+    method = ""  # whose name a batched call's errors bear
+
     def result(self, how: Drawing, operands: Sequence[Shaped]) -> Shaped:
         return Shaped(how.shape, dtype_named(how.dtype))
 
@@ -69,7 +71,7 @@ class Draw(Operation[Drawing]):
         return self.again(how._replace(shape=(size, *how.shape)), operands)
 
     def again(self, how: Drawing, operands: Sequence[Tensor]) -> Tensor:
-        return invoke(_AGAIN[self.name], (how,), tuple(operands))
+        return invoke(spelled(self.method, self), (how,), tuple(operands))
 
 
 class Fill(Draw):
@@ -88,7 +90,7 @@ class Fill(Draw):
 class Orders(Draw):
     """A permutation along `axis`."""
 
-    name = "random_orders"
+    name, method = "random_orders", "permuted"
 
     def steps(self, how: Drawing, site: Site, source: Source, own: Sequence[View]) -> Program:
         return plan_shuffle(site, source, how.axis)
@@ -118,7 +120,7 @@ class Distinct(Draw):
 class Weighted(Draw):
     """Rows drawn by a "race", or by "lookups", which replace. The operand is the weights."""
 
-    name = "weighted_sample"
+    name, method = "weighted_sample", "sample"
 
     def steps(self, how: Drawing, site: Site, source: Source, own: Sequence[View]) -> Program:
         if how.form == "race":
@@ -151,7 +153,7 @@ def _needed(how: Drawing) -> int:
 class Masks(Draw):
     """Their sizes are "uniform", "shapley", "paired" Shapley, or "given" by the operand."""
 
-    name = "random_masks"
+    name, method = "random_masks", "subsets"
 
     def is_empty(self, how: Drawing) -> bool:
         # A row of no items may still have a size to check.
@@ -185,7 +187,3 @@ def _wrong_size(name: str, how: Drawing, size: int, row: int) -> ValueError:
 
 FILL, ORDERS, SHUFFLE = Fill(), Orders(), Shuffle()
 DISTINCT, WEIGHTED, MASKS = Distinct(), Weighted(), Masks()
-_AGAIN = {
-    operation.name: Spelling(name, operation)
-    for name, operation in (("permuted", ORDERS), ("sample", WEIGHTED), ("subsets", MASKS))
-}

@@ -46,6 +46,7 @@ from stook.random.philox import (
     wide_product,
 )
 from stook.random.variates import FRACTION_BITS
+from stook.sorting.network import median
 
 _BIASES = {32: 127, 64: 1023}
 TOO_FEW = -1  # as a failure's column: the row has too few positive weights
@@ -232,8 +233,7 @@ def _pivot(k: Builder, run: Pointer, length: Value, wanted: Value, jitter: Value
     """From one arrival in each third, and never the latest of them, so both sides get some."""
     third = length // 3
     a, b, c = (run[part * third + ((jitter * third) >> 32)] for part in range(3))
-    median = k.max(k.min(a, b), k.min(k.max(a, b), c))
-    return k.select(wanted * _FEW_WANTED <= length, k.min(k.min(a, b), c), median)
+    return k.select(wanted * _FEW_WANTED <= length, k.min(k.min(a, b), c), median(k, a, b, c))
 
 
 def _split(k: Builder, track: _Track, low: Value, high: Value, pivot: Value) -> Value:

@@ -8,7 +8,7 @@ failing, halving the bounds ends it within 64 more levels.
 from __future__ import annotations
 
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from stook.primitives.elements import Element
 from stook.primitives.rank_sort import OVERREAD, rank_run
 from stook.primitives.workers import NANOSECOND, Workers
 from stook.runtime.cpu.threads import get_num_threads
-from stook.sorting.network import sorted_vectors
+from stook.sorting.network import median, sorted_vectors
 
 RANKED_KEYS = 64  # of a leaf with items: ranking is quadratic, but has no branch to mispredict
 _NETWORKS = (4, 8, 16)  # vectors that a leaf without items is sorted in
@@ -175,13 +175,9 @@ def _split(k: Builder, columns: Columns, own: Range, samples: Value) -> tuple[Ra
 
 def _ninther(k: Builder, keys: Pointer, own: Range) -> Value:
     """The median of three medians of three."""
-
-    def median(a: Any, b: Any, c: Any) -> Value:
-        return k.max(k.min(a, b), k.min(k.max(a, b), c))
-
     step = own.size // 9
     samples = [keys[own.start + (step >> 1) + step * number] for number in range(9)]
-    return median(*(median(*samples[first::3]) for first in range(3)))
+    return median(k, *(median(k, *samples[first::3]) for first in range(3)))
 
 
 def _finish(k: Builder, columns: Columns, own: Range) -> None:

@@ -22,6 +22,10 @@ def sorted_vectors(k: Builder, vectors: Sequence[Value]) -> Sequence[Value]:
     return vectors
 
 
+def median(k: Builder, a: Value, b: Value, c: Value) -> Value:
+    return k.max(k.min(a, b), k.min(k.max(a, b), c))
+
+
 def sorted_bitonic(k: Builder, vector: Value) -> Value:
     """The network's last level alone, for lanes that rise and then fall."""
     for bit in reversed(range(vector.type.lanes.bit_length() - 1)):
