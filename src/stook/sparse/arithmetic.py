@@ -64,9 +64,9 @@ def _combine_patterns(op: str, a: Matrices, b: Matrices) -> Matrices:
 
 def scale(op: str, a: Matrices, x: Any) -> Matrices:
     """Each stored element times, or over, the one of `x` that broadcasts to it."""
-    if isinstance(x, int | float | complex | np.generic):
+    if isinstance(x, kinds.NUMBERS):
         return a.holding(map_values(a, op, x))
-    x = x if intake.is_tensor(x) else kinds.beside(SIGNS[op], a.values, x)
+    x = x if intake.is_tensor(x) else kinds.as_operand(SIGNS[op], a.values, x)
     own = (*a.batch, *(a.totals if a.is_packed else a.largest), *a.dense_shape)
     shape, core = broadcast(own, tuple(x.shape)), len(own) - len(a.batch)
     if shape is None or shape[-core:] != own[-core:] or (a.is_packed and shape != own):
@@ -122,8 +122,8 @@ def with_diagonal(a: Matrices, diagonal: Any) -> Matrices:
     lengths: Any = np.min(a.sizes, 1) if a.is_packed else min(a.largest)
     count = int(lengths.sum() if a.is_packed else a.pattern.layout.members * lengths)
     shape = (*((count,) if a.is_packed else (*a.batch, lengths)), *a.dense_shape)
-    if not isinstance(diagonal, int | float | complex | np.generic):
-        diagonal = kinds.beside(name, a.values, diagonal)
+    if not isinstance(diagonal, kinds.NUMBERS):
+        diagonal = kinds.as_operand(name, a.values, diagonal)
         kinds.need_cpu(name, diagonal)
         if broadcast(tuple(diagonal.shape), shape) != shape:
             raise ValueError(
@@ -132,7 +132,7 @@ def with_diagonal(a: Matrices, diagonal: Any) -> Matrices:
     cells = kinds.compute("add", kinds.zeros(name, a.values, shape), diagonal)
     cells = cells.reshape((count, *a.dense_shape))
     if a.is_packed or a.format.block:
-        members, places = kinds.counted(np.broadcast_to(lengths, a.pattern.layout.members))
+        members, places = kinds.expanded(np.broadcast_to(lengths, a.pattern.layout.members))
         b = from_cells(name, a, a.format, (members, places, places), cells)
     else:
         b = Matrices(_diagonals(a.pattern.frame), cells, a.batch, a.by_columns)
@@ -173,7 +173,7 @@ def compare(op: str, a: Matrices, b: Any) -> Matrices:
 def compare_dense(op: str, a: Matrices, x: Array) -> Array:
     if a.is_packed:
         raise ValueError(f"{SIGNS[op]}: a packed stack has no one shape; use a.to_dense()")
-    return kinds.compute(op, densified(a), kinds.beside(SIGNS[op], a.values, x))
+    return kinds.compute(op, densified(a), kinds.as_operand(SIGNS[op], a.values, x))
 
 
 def _places(a: Matrices) -> int:

@@ -339,7 +339,7 @@ class SparseArray(Operators):
             device: The name of a device, or a `torch.device`.
         """
         a = self._matrices
-        moved = files.moved(a, str(device))
+        moved = interchange.moved(a, str(device))
         return self if moved is a else SparseArray(moved)
 
     def to_dense(self) -> Array:

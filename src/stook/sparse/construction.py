@@ -16,7 +16,7 @@ from stook.sparse.convert.compressed import as_integers
 from stook.sparse.convert.stacks import cut_into_members, member_shapes, stacked
 from stook.sparse.pattern import kinds
 from stook.sparse.pattern.layout import Layout
-from stook.sparse.pattern.matrices import Format, Matrices, untraced
+from stook.sparse.pattern.matrices import CSR, Format, Matrices, untraced
 from stook.sparse.pattern.pattern import Frame, Pattern, Sizes
 from stook.sparse.select.members import members_at
 from stook.sparse.select.submatrices import rows_at
@@ -62,7 +62,7 @@ def _side_by_side(name: str, a: Matrices, ids: NDArray, frame: Frame) -> Matrice
     tall = Frame(Layout.uniform(1, pattern.layout.all_rows, layout.columns, layout.block))
     shifted = Pattern.of(tall, pattern.offsets, pattern.indices + lefts.repeat(counts))
     heights = heights[ids[:, 0]]
-    rows = pattern.table[0][ids].repeat(heights, 0) + kinds.counted(heights)[1][:, None]
+    rows = pattern.table[0][ids].repeat(heights, 0) + kinds.expanded(heights)[1][:, None]
     return rows_at(name, a.on(shifted, a.values), rows.reshape(-1), frame, ids.shape[1])
 
 
@@ -107,9 +107,7 @@ def identity(name: str, shape: tuple[int, int], k: int, dtype: DType) -> Matrice
 @untraced
 def adjacency(name: str, edge_index: Any, weights: Any, shape: Any, batch: Any) -> Matrices:
     """A row for each target, and a column for each source."""
-    edges = kinds.host_indices(name, edge_index)
-    if edges.dtype.kind not in "iu":
-        raise TypeError(f"{name}: edge_index must be integers, not {edges.dtype}")
+    edges = kinds.host_integers(name, "edge_index", edge_index)
     if edges.ndim != 2 or len(edges) != 2:
         raise ValueError(f"{name}: edge_index has shape {edges.shape}, but must be (2, edges)")
     sizes = None if batch is None else _graph_sizes(name, batch)
@@ -129,7 +127,7 @@ def adjacency(name: str, edge_index: Any, weights: Any, shape: Any, batch: Any) 
         )
     try:
         whole = (*shape, *weights.shape[1:])
-        a = from_coordinates(name, edges[::-1], weights, whole, Format(False, ()))
+        a = from_coordinates(name, edges[::-1], weights, whole, CSR)
         return a if sizes is None else cut_into_members(name, a, sizes)
     except ValueError:
         _check_edges(name, edges, shape, sizes)  # which says it in the caller's terms

@@ -13,6 +13,7 @@ from stook.core import intake
 from stook.core.operation import Array, NDArray
 from stook.sparse import arithmetic
 from stook.sparse.convert import interchange
+from stook.sparse.pattern import kinds
 from stook.sparse.pattern.matrices import Matrices
 from stook.sparse.products import dense as products
 from stook.sparse.products.pairs import multiply_sparse
@@ -120,7 +121,7 @@ class Operators:
 
     def _compare(self, op: str, other: Any) -> Any:
         b = as_matrices(arithmetic.SIGNS[op], other)
-        if b is None and not isinstance(other, int | float | complex | np.generic):
+        if b is None and not isinstance(other, kinds.NUMBERS):
             if not (hasattr(other, "shape") or isinstance(other, list | tuple)):
                 return NotImplemented
             if getattr(other, "shape", None) != ():

@@ -85,7 +85,7 @@ def mean(a: Matrices, axis: Any) -> Array:
     wide = np.dtype(np.float32) if dtype.itemsize == 2 else dtype  # a half's sum could overflow
     sums = total(a.holding(kinds.converted(a.values, wide)), axis)
     terms = axes.terms(a) * math.prod(a.cells.shape[n] for n in axes.dense)
-    terms = _beside(sums, np.asarray(terms, wide.char.lower()))
+    terms = _aligned(sums, np.asarray(terms, wide.char.lower()))
     return kinds.converted(kinds.compute("divide", sums, terms), dtype)
 
 
@@ -112,13 +112,13 @@ def extreme(name: str, a: Matrices, axis: Any) -> Array:
             places = Segments(_places_along(a, axes.kept, axes.sizes), math.prod(axes.shape))
             found, offsets = segment_reduce(cells, places, reduce=name), places.offsets
         terms = terms.clip(max=2**62).astype(np.int64)
-        is_full = kinds.compute("equal", offsets[1:] - offsets[:-1], _beside(offsets, terms))
+        is_full = kinds.compute("equal", offsets[1:] - offsets[:-1], _aligned(offsets, terms))
     zero = kinds.zeros(name, found, ())
-    found = where(_beside(found, is_full), found, kinds.compute(f"{name}imum", found, zero))
+    found = where(_aligned(found, is_full), found, kinds.compute(f"{name}imum", found, zero))
     return found.reshape((*axes.shape, *found.shape[1:]))
 
 
-def _beside(results: Array, array: Array) -> Array:
+def _aligned(results: Array, array: Array) -> Array:
     """A number for each of the results' first axis, or one for all, to broadcast with them."""
     shape = (*array.shape, *(1,) * (results.ndim - array.ndim))
     return intake.like("sparse", results, array.reshape(shape))

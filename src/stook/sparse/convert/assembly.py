@@ -33,7 +33,7 @@ from stook.sparse.pattern.layout import Layout
 from stook.sparse.pattern.matrices import Format, Matrices, untraced
 from stook.sparse.pattern.pattern import Frame, Pattern, check_blocks
 from stook.sparse.pattern.structure import PatternOperation, Span, Structure, index_type, made_dense
-from stook.sparse.pattern.transpose import TURN, parts_of, turn
+from stook.sparse.pattern.transpose import TRANSPOSITION, parts_of, transposition
 
 _SUMMED_DTYPES = "fdFDiIlLqQ"  # the kernel adds these as it goes; others are summed afterwards
 _WORD_BYTES = (1, 2, 4, 8, 16)
@@ -100,7 +100,7 @@ class Assembly(PatternOperation[Listing]):
             listed, unordered, rows, s.type, scratch, get_num_threads(), cargo
         )
         moved = cargo and Cargo(cargo.out, sums[0].buffer, cargo.type)
-        return steps + _plan_ordering(s, moved, offsets.buffer, indices.buffer, site)
+        return steps + _plan_ordering(_Ordering(s, moved, offsets.buffer, indices.buffer), site)
 
     def failure(self, name: str, how: Listing, operands: Sequence[NDArray]) -> Exception:
         for axis, limit, given in zip(how.axes, how.limits, operands, strict=False):
@@ -120,7 +120,6 @@ class _Ordering(NamedTuple):
     values: Cargo | None
     offsets: Address
     indices: Address
-    kept: Address  # for each task: first how many entries it keeps, then where they go
 
     def runs(self) -> tuple[Run, Run]:
         """The working memory, and the result."""
@@ -131,28 +130,23 @@ class _Ordering(NamedTuple):
         return Run(own, source and source.of(type)), Run(out, target.of(type))
 
 
-def _plan_ordering(
-    s: Structure, values: Cargo | None, offsets: Address, indices: Address, site: Site
-) -> list[Step]:
-    count = s.count + s.all_rows + 1
-    span = Span.of(count, work := count * _ENTRY_WORK)
-    kept = site.scratch.array((span.tasks + 1,), kinds.INT64).buffer
-    ordering = _Ordering(s, values, offsets, indices, kept)
+def _plan_ordering(ordering: _Ordering, site: Site) -> list[Step]:
+    s, count = ordering.s, ordering.s.count + ordering.s.all_rows
+    span = Span.of(count + 1, work := count * _ENTRY_WORK)
     return [
         Step.of(order_rows, span, ordering, groups=span.tasks, work=work),
-        *plan_scan(kept, span.tasks, I64, site.scratch, site.target),
+        *plan_scan(ordering.offsets, s.all_rows, s.type, site.scratch, site.target),
         Step.of(close_gaps, span, ordering, groups=span.tasks, work=work // 8),
     ]
 
 
 def order_rows(k: Builder, span: Span, ordering: _Ordering) -> None:
-    """Leaves what a task keeps at the start of its part of the working memory."""
+    """Counts what each row keeps, and leaves that at the start of the task's working memory."""
     s, (top, bottom), (own, spare) = ordering.s, span.rows(k, ordering.s), ordering.runs()
     first, type = s.offset(k, top), own.items.element if own.items else U8
     cursor, begin = k.var(first), k.var(first)
     for row in k.range(top, bottom):
-        end = k.max(s.offset(k, row + 1), begin)
-        ordering.offsets.of(s.type)[row] = (cursor - first).to(s.type)
+        end, before = k.max(s.offset(k, row + 1), begin), cursor.get()
         sort_run(k, own.at(begin), spare.at(begin), end - begin, may_repeat=True)
         previous, total = k.var(k.constant(-1, s.type)), k.var(k.constant(0, wide(type)))
         for position in k.range(begin, end):
@@ -165,20 +159,16 @@ def order_rows(k: Builder, span: Span, ordering: _Ordering) -> None:
                 item = spare.items[position].to(total.type.scalar)
                 total.set(k.select(is_new, item, total + item))
                 own.items[cursor - 1] = total.to(type.scalar)
+        ordering.offsets.of(s.type)[row] = (cursor - before).to(s.type)
         begin.set(end)
-    ordering.kept.of(I64)[k.group] = cursor - first
 
 
 def close_gaps(k: Builder, span: Span, ordering: _Ordering) -> None:
     s, (top, bottom), (own, out) = ordering.s, span.rows(k, ordering.s), ordering.runs()
-    offsets, kept = ordering.offsets.of(s.type), ordering.kept.of(I64).at(k.group)
-    for target, source in zip(out.at(kept[0]), own.at(s.offset(k, top)), strict=True):
+    first, last = (ordering.offsets.of(s.type)[row].to(I64) for row in (top, bottom))
+    for target, source in zip(out.at(first), own.at(s.offset(k, top)), strict=True):
         if target is not None and source is not None:
-            copy_bytes(k, target, source, (kept[1] - kept[0]) * target.element.bytes)
-    for row, lanes in k.strips(top, bottom, k.target.lanes(s.type)):
-        offsets.at(row).store(offsets.at(row).load(lanes) + kept[0].to(s.type))
-    with k.when(span.bounds(k)[1] == span.count):
-        offsets[s.all_rows] = kept[1].to(s.type)
+            copy_bytes(k, target, source, (last - first) * target.element.bytes)
 
 
 def assemble(
@@ -244,7 +234,7 @@ def from_coordinates(name: str, coords: Any, values: Any, shape: Any, format: Fo
 
 
 def _as_coordinates(name: str, coords: Any, rank: int, count: int) -> list[NDArray]:
-    as_host = partial(kinds.host_indices, name)
+    as_host = partial(kinds.host_integers, name, "coords")
     rows = list(map(as_host, coords)) if isinstance(coords, tuple | list) else as_host(coords)
     shapes = [row.shape for row in rows] if isinstance(rows, list) or rows.ndim else []
     if shapes != [(count,)] * rank:
@@ -253,9 +243,6 @@ def _as_coordinates(name: str, coords: Any, rank: int, count: int) -> list[NDArr
             f"{name}: coords has shape {given}, but must be ({rank}, {count}): "
             "a row for each sparse axis, and a column for each of the values"
         )
-    for row in rows:
-        if row.dtype.kind not in "iu":
-            raise TypeError(f"{name}: coords must be integers, not {row.dtype}")
     return list(rows)
 
 
@@ -284,17 +271,17 @@ def reformatted(name: str, a: Matrices, format: Format) -> Matrices:
     """The same stored elements; in larger blocks, with zeros beside them."""
     if format.block != a.format.block:
         return from_cells(name, a, format, a.coordinates(), a.cells)
-    return a if format.by_columns == a.by_columns else _turned(name, a)
+    return a if format.by_columns == a.by_columns else _transposed(name, a)
 
 
-def _turned(name: str, a: Matrices) -> Matrices:
+def _transposed(name: str, a: Matrices) -> Matrices:
     pattern, values, layout = a.pattern, a.values, a.pattern.layout
     if _is_plain_vector(values) and kinds.dtype_of(values).itemsize in _WORD_BYTES:
-        turned, moved = TURN(name, layout, *pattern.arrays, kinds.plain(name, values))
+        turned, moved = TRANSPOSITION(name, layout, *pattern.arrays, kinds.plain(name, values))
         offsets, indices, _ = parts_of(layout, pattern.count, turned)
         values = kinds.as_kind_of(values, moved)
     else:
-        *views, order = parts_of(layout, pattern.count, turn(layout, pattern.arrays))
+        *views, order = parts_of(layout, pattern.count, transposition(layout, pattern.arrays))
         offsets, indices = (view.copy() for view in views)  # or they would keep the order alive
         values = take(kinds.swapped(values, 1, 2) if layout.block else values, order, 0)
     by_columns = Pattern.of(pattern.frame.transposed, offsets, indices)

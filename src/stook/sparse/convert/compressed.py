@@ -23,9 +23,7 @@ from stook.sparse.pattern.pattern import Frame, Pattern
 
 def as_integers(name: str, what: str, given: Any) -> NDArray:
     """A private copy on the host."""
-    array = kinds.host_indices(name, given)
-    if array.dtype.kind not in "iu":
-        raise TypeError(f"{name}: {what} must be integers, not {array.dtype}")
+    array = kinds.host_integers(name, what, given)
     return array.astype(array.dtype.newbyteorder("="), order="C")
 
 
@@ -183,7 +181,7 @@ def _with_equal_counts(name: str, a: Matrices) -> Matrices:
     rows_before = np.minimum(own_rows, cap // columns + 1)
     places = rows_before * columns + np.minimum(pattern.indices, np.int64(cap))
     free_before = np.minimum(places - (np.arange(pattern.count) - firsts[members]), longest)
-    owners, turns = kinds.counted(longest - counts)
+    owners, turns = kinds.expanded(longest - counts)
     keys = members * (longest + 1) + free_before
     passed = np.searchsorted(keys, owners * (longest + 1) + turns, "right") - firsts[owners]
     new_rows, new_indices = np.divmod(turns + passed, columns)

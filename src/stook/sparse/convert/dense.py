@@ -284,7 +284,8 @@ def compressed(format: Format, x: Any, dense_dims: Any, mask: Any) -> Matrices:
         )
     batch, sizes = shape[: rank - 2], (shape[rank - 2], shape[rank - 1])
     frame = Frame.of(_NAME, math.prod(batch), sizes, format.block, False)
-    marks = _contiguous(kinds.plain(_NAME, x)) if mask is None else _as_mask(mask, x, shape[:rank])
+    mask = None if mask is None else _as_mask(mask, x, shape[:rank])
+    marks = _contiguous(kinds.plain(_NAME, x), shape) if mask is None else mask
     if marks.dtype.kind in "fc" and Element.find(marks.dtype) is None:
         marks = marks != 0  # a long double has bytes that are no part of its value
     is_one_word = marks.ndim == rank and marks.dtype.itemsize == _word_bytes(marks.dtype)
@@ -299,8 +300,7 @@ def compressed(format: Format, x: Any, dense_dims: Any, mask: Any) -> Matrices:
     flat = (frame.layout.members, *sizes)
     cells = get_at(x.reshape(flat + shape[rank:]), (members, rows, columns), "raise", 0, None)
     if mask is not None and format.block:  # a block's other elements are not chosen
-        chosen = _as_mask(mask, x, shape[:rank]).reshape(flat)
-        chosen = get_at(chosen, (members, rows, columns), "raise", 0, None)
+        chosen = get_at(mask.reshape(flat), (members, rows, columns), "raise", 0, None)
         chosen = kinds.as_kind_of(x, chosen.reshape((-1,) + (1,) * dense_dims))
         cells = where(chosen, cells, kinds.zeros(_NAME, cells, ()))
     return reformatted(_NAME, a.holding_cells(cells), format)
@@ -316,13 +316,10 @@ def _nonzero_words(frame: Frame, marks: Array, keeps_words: bool) -> tuple[Patte
     return Pattern(frame, offsets, indices), words
 
 
-def _contiguous(array: Array) -> Array:
-    if View(None, array.shape, array.strides, array.dtype).is_dense:  # type: ignore[arg-type]
+def _contiguous(array: Array, shape: Shape) -> Array:
+    """Broadcast to `shape`."""
+    if array.shape == shape and View(Buffer(0), shape, array.strides, array.dtype).is_dense:
         return array
-    return _copied(array, array.shape)
-
-
-def _copied(array: Array, shape: Shape) -> Array:
     return assign(empty_like(_NAME, array, Shaped(shape, array.dtype)), array)
 
 
@@ -339,5 +336,4 @@ def _as_mask(mask: Any, x: Array, shape: Shape) -> Array:
         mask = intake.like(_NAME, kinds.plain(_NAME, intake.detached(x)), mask)
     else:
         kinds.need_cpu(_NAME, mask)
-    mask = kinds.converted(mask, _BOOL)
-    return _contiguous(mask) if mask.shape == shape else _copied(mask, shape)
+    return _contiguous(kinds.converted(mask, _BOOL), shape)

@@ -1,4 +1,4 @@
-"""Sparse arrays elsewhere: on another device, in pickles, and in `.npz` files without pickle."""
+"""Sparse arrays in pickles, and in `.npz` files without pickle."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ from stook.core import intake
 from stook.core.archives import write_archive
 from stook.core.arguments import as_shape
 from stook.core.arrays import resident
-from stook.core.operation import Array, NDArray, dtype_named
+from stook.core.operation import NDArray, dtype_named
 from stook.runtime.gpu.driver import DeviceError
 from stook.sparse.convert.compressed import from_compressed
-from stook.sparse.convert.interchange import from_scipy_arrays
+from stook.sparse.convert.interchange import from_scipy_arrays, moved
 from stook.sparse.convert.stacks import as_sizes
 from stook.sparse.pattern import kinds
-from stook.sparse.pattern.matrices import Format, Matrices, untraced, upright
+from stook.sparse.pattern.matrices import Format, Matrices, upright
 from stook.sparse.pattern.pattern import Frame, Sizes
 
 VERSION, PICKLE_VERSION = 1, 2
@@ -190,26 +190,6 @@ def _is_file(name: str, path: Any, method: str) -> bool:
     if hasattr(path, "encoding"):
         raise TypeError(f"{name}: the file is open as text; open it with '{method[0]}b'")
     return True
-
-
-@untraced
-def moved(a: Matrices, device: str) -> Matrices:
-    def move(array: Array) -> Array:
-        return (resident.on_cpu(array) if type(array) is np.ndarray else array).to(device)
-
-    if not intake.is_tensor(a.values):
-        values = a.values if type(a.values) is np.ndarray and device == "cpu" else move(a.values)
-    elif not device.startswith("opencl"):
-        values = a.values.to(device)
-    elif a.values.requires_grad:
-        raise ValueError(f"to: PyTorch has no {device}, so the values' gradient would be lost")
-    else:
-        values = move(kinds.plain("to", a.values))
-    if values is a.values:
-        return a
-    device = str(values.device)
-    pattern = a.pattern.moved(lambda array: kinds.plain("to", move(array)))
-    return a.on(pattern, values)
 
 
 def pickled(a: Matrices) -> dict[str, Any]:

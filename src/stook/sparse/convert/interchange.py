@@ -1,4 +1,4 @@
-"""To and from SciPy and PyTorch. Neither side ever shares its structure with the other."""
+"""To and from SciPy, PyTorch and devices. Neither side ever shares its structure with the other."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ import numpy as np
 
 from stook.core import intake
 from stook.core.arguments import as_shape
-from stook.core.operation import NDArray, Tensor
+from stook.core.arrays import resident
+from stook.core.operation import Array, NDArray, Tensor
 from stook.core.optional import needed_by
 from stook.sparse.convert.assembly import from_coordinates, reformatted
 from stook.sparse.convert.compressed import as_integers, from_compressed, padded, unpadded
 from stook.sparse.pattern import kinds
-from stook.sparse.pattern.matrices import Format, Matrices, untraced
+from stook.sparse.pattern.matrices import CSR, Format, Matrices, untraced
 from stook.sparse.pattern.pattern import Frame
 
-_CSR = Format(False, ())
 _SCIPY_ARRAYS = {
     "csr": ("indptr", "indices"),
     "csc": ("indptr", "indices"),
@@ -31,10 +31,6 @@ _SCIPY_ARRAYS = {
 def is_scipy(matrix: Any) -> bool:
     scipy = sys.modules.get("scipy.sparse")
     return scipy is not None and bool(scipy.issparse(matrix))
-
-
-def is_sparse_tensor(tensor: Any) -> bool:
-    return intake.is_tensor(tensor) and "sparse" in str(tensor.layout)
 
 
 @untraced
@@ -55,11 +51,9 @@ def from_scipy_arrays(name: str, format: str, shape: Any, arrays: Mapping[str, A
     if data.ndim != rank:
         raise ValueError(f"{name}: data has shape {data.shape}, but in {format} has {rank} axes")
     if format == "coo":
-        return from_coordinates(name, arrays["coords"], data, shape, _CSR)
+        return from_coordinates(name, arrays["coords"], data, shape, CSR)
     if format == "dia":
-        return from_coordinates(
-            name, *_diagonals(name, arrays["offsets"], data, shape), shape, _CSR
-        )
+        return from_coordinates(name, *_diagonals(name, arrays["offsets"], data, shape), shape, CSR)
     chosen = Format.of(name, format, data.shape[1:] or None)
     frame = Frame.of(name, 1, (shape[0], shape[1]), chosen.block, chosen.by_columns)
     parts = from_compressed(name, frame, arrays["indptr"], arrays["indices"], data.copy(), "indptr")
@@ -103,7 +97,7 @@ def as_scipy(a: Matrices) -> Any:
 @untraced
 def read_torch(name: str, tensor: Any) -> Matrices:
     """COO becomes CSR. Gradients pass through the values."""
-    if not is_sparse_tensor(tensor):
+    if not (intake.is_tensor(tensor) and "sparse" in str(tensor.layout)):
         given = (
             "a dense tensor; use from_dense" if intake.is_tensor(tensor) else type(tensor).__name__
         )
@@ -111,7 +105,7 @@ def read_torch(name: str, tensor: Any) -> Matrices:
     kinds.need_cpu(name, tensor)
     format = str(tensor.layout).removeprefix("torch.sparse_")
     if format == "coo":
-        a = from_coordinates(name, tensor._indices(), tensor._values(), tensor.shape, _CSR)
+        a = from_coordinates(name, tensor._indices(), tensor._values(), tensor.shape, CSR)
         # Only now is it known to be safe to coalesce, which orders the entries as we do.
         return a.holding(tensor.coalesce().values().clone()) if tensor.requires_grad else a
     labels = (
@@ -134,3 +128,23 @@ def as_torch(a: Matrices) -> Tensor:
         layout=getattr(torch, f"sparse_{a.format.name}"),
         check_invariants=False,
     )
+
+
+@untraced
+def moved(a: Matrices, device: str) -> Matrices:
+    def move(array: Array) -> Array:
+        return (resident.on_cpu(array) if type(array) is np.ndarray else array).to(device)
+
+    if not intake.is_tensor(a.values):
+        values = a.values if type(a.values) is np.ndarray and device == "cpu" else move(a.values)
+    elif not device.startswith("opencl"):
+        values = a.values.to(device)
+    elif a.values.requires_grad:
+        raise ValueError(f"to: PyTorch has no {device}, so the values' gradient would be lost")
+    else:
+        values = move(kinds.plain("to", a.values))
+    if values is a.values:
+        return a
+    device = str(values.device)
+    pattern = a.pattern.moved(lambda array: kinds.plain("to", move(array)))
+    return a.on(pattern, values)

@@ -21,6 +21,7 @@ from stook.formula.promotion import check_numeric, common_dtype, rules_for
 from stook.indexing.api import take
 
 INT64 = np.dtype(np.int64)
+NUMBERS = (int, float, complex, np.generic)
 _MAX_SLACK = 1.125  # a result keeps the room that it was made in, unless it is this much larger
 _MIRRORED = {"greater": "less", "greater_equal": "less_equal"}
 
@@ -35,7 +36,7 @@ def as_data(name: str, value: Any) -> Array:
     return array
 
 
-def beside(name: str, values: Array, operand: Any) -> Array:
+def as_operand(name: str, values: Array, operand: Any) -> Array:
     """A dense operand. Only a tensor changes the kind of array that results are."""
     array = as_data(name, operand)
     if not hasattr(operand, "dtype") and intake.is_on_device(values):
@@ -68,10 +69,11 @@ def on_host(name: str, array: Array) -> NDArray:
     return np.asarray(plain(name, array))
 
 
-def host_indices(name: str, given: Any) -> NDArray:
-    array = intake.as_indices(name, given)
-    need_cpu(name, array)
-    return on_host(name, array)
+def host_integers(name: str, what: str, given: Any) -> NDArray:
+    need_cpu(name, array := intake.as_indices(name, given))
+    if (array := on_host(name, array)).dtype.kind not in "iu":
+        raise TypeError(f"{name}: {what} must be integers, not {array.dtype}")
+    return array
 
 
 def as_kind_of(model: Array, array: Array) -> Array:
@@ -140,7 +142,7 @@ def trimmed(array: Array, count: int) -> Array:
     return array[:count].copy() if array.shape[0] > count * _MAX_SLACK else array[:count]
 
 
-def counted(lengths: NDArray) -> tuple[NDArray, NDArray]:
+def expanded(lengths: NDArray) -> tuple[NDArray, NDArray]:
     """For runs of these lengths, end to end: each item's run, and its place in that."""
     runs = np.repeat(np.arange(len(lengths)), lengths)
     return runs, np.arange(len(runs)) - (np.cumsum(lengths) - lengths)[runs]

@@ -45,6 +45,9 @@ class Format(NamedTuple):
         return FORMATS[2 * bool(self.block) + self.by_columns]
 
 
+CSR = Format(False, ())
+
+
 class Matrices(NamedTuple):
     """`values` is (entries, *block, *dense axes), with blocks turned as the pattern's are."""
 

@@ -22,7 +22,7 @@ from stook.sparse.pattern.coordinates import (
     Weights,
 )
 from stook.sparse.pattern.layout import MAX_EXTENT, Layout
-from stook.sparse.pattern.transpose import parts_of, turn
+from stook.sparse.pattern.transpose import parts_of, transposition
 
 _NAME = "the coordinates of a sparse array"
 
@@ -144,7 +144,7 @@ class Pattern:
         entries = np.asarray(take(self.offsets, rows)) if on_device else self.offsets[rows]
         return np.stack([rows, columns, entries])
 
-    def beside(self, array: NDArray) -> Array:
+    def placed(self, array: NDArray) -> Array:
         """An array from the host, where the pattern is."""
         is_on_host = type(self.arrays[0]) is np.ndarray
         return array if is_on_host else intake.like("sparse", self.offsets, array)
@@ -171,14 +171,14 @@ class Pattern:
         return COORDINATES(_NAME, blocks, *self.arrays)[0]
 
     @property
-    def turned(self) -> Array:
-        return self.kept("turned", lambda: turn(self.layout, self.arrays))
+    def transposition(self) -> Array:
+        return self.kept("transposition", lambda: transposition(self.layout, self.arrays))
 
     def transposed(self) -> tuple[Pattern, Array]:
         """The pattern by columns, and where each of its entries is in this one."""
 
         def find() -> tuple[Pattern, Array]:
-            offsets, indices, order = parts_of(self.layout, self.count, self.turned)
+            offsets, indices, order = parts_of(self.layout, self.count, self.transposition)
             starts = [take(starts, [1, 0], axis=0) for starts in self.arrays[2:]]
             return Pattern(self.frame.transposed, offsets, indices, *starts), order
 
@@ -189,13 +189,13 @@ class Pattern:
         layout = Layout.uniform(1, self.layout.all_rows, self.layout.columns, self.layout.block)
         return self.kept("stacked", lambda: Pattern(Frame(layout), *self.arrays))
 
-    def operands(self, *data: Array, may_turn: bool = False) -> tuple[Array, ...]:
+    def operands(self, *data: Array, may_transpose: bool = False) -> tuple[Array, ...]:
         """The arrays for a call on `data`. The gradient of the last may go by columns."""
-        turns = may_turn and intake.needs_rules(data[-1])
-        if not (turns or intake.needs_rules(*data)) or intake.is_tensor(self.arrays[0]):
+        transposes = may_transpose and intake.needs_rules(data[-1])
+        if not (transposes or intake.needs_rules(*data)) or intake.is_tensor(self.arrays[0]):
             return self.arrays
-        return self.kept(("tensors", turns), partial(self._as_tensors, turns))
+        return self.kept(("tensors", transposes), partial(self._as_tensors, transposes))
 
-    def _as_tensors(self, turns: bool) -> tuple[Array, ...]:
-        arrays = (*self.arrays, self.turned) if turns else self.arrays
+    def _as_tensors(self, transposes: bool) -> tuple[Array, ...]:
+        arrays = (*self.arrays, self.transposition) if transposes else self.arrays
         return tuple(map(kinds.shared_tensor, arrays))

@@ -55,7 +55,7 @@ class _ByColumn(NamedTuple):
                 yield start + n, columns[n], rows[n] - tops[n], columns[n + _AHEAD]
 
 
-class Turn(PatternOperation[Layout]):
+class Transposition(PatternOperation[Layout]):
     """One array: the transposed pattern's offsets, its indices, and each entry's old position.
 
     On the CPU, values of one word each may follow the pattern's arrays. They are then moved to a
@@ -83,17 +83,17 @@ class Turn(PatternOperation[Layout]):
         return steps + plan_counting_sort(_ByColumn(s), *place, get_num_threads(), cargo)
 
 
-TURN = Turn()
+TRANSPOSITION = Transposition()
 
 
-def turn(layout: Layout, arrays: Sequence[Array]) -> Array:
-    return TURN("transposing a sparse array", layout, *arrays)
+def transposition(layout: Layout, arrays: Sequence[Array]) -> Array:
+    return TRANSPOSITION("transposing a sparse array", layout, *arrays)
 
 
-def parts_of(layout: Layout, count: int, turned: Array) -> tuple[Array, Array, Array]:
-    """The offsets, indices and old positions in what `turn` gave for `layout`."""
+def parts_of(layout: Layout, count: int, found: Array) -> tuple[Array, Array, Array]:
+    """The offsets, indices and old positions in what `transposition` gave for `layout`."""
     start = layout.all_columns + 1
-    return turned[:start], turned[start : start + count], turned[start + count :]
+    return found[:start], found[start : start + count], found[start + count :]
 
 
 def _plan_on_device(

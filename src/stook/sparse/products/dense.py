@@ -80,7 +80,7 @@ def multiply_left(x: Any, a: Matrices) -> Array:
 
 
 def _as_operand(name: str, a: Matrices, x: Any) -> Array:
-    return x if type(x) is ndarray or intake.is_tensor(x) else kinds.beside(name, a.values, x)
+    return x if type(x) is ndarray or intake.is_tensor(x) else kinds.as_operand(name, a.values, x)
 
 
 def _batch_of(name: str, *batches: Shape) -> Shape:
@@ -106,7 +106,7 @@ def _multiply(a: Matrices, x: Array, reduce: str) -> Array:
         values, x = autocast.cast(_NAME, "lower", (a.values, x))
         a = a if values is a.values else a.holding(values)
     if reduce == "sum" and x.ndim == 2 and _is_one_by_rows(a):  # then all checks are the plan's
-        operands = (a.values, x, *a.pattern.operands(a.values, x, may_turn=True))
+        operands = (a.values, x, *a.pattern.operands(a.values, x, may_transpose=True))
         return invoke(_DIRECT, (a.pattern.layout, rules_for(a.values, x)), operands)
     if a.dense_shape:
         raise ValueError(f"{_NAME}: a has the dense axes {a.dense_shape}; a product needs none")
@@ -148,7 +148,7 @@ def _reduce_rows(pattern: Pattern, values: Array, x: Array, reduce: str, dtype: 
         return _mean(pattern, values, x, dtype)
     if reduce != "sum" and intake.needs_rules(values, x):
         return _extremes_with_rules(pattern, values, x, reduce)
-    arrays = pattern.operands(values, x, may_turn=True)
+    arrays = pattern.operands(values, x, may_transpose=True)
     return PRODUCT(Multiplying(pattern.layout, kinds.name_of(dtype), reduce), values, x, *arrays)
 
 
@@ -205,7 +205,7 @@ def _sample(a: Matrices, x: Array, y: Array) -> Array:
             copies = take(x[None], np.zeros(pattern.layout.members, int), 0)
             x = copies.reshape((pattern.layout.members * x.shape[0], x.shape[1]))
         pattern = pattern.stacked() if is_y_shared else pattern
-    arrays = pattern.operands(x, y, may_turn=True)
+    arrays = pattern.operands(x, y, may_transpose=True)
     return SAMPLED(Multiplying(pattern.layout, kinds.name_of(dtype)), x, y, *arrays)
 
 

@@ -1,7 +1,7 @@
 """The dense product and the sampled product. Each is the other's derivative.
 
 Both take two data operands, whose leading axes broadcast into copies of the problem, then the
-pattern's arrays and, if a gradient will want it, what `turn` gives for them.
+pattern's arrays and, if a gradient will want it, what `transposition` gives for them.
 """
 
 from __future__ import annotations
@@ -24,10 +24,10 @@ from stook.core.operation import (
     Shape,
     Shaped,
     Site,
-    Spelling,
     Tensor,
     View,
     dtype_named,
+    spelled,
 )
 from stook.core.rules import unbroadcast, with_rank
 from stook.elementwise.plan import plan_conversion
@@ -40,7 +40,7 @@ from stook.runtime.program import Program
 from stook.segments.contract import Tile
 from stook.sparse.pattern.layout import Layout
 from stook.sparse.pattern.structure import Structure, made_dense
-from stook.sparse.pattern.transpose import parts_of, turn
+from stook.sparse.pattern.transpose import parts_of, transposition
 from stook.sparse.products.product import Products, plan_product
 from stook.sparse.products.sampled import Factors, plan_sampled
 
@@ -107,9 +107,10 @@ class Bilinear(Operation[P]):
     """Linear in each of its first two operands. The rest are patterns."""
 
     data_operands = 2
+    public_name = "matmul"
 
-    @abstractmethod
-    def __call__(self, how: P, *operands: Tensor) -> Tensor: ...
+    def __call__(self, how: P, *operands: Tensor) -> Tensor:
+        return invoke(spelled(self.public_name, self), (how,), operands)
 
     def keeps_data(self, how: P) -> bool:
         return True
@@ -134,9 +135,6 @@ class _OnOnePattern(Bilinear[Multiplying]):
         copies = broadcast(operands[0].shape[:-first], operands[1].shape[:-second])
         assert copies is not None
         return copies
-
-    def __call__(self, how: Multiplying, *operands: Tensor) -> Tensor:
-        return invoke(_AGAIN[self], (how,), operands)
 
     def batch(
         self, how: Multiplying, operands: Sequence[Tensor], batched: Sequence[bool], size: int
@@ -192,7 +190,7 @@ class Product(_OnOnePattern):
 class Sampled(_OnOnePattern):
     """(..., the stack's rows, depth) and (..., its columns, depth) to (..., entries, *block)."""
 
-    name = "sparse_sampled"
+    name, public_name = "sparse_sampled", "sampled_matmul"
 
     def ranks(self, layout: Layout) -> tuple[int, int]:
         return 2, 2
@@ -234,7 +232,6 @@ class Sampled(_OnOnePattern):
 
 
 PRODUCT, SAMPLED = Product(), Sampled()
-_AGAIN = {PRODUCT: Spelling("matmul", PRODUCT), SAMPLED: Spelling("sampled_matmul", SAMPLED)}
 
 
 def _transposed_product(
@@ -242,7 +239,8 @@ def _transposed_product(
 ) -> Tensor:
     layout = how.layout
     own, kept = arrays[: layout.arrays], arrays[layout.arrays :]
-    *turned, order = parts_of(layout, own[1].shape[0], kept[0] if kept else turn(layout, own))
+    found = kept[0] if kept else transposition(layout, own)
+    *turned, order = parts_of(layout, own[1].shape[0], found)
     values = take(values.mT if layout.block else values, order, -1 - len(layout.block))
     starts = [each.flip(0) for each in own[2:]]
     return PRODUCT(how._replace(layout=layout.transposed), values, x, *turned, *starts)

@@ -14,7 +14,6 @@ import numpy as np
 
 from stook.core import intake
 from stook.core.autograd import autocast
-from stook.core.dispatch import invoke
 from stook.core.operation import (
     Saved,
     Scratch,
@@ -23,7 +22,6 @@ from stook.core.operation import (
     Tensor,
     View,
     dtype_named,
-    spelled,
 )
 from stook.core.public import profiled_as
 from stook.ir import F64, I64, Address, Builder, Pointer, Size, Step, Type, Value, Variable
@@ -40,7 +38,7 @@ from stook.runtime.program import Program
 from stook.sparse.convert.assembly import reformatted
 from stook.sparse.pattern import kinds
 from stook.sparse.pattern.layout import Layout
-from stook.sparse.pattern.matrices import Format, Matrices, untraced
+from stook.sparse.pattern.matrices import CSR, Format, Matrices, untraced
 from stook.sparse.pattern.pattern import Frame, Pattern
 from stook.sparse.pattern.structure import (
     PatternOperation,
@@ -59,7 +57,6 @@ from stook.sparse.products.operation import (
 from stook.sparse.select.members import with_one_batch
 
 _NAME = "matmul"
-_CSR = Format(False, ())
 # The tables have a place for each column. Past so many for each entry, the unused ones are dropped.
 TABLE_COLUMNS, _COLUMNS_AN_ENTRY = 1 << 20, 4
 MIN_TASK_PRODUCTS = 1 << 13
@@ -309,9 +306,6 @@ class Contraction(Bilinear[Pairing]):
             Step.of(contract_triple, *arguments, groups=tasks, work=products * _PRODUCT_WORK),
         ]
 
-    def __call__(self, how: Pairing, *operands: Tensor) -> Tensor:
-        return invoke(spelled(_NAME, self), (how,), operands)
-
     def vjp(self, how: Pairing, saved: Saved, gradient: Tensor) -> Sequence[Tensor | None]:
         names, found = "abc".replace(how.wanted, ""), [None, None]
         for slot in (0, 1):
@@ -378,7 +372,7 @@ def multiply_sparse(a: Matrices, b: Matrices) -> Matrices:
     shape = sizes if a.is_packed else (a.largest[0], b.largest[1])
     frame = Frame.of(_NAME, a.layout.members, shape, (), a.by_columns)
     factors = (b.mT, a.mT) if a.by_columns else (a, b)
-    parts = _multiply_rows(frame, *(reformatted(_NAME, each, _CSR) for each in factors))
+    parts = _multiply_rows(frame, *(reformatted(_NAME, each, CSR) for each in factors))
     block = (a.layout.height, b.layout.width) if a.layout.block else ()
     return reformatted(_NAME, a.on(*parts), Format(a.by_columns, block))
 

@@ -19,10 +19,10 @@ from stook.primitives.loops import at_most, ceil_div
 from stook.primitives.rank_sort import OVERREAD
 from stook.primitives.sort import Cargo, Keys
 from stook.sparse.convert.assembly import reformatted
-from stook.sparse.convert.files import moved
+from stook.sparse.convert.interchange import moved
 from stook.sparse.pattern import kinds
 from stook.sparse.pattern.layout import Layout
-from stook.sparse.pattern.matrices import Format, Matrices, untraced
+from stook.sparse.pattern.matrices import CSR, Matrices, untraced
 from stook.sparse.pattern.pattern import Frame, Pattern
 from stook.sparse.pattern.structure import PatternOperation, Span, Structure, cargo_of, plan_span
 from stook.sparse.select.filter import plan_row_sort
@@ -163,7 +163,7 @@ def compacted(a: Matrices, first: Any) -> tuple[Matrices, Array]:
     if intake.is_on_device(a.values):
         c, columns = compacted(moved(a, "cpu"), first)
         return moved(c, str(a.values.device)), intake.like(_NAME, a.values, columns)
-    a = reformatted(_NAME, a, Format(False, ()))
+    a = reformatted(_NAME, a, CSR)
     pattern, layout = a.pattern, a.pattern.layout
     leading = as_rows(_NAME, "first", [] if first is None else first, layout.columns, 1)
     if layout.columns <= BITMAP_SHARE * (len(leading) + pattern.count):

@@ -17,7 +17,14 @@ from stook.sparse.pattern import kinds
 from stook.sparse.pattern.layout import Layout
 from stook.sparse.pattern.matrices import Matrices, untraced
 from stook.sparse.pattern.pattern import Frame, Pattern
-from stook.sparse.pattern.structure import PatternOperation, Span, Structure, cargo_of, plan_span
+from stook.sparse.pattern.structure import (
+    PatternOperation,
+    Span,
+    Structure,
+    cargo_of,
+    plan_span,
+    store_before,
+)
 
 _ENTRY_WORK = 8
 _SORT_WORK = 128
@@ -103,27 +110,16 @@ def shift_offsets(k: Builder, span: Span, sieve: _Sieve, out: Address) -> None:
 
 
 def compress_entries(k: Builder, span: Span, sieve: _Sieve, indices: Address, cargo: Cargo) -> None:
-    """Whole vectors are stored while the task has room: the next store overwrites their excess."""
     type, (first, last) = sieve.s.type, span.bounds(k)
-    ranks, done = sieve.ranks.of(type), k.var(first)
     wide = cargo.type if cargo.type.bits >= 32 else U32  # narrow lanes have no compress
-    widest, room = min(k.target.lanes(type), k.target.lanes(wide)), ranks[last].to(I64)
-
-    def store(entry: Value, lanes: int) -> None:
-        place = ranks[entry].to(I64)
+    ranks, widest = sieve.ranks.of(type), min(k.target.lanes(type), k.target.lanes(wide))
+    end = ranks[last].to(I64)
+    for entry, lanes in k.strips(first, last, widest):
         stays = ranks.at(entry + 1).load(lanes) != ranks.at(entry).load(lanes)
-        indices.of(type).at(place).store(k.compress(sieve.new_indices(k, entry, lanes), stays))
-        items = k.compress(cargo.item(k, entry, lanes).to(wide), stays)
-        cargo.out.of(cargo.type).at(place).store(items.to(cargo.type))
-
-    if widest > 1:
-        for entry in k.range(first, last - widest + 1, widest):
-            k.break_if(ranks[entry].to(I64) + widest > room)
-            store(entry, widest)
-            done.set(entry + widest)
-    for entry in k.range(done, last):
-        with k.when(ranks[entry] != ranks[entry + 1]):
-            store(entry, 1)
+        kept = k.compress(sieve.new_indices(k, entry, lanes), stays)
+        items = k.compress(cargo.item(k, entry, lanes).to(wide), stays).to(cargo.type)
+        stores = [(indices.of(type), kept), (cargo.out.of(cargo.type), items)]
+        store_before(k, stores, ranks[entry].to(I64), end)
 
 
 def plan_row_sort(s: Structure, indices: View, cargo: Cargo, target: Target) -> list[Step]:

@@ -19,7 +19,7 @@ from stook.sparse.convert.placement import densified
 from stook.sparse.pattern import kinds
 from stook.sparse.pattern.coordinates import DIAGONAL
 from stook.sparse.pattern.layout import MAX_EXTENT
-from stook.sparse.pattern.matrices import Format, Matrices, unravelled, untraced
+from stook.sparse.pattern.matrices import CSR, Matrices, unravelled, untraced
 from stook.sparse.select.filter import without_zeros
 from stook.sparse.select.members import NAME, as_parts, check_same_sizes, member_ids, members_at
 from stook.sparse.select.submatrices import Choice, take_columns, take_rows, without_blocks
@@ -190,7 +190,7 @@ def _choice(a: Matrices, part: Any, side: int, axis: int) -> Choice:
         chosen = [_sliced(part, size) for size in sizes.tolist()]
         numbers = np.array([(each.start, each.step, len(each)) for each in chosen], np.int64)
         firsts, steps, lengths = numbers.reshape(-1, 3).T
-        members, turns = kinds.counted(lengths)
+        members, turns = kinds.expanded(lengths)
         return Choice((starts + firsts)[members] + steps[members] * turns, lengths)
     if type(part) is ndarray and part.dtype == bool:
         positions = as_rows(NAME, "the key", part, int(sizes.sum()), axis)
@@ -246,7 +246,7 @@ def _values_at(a: Matrices, members: Any, rows: Any, columns: Any) -> Array:
         moved = _found(a, members, rows, columns, *kinds.carried(a.values))
         return kinds.delivered(a.values, moved)
     (rows, down), (columns, across) = divmod(rows, layout.height), divmod(columns, layout.width)
-    within = pattern.beside(np.asarray(down * layout.width + across))
+    within = pattern.placed(np.asarray(down * layout.width + across))
     cells = _found(a, members, rows, columns) * (layout.height * layout.width) + within
     return take(a.cells, cells, 0, mode="fill")
 
@@ -257,7 +257,7 @@ def _found(a: Matrices, members: Any, rows: Any, indices: Any, *values: Array) -
     rows = np.asarray(rows + pattern.frame.first(0, members) if a.batch else rows)
     if rows.shape != (indices := np.asarray(indices)).shape:
         rows, indices = np.broadcast_arrays(rows, indices)
-    found = pattern.find(pattern.beside(rows.ravel()), pattern.beside(indices.ravel()), *values)
+    found = pattern.find(pattern.placed(rows.ravel()), pattern.placed(indices.ravel()), *values)
     return found.reshape(rows.shape)
 
 
@@ -276,7 +276,7 @@ def _any_diagonal(a: Matrices, k: Any) -> Array:
     k = max(-MAX_EXTENT, min(as_int("diagonal", "k", k), MAX_EXTENT))
     (top, left), layout = (max(-k, 0), max(k, 0)), a.pattern.layout
     if layout.is_packed:
-        members, places = kinds.counted((np.asarray(a.sizes) - (top, left)).min(1).clip(0))
+        members, places = kinds.expanded((np.asarray(a.sizes) - (top, left)).min(1).clip(0))
     elif a.batch or layout.block:
         members, (rows, columns) = np.arange(layout.members).reshape(*a.batch, 1), a.largest
         places = np.arange(max(min(rows - top, columns - left), 0))
@@ -288,7 +288,7 @@ def _any_diagonal(a: Matrices, k: Any) -> Array:
 
 @untraced
 def nonzero(name: str, a: Matrices) -> list[Array]:
-    a = without_zeros(name, reformatted(name, without_blocks(name, a), Format(False, ())))
+    a = without_zeros(name, reformatted(name, without_blocks(name, a), CSR))
     members, rows, columns = a.coordinates()
     return [*unravelled(members, a.batch), rows, columns]
 

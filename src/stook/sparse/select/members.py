@@ -129,7 +129,7 @@ def packed_rows(a: Matrices, key: Any) -> Array:
     runs = _runs(a.pattern.table[int(a.by_columns), None], ids)[:, 0]
     if a.pattern.layout.block:
         runs *= a.layout.height
-    placed = a.pattern.beside(runs)
+    placed = a.pattern.placed(runs)
     count = int(runs[0, -1])
     return kinds.as_kind_of(a.values, EXCERPT("packed_rows", (count, True), placed))
 

@@ -205,7 +205,7 @@ def sampled(
     a, k = without_blocks(_NAME, a), min(as_count(_NAME, "k", k), 2**62)
     rows = as_rows(_NAME, "rows", rows, a.largest[0], 0)
     words = intake.as_array(_NAME, (generator or Generator()).integers(0, 2**62, 2))
-    words = a.pattern.beside(kinds.on_host(_NAME, words))
+    words = a.pattern.placed(kinds.on_host(_NAME, words))
     pattern, order = a.pattern.transposed() if a.by_columns else (a.pattern, None)
     frame, races = Frame(Layout.uniform(1, len(rows), a.largest[1])), is_weighted or k > MAX_DRAWS
     b = Matrices(pattern, a.values if order is None else order, (), False)

@@ -91,7 +91,7 @@ def without_blocks(name: str, a: Matrices) -> Matrices:
 
 
 def row_runs(name: str, pattern: Pattern, rows: NDArray, most: int = 2**62) -> Array:
-    return _ROW_RUNS(name, (pattern.layout, most), pattern.beside(rows), *pattern.arrays)
+    return _ROW_RUNS(name, (pattern.layout, most), pattern.placed(rows), *pattern.arrays)
 
 
 def take_rows(name: str, a: Matrices, choice: Choice) -> Matrices:
@@ -144,7 +144,7 @@ def take_columns(name: str, a: Matrices, choice: Choice) -> Matrices:
     table[wanted] = numbers = np.arange(len(wanted), dtype=table.dtype)
     is_rising, own = (wanted[1:] > wanted[:-1]).all(), table[wanted]
     sorts = not (is_rising or intake.is_on_device(a.values) or (own != numbers).any())
-    b = filtered(name, a, frame, Rule("table", 0, len(wanted), sorts), pattern.beside(table))
+    b = filtered(name, a, frame, Rule("table", 0, len(wanted), sorts), pattern.placed(table))
     return b if is_rising or sorts else _by_transpose(name, b, Choice(own))
 
 
@@ -156,10 +156,8 @@ def _by_transpose(name: str, a: Matrices, choice: Choice) -> Matrices:
 def _searched(name: str, a: Matrices, columns: NDArray) -> Matrices:
     """The rising `columns`, with no table: each entry is looked for in a row that holds them."""
     pattern, layout = a.pattern, a.pattern.layout
-    row = Pattern.of(
-        Frame(Layout.uniform(1, 1, layout.columns)), np.array([0, len(columns)]), columns
-    )
-    row = Pattern(row.frame, *map(pattern.beside, row.arrays))
+    frame = Frame(Layout.uniform(1, 1, layout.columns))
+    row = Pattern.of(frame, np.array([0, len(columns)]), columns).moved(pattern.placed)
     numbers = row.find(kinds.zeros(name, pattern.indices, (pattern.count,)), pattern.indices)
     renumbered = a.on(Pattern.of(pattern.frame, pattern.offsets, numbers), a.values)
     return take_columns(name, renumbered, Choice(range(len(columns))))
