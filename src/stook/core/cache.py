@@ -96,6 +96,13 @@ class Tree:
         self.tapes, self.misses = [Code(root, (), None)], 0
         self.address = self.tapes[0].address
 
+    def add(self, tape: Tape, words: Sequence[int], label: Any, failed: int) -> None:
+        """Replays that fail at that instruction go on with this tape, unless it is too long."""
+        if Code.fits(tape):
+            self.tapes.append(code := Code(tape, words, label))
+            for earlier in self.tapes:
+                earlier.lead_to(code, failed)
+
 
 def find(key: Key, call: Call) -> Plan:
     """For a key that is not in `plans`."""
@@ -138,11 +145,8 @@ def _after_miss(key: Key, call: Call, tree: Tree, failed: int) -> Plan:
     else:
         with Tape(memoryview(key[-1]).cast("q")) as tape:
             template, words = compiled(call, *_recorded(call, tape))
-            if Code.fits(tape):
-                tree.tapes.append(code := Code(tape, words, template))
-                for earlier in tree.tapes:
-                    earlier.lead_to(code, failed)
-                trees.add(key[:-1], tree if len(tree.tapes) <= TREE_TAPES else Tree())
+            tree.add(tape, words, template, failed)
+        trees.add(key[:-1], tree if len(tree.tapes) <= TREE_TAPES else Tree())
         plan = _plan(call, template, words)
     tree.misses += 1
     return plan

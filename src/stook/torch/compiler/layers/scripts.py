@@ -26,7 +26,6 @@ from stook.ir import Buffer
 from stook.ir.recorded import Tape, peek
 from stook.runtime.cpu.entry_code import DONE, FAILED, Header, Line
 from stook.runtime.cpu.native import native
-from stook.runtime.cpu.replay import Code
 from stook.runtime.cpu.script import assemble, start_threads
 from stook.runtime.cpu.targets import host_target
 
@@ -145,10 +144,8 @@ class _Layer:
             return found[1]
         with Tape(memoryview(inputs).cast("q")) as tape:
             words = self._plan(*tape.inputs)
-            if Code.fits(tape) and len(self.tree.tapes) <= TREE_TAPES:
-                self.tree.tapes.append(code := Code(tape, words, None))
-                for earlier in self.tree.tapes:
-                    earlier.lead_to(code, found)
+            if len(self.tree.tapes) <= TREE_TAPES:
+                self.tree.add(tape, words, None, found)
         return array("q", map(peek, words)).tobytes()
 
     def _plan(self, position: int, *layouts: int) -> list[int]:
