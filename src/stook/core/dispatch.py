@@ -120,7 +120,7 @@ def _as_ndarrays(operands: tuple[Any, ...], outs: tuple[Any, ...], data: int) ->
         if type(array) is not ndarray:
             if not isinstance(array, Resident) or array._storage.device or array._storage.holders:
                 return None
-            has_data = has_data or len(hosts) < min(data, len(operands))
+            has_data = has_data or bool(outs) or len(hosts) < data
             array = resident.on_host(array) if array._ndarray is None else array._ndarray
         hosts.append(array)
     return tuple(hosts) if has_data else None
