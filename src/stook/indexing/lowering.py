@@ -119,11 +119,8 @@ def windows(
             raise ValueError(
                 f"{name}: a window of {size} does not fit axis {axis} of x, of shape {x}"
             )
-        if (
-            axis not in spanned
-            and size != 1
-            and not (axis in dims.operand_batch_dims and size == x[axis] == 0)
-        ):
+        is_empty_batch = axis in dims.operand_batch_dims and size == x[axis] == 0
+        if axis not in spanned and size != 1 and not is_empty_batch:
             raise ValueError(
                 f"{name}: slice_sizes[{axis}] is {size}, but must be 1 on a collapsed or batch axis"
             )

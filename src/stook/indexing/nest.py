@@ -16,7 +16,7 @@ from stook.primitives.loops import Loop, merge
 X, SELECTION, FIRST_TERM = 0, 1, 2
 SHORT_COLUMNS = 48  # in shorter rows, starting a row costs more than its cells
 ENOUGH_ROWS = 16  # fewer do not repay working out the pattern
-BLOCK = 256  # small, because each task works out the pattern anew
+FOLDED_BLOCK = 256  # small, because each task works out the pattern anew
 
 
 class Term(NamedTuple):
@@ -31,8 +31,12 @@ class Term(NamedTuple):
     limit: Size
     axes: tuple[Loop, ...]  # more than one only if a flat index meets axes that do not merge
 
+    @property
+    def streams(self) -> int:
+        return 2 if self.mode in ROLLING_MODES else 1
+
     def varies_in(self, loop: Loop) -> bool:
-        return any(loop.strides[self.stream : self.stream + 1 + (self.mode in ROLLING_MODES)])
+        return any(loop.strides[self.stream : self.stream + self.streams])
 
 
 class Nest(NamedTuple):
@@ -51,8 +55,7 @@ class Nest(NamedTuple):
     @staticmethod
     def of(x: Buffer, selection: Buffer, loops: Sequence[Loop], terms: Sequence[Term]) -> Nest:
         """Every nest gets two loops or more, so that small ranks share one compiled kernel."""
-        streams = FIRST_TERM + sum(1 + (term.mode in ROLLING_MODES) for term in terms)
-        streams = len(loops[0].strides) if loops else streams
+        streams = len(loops[0].strides) if loops else FIRST_TERM + sum(t.streams for t in terms)
         *outer, inner = [Loop(1, (0,) * streams)] * (2 - len(loops)) + list(loops)
         by_row = [not term.varies_in(inner) and any(map(term.varies_in, outer)) for term in terms]
         row_terms = tuple(term for term, row in zip(terms, by_row, strict=True) if row)
@@ -144,12 +147,12 @@ class Fold(NamedTuple):
     @property
     def block(self) -> int:
         """Whole short rows."""
-        columns: int = BLOCK // self.columns * self.columns
+        columns: int = FOLDED_BLOCK // self.columns * self.columns
         return columns
 
     def pattern(self, k: Builder, block: Value) -> Pointer:
         """Where each column of a block lies in `x`, before its index is added."""
-        places, row = k.local(BLOCK, I64), k.var(0)
+        places, row = k.local(FOLDED_BLOCK, I64), k.var(0)
         for first in k.range(0, k.select(self.columns > 0, block, 0), self.columns):
             for column in k.range(0, self.columns):
                 places[first + column] = row + column * self.column_stride

@@ -114,11 +114,8 @@ def bounded(k: Builder, term: Term, given: Value) -> tuple[Value, Value, Value]:
     """Indices as their mode has them, which are to be used, and which are errors."""
     always = k.constant(1, BOOL.vector(given.type.lanes))
     if term.mode == "clip":
-        return (
-            k.select(given.below(term.limit), given, _nearest_end(k, term, given)),
-            always,
-            ~always,
-        )
+        clipped = k.select(given.below(term.limit), given, _nearest_end(k, term, given))
+        return clipped, always, ~always
     if term.mode == "wrap":
         return wrap(k, term, given), always, ~always
     index = k.select(given < 0, given + term.limit, given) if term.from_end else given

@@ -12,11 +12,13 @@ from tests.arrays import assert_same_bytes, guarded, pick, random_bytes
 
 # The strategy that picks each kernel, and row widths in bytes that it accepts.
 KERNELS = {
-    "permute_elements": (planner._permutation, [4]),
-    "gather_elements": (planner._elements, [1, 2, 4, 8]),
-    "copy_short_rows": (planner._short_rows, [1, 2, 3, 4, 7, 16, 17, 40, 64, 65, 128, 200, 256]),
-    "copy_rows": (planner._rows, [64, 65, 257, 1000, 2048, 2049, 9000]),
+    "permute_elements": ("_permutation", [4]),
+    "gather_elements": ("_elements", [1, 2, 4, 8]),
+    "copy_short_rows": ("_short_rows", [1, 2, 3, 4, 7, 16, 17, 40, 64, 65, 128, 200, 256]),
+    "copy_rows": ("_rows", [64, 65, 257, 1000, 2048, 2049, 9000]),
 }
+STRATEGIES = {"_rotation", "_filling", "_squares", "_striding", "_picking"}
+STRATEGIES |= {strategy for strategy, _ in KERNELS.values()}
 
 
 @pytest.fixture(params=["cached", "prefetched", "streamed"])
@@ -34,7 +36,7 @@ def test_each_kernel_agrees_with_numpy(rng, tune, isa, kernel, mode):
     if kernel == "permute_elements" and isa != "avx512":
         pytest.skip("needs AVX-512")
     strategy, widths = KERNELS[kernel]
-    tune(planner, STRATEGIES=[strategy])
+    tune(planner, **dict.fromkeys(STRATEGIES - {strategy}, lambda *_: None))
     for width in widths * (40 // len(widths)):
         rows, size = pick(rng, [1, 2, 21, 300]), pick(rng, [2, 9, 32, 33, 128])
         counts = [49, 64, 100] if kernel == "permute_elements" else [2, 7, 8, 33, 100]

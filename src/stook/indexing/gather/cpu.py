@@ -34,7 +34,7 @@ from stook.primitives.loops import Loop, Tiling, walk
 
 BLOCK = 2048  # columns located at a time: 16 KiB of offsets, which stay in L1
 MAX_AHEAD = 32
-SHARES = 16
+SHARES = 16  # the parts in which a large result is divided between cached and streamed stores
 TABLE_BYTES = 32 << 10  # of turned rows, on the stack
 
 
@@ -150,12 +150,10 @@ def pick_elements(k: Builder, copy: Copy, type: Type) -> None:
         if term.mode != "raise":
             for strip, lanes in k.strips(tile.first, tile.last, 8):
                 places, usable, _ = bounded(k, term, indices.at(strip).load(lanes).to(I64))
-                picked = k.pack(
-                    [x[k.shuffle(places, [lane]) if lanes > 1 else places] for lane in range(lanes)]
-                )
-                out.at(strip).store(
-                    picked if filler is None else k.select(usable & row_usable, picked, filler)
-                )
+                picked = k.pack([x[place] for place in _each_lane(k, places)])
+                if filler is not None:
+                    picked = k.select(usable & row_usable, picked, filler)
+                out.at(strip).store(picked)
             continue
         for strip, count in k.strips(tile.first, tile.last, 4):
             chosen = [k.var(indices[strip + step].to(I64)) for step in range(count)]
@@ -185,16 +183,14 @@ def permute_elements(k: Builder, copy: Copy, type: Type, parts: Fixed) -> None:
     """Elements, where a row of `x` fits in `parts` pairs of registers: permutes replace loads."""
     lanes, (term,) = k.target.lanes(type), copy.nest.column_terms
     inside = [k.iota(2 * lanes, type) + 2 * lanes * p < term.limit.to(type) for p in range(parts)]
-    for run in runs_of(k, copy, k.group, type, counts_elements=True):
-        row = run.x.of(type)
+    for run in runs_of(k, copy, k.group, type, by_element=True):
+        row, out = run.x.of(type), run.target.of(type)
         table = [row.at(2 * lanes * p).load(2 * lanes, inside[p]) for p in range(parts)]
         whole = run.cells & -lanes
         for j in k.range(0, whole, lanes):
-            run.target.of(type).at(j).store(_pick(k, table, run.offsets.at(j).load(lanes)))
+            out.at(j).store(_pick(k, table, run.offsets.at(j).load(lanes)))
         rest = k.iota(lanes, type) < (run.cells - whole).to(type)
-        run.target.of(type).at(whole).store(
-            _pick(k, table, run.offsets.at(whole).load(lanes)), rest
-        )
+        out.at(whole).store(_pick(k, table, run.offsets.at(whole).load(lanes)), rest)
 
 
 def _pick(k: Builder, table: list[Value], positions: Value) -> Value:
@@ -262,12 +258,14 @@ def _write(k: Builder, run: Run, down: Loop, row: Value, j: Value, columns: list
     """A whole square, or one column."""
     type = columns[0].type
     corner = run.target + (row * down.strides[SELECTION] + j * type.scalar.bytes)
-    if len(columns) > 1:
-        lines = transposed(k, columns)
-    else:
-        lines = [k.shuffle(columns[0], [lane]) for lane in range(type.lanes)]
+    lines = transposed(k, columns) if len(columns) > 1 else _each_lane(k, columns[0])
     for lane, line in enumerate(lines):
         (corner + lane * down.strides[SELECTION]).store(line)
+
+
+def _each_lane(k: Builder, vector: Value) -> list[Value]:
+    lanes = vector.type.lanes
+    return [k.shuffle(vector, [lane]) for lane in range(lanes)] if lanes > 1 else [vector]
 
 
 def fill_elements(k: Builder, nest: Nest, tiling: Tiling, type: Type, streams: bool) -> None:
@@ -298,16 +296,12 @@ def rotate_rows(k: Builder, nest: Nest, tiling: Tiling, cell: Size, streams: boo
 
 
 def runs_of(
-    k: Builder,
-    copy: Copy,
-    number: Value,
-    element: Type | None = None,
-    counts_elements: bool = False,
+    k: Builder, copy: Copy, number: Value, element: Type | None = None, by_element: bool = False
 ) -> Iterator[Run]:
-    """The cells of tile `number`. Where each is one `element`, the offsets may count those."""
+    """The cells of tile `number`. Where each is one `element`, offsets may be `by_element`."""
     nest, tile = copy.nest, copy.tiling.tile(k, number)
     stride = nest.inner.strides[SELECTION]
-    fold, block = copy.fold, _Block(k, copy, element if counts_elements else None)
+    fold, block = copy.fold, _Block(k, copy, element if by_element else None)
     skipped, block_stride = fold.advance(k, tile.first), fold.advance(k, copy.block)
     next_run = k.select(fold.columns > 0, block_stride, nest.outer[-1].strides[X])
     for row in walk(k, nest.outer, tile):

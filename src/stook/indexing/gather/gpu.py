@@ -19,16 +19,15 @@ def plan_gather(
 ) -> Step:
     word = math.gcd(x.dtype.itemsize, 8)  # all that an item is sure to be aligned to
     fills = fill is not None
-    streams = len(loops[0].strides) if loops else 2 + len(terms)
+    streams = len(loops[0].strides) if loops else FIRST_TERM + len(terms)
     # One more stream, the last, finds the word of the fill value.
     loops = [Loop(extent, (*strides, 0)) for extent, strides in loops]
     loops.append(Loop(x.dtype.itemsize // word, (word, word, *[0] * (streams - 2), word * fills)))
     *outer, inner = merge(loops) or loops[-1:]
     # Compiled in: which streams stand still along the run, and which move by a word.
     inner = Loop(inner.extent, tuple(Fixed(s) if s in (0, word) else s for s in inner.strides))
-    runs = Runs.of(
-        outer, inner, item_lanes(target, word) if inner.strides[SELECTION] == word else 1
-    )
+    lanes = item_lanes(target, word) if inner.strides[SELECTION] == word else 1
+    runs = Runs.of(outer, inner, lanes)
     arguments = runs, x.buffer, result.buffer, tuple(terms), fill and fill.item, Type.raw(word)
     return item_each(
         gather_words, *arguments, count=runs.space.size, target=target, work=result.nbytes

@@ -57,9 +57,8 @@ def plan_gather(
     if result.size * result.dtype.itemsize == 0:
         return checks(access, x, indices, target)
     if any(access.limit(lookup) == 0 for lookup in access.lookups):
-        return checks(access, x, indices, target) + (
-            plan_copy(fill, result, target) if fill else []
-        )
+        filling = plan_copy(fill, result, target) if fill else []
+        return checks(access, x, indices, target) + filling
     loops = loops_of(access, x, result, indices)
     loops.sort(key=lambda loop: -abs(loop.strides[SELECTION]))
     start, terms = x._replace(buffer=first_element(access, x)), terms_of(access, x, indices)
@@ -82,11 +81,22 @@ def _plan_on_cpu(
     if last[:FIRST_TERM] == (cell, cell) and not any(last[FIRST_TERM:]):
         cell *= loops.pop().extent
     nest = Nest.of(x.buffer, result.buffer, loops, terms)
-    copy = _copy(nest, cell, fill, target)
-    return next(filter(None, (strategy(copy, nest, target) for strategy in STRATEGIES)))
+    copy = _tiled(nest, cell, fill, target)
+    # Most specialised first. The last two take any strides, and between them any cell.
+    return (
+        _rotation(copy, target)
+        or _filling(copy, target)
+        or _permutation(copy, target)
+        or _squares(nest, cell, fill, target)
+        or _striding(copy)
+        or _picking(copy)
+        or _elements(copy)
+        or _short_rows(copy)
+        or _rows(copy, target)
+    )
 
 
-def _copy(nest: Nest, cell: int, fill: Fill | None, target: Target) -> Copy:
+def _tiled(nest: Nest, cell: int, fill: Fill | None, target: Target) -> Copy:
     next_row, same_columns = _next_row(nest, cell), int(nest.repeats_columns)
     next_row *= at_least(nest.rows * next_row, FAR_BYTES)
     # Elements come with their neighbours' lines, but each longer cell is a miss of its own.
@@ -164,7 +174,7 @@ def _plain_copies(
     return Step.of(kernel, copy.nest, tiling, *arguments, streams, groups=tiling.tiles, work=work)
 
 
-def _rotation(copy: Copy, unfolded: Nest, target: Target) -> Step | None:
+def _rotation(copy: Copy, target: Target) -> Step | None:
     nest, cell = copy.nest, copy.cell
     if len(nest.column_terms) != 1 or nest.column_terms[0].mode not in ROLLING_MODES:
         return None
@@ -175,7 +185,7 @@ def _rotation(copy: Copy, unfolded: Nest, target: Target) -> Step | None:
     return _plain_copies(cpu.rotate_rows, copy, target, nest.inner.extent * cell // 2, cell)
 
 
-def _filling(copy: Copy, unfolded: Nest, target: Target) -> Step | None:
+def _filling(copy: Copy, target: Target) -> Step | None:
     nest = copy.nest
     if nest.column_terms or nest.rows > 1 or nest.inner.strides[X] or copy.fold.columns:
         return None
@@ -184,7 +194,7 @@ def _filling(copy: Copy, unfolded: Nest, target: Target) -> Step | None:
     return _plain_copies(cpu.fill_elements, copy, target, _result_bytes(copy), Type.raw(copy.cell))
 
 
-def _permutation(copy: Copy, unfolded: Nest, target: Target) -> Step | None:
+def _permutation(copy: Copy, target: Target) -> Step | None:
     nest, lanes = copy.nest, target.lanes(_WORD)
     if not (target.isa == "avx512" and _are_elements(copy) and copy.cell == _WORD.bytes):
         return None
@@ -197,9 +207,9 @@ def _permutation(copy: Copy, unfolded: Nest, target: Target) -> Step | None:
     return _step(cpu.permute_elements, copy, _WORD, parts)
 
 
-def _squares(copy: Copy, nest: Nest, target: Target) -> Step | None:
-    cell = copy.cell
-    if copy.fill is not None or cell not in (1, 2, 4, 8) or nest.inner.strides[SELECTION] != cell:
+def _squares(nest: Nest, cell: int, fill: Fill | None, target: Target) -> Step | None:
+    """Register transposes. They need the nest as it was before its short rows were folded."""
+    if fill is not None or cell not in (1, 2, 4, 8) or nest.inner.strides[SELECTION] != cell:
         return None
     type, columns = Type.raw(cell), nest.inner.extent
     side = square_side(target, type)
@@ -236,7 +246,7 @@ def _square_step(
     return Step.of(kernel, copy, type, Fixed(side), down, run, groups=groups, work=total)
 
 
-def _striding(copy: Copy, unfolded: Nest, target: Target) -> Step | None:
+def _striding(copy: Copy) -> Step | None:
     nest = copy.nest
     if nest.column_terms or copy.fold.columns or copy.fill is not None or not _are_elements(copy):
         return None
@@ -244,7 +254,7 @@ def _striding(copy: Copy, unfolded: Nest, target: Target) -> Step | None:
     return _step(cpu.step_through_rows, copy, Type.raw(copy.cell), is_reversed)
 
 
-def _picking(copy: Copy, unfolded: Nest, target: Target) -> Step | None:
+def _picking(copy: Copy) -> Step | None:
     nest = copy.nest
     if not (_are_elements(copy) and nest.picks_from_a_row(copy.cell)) or copy.fold.columns:
         return None
@@ -257,27 +267,26 @@ def _picking(copy: Copy, unfolded: Nest, target: Target) -> Step | None:
     return _step(cpu.pick_elements, copy, Type.raw(copy.cell))
 
 
-def _elements(copy: Copy, unfolded: Nest, target: Target) -> Step | None:
+def _elements(copy: Copy) -> Step | None:
     return _step(cpu.gather_elements, copy, Type.raw(copy.cell)) if _are_elements(copy) else None
 
 
-def _short_rows(copy: Copy, unfolded: Nest, target: Target) -> Step | None:
+def _short_rows(copy: Copy) -> Step | None:
     if copy.cell > SHORT_ROW_BYTES:
         return None
     width = 1 << larger(0, (copy.cell - 1).bit_length() - 1)
     return _step(cpu.copy_short_rows, copy, Fixed(width))
 
 
-def _rows(copy: Copy, unfolded: Nest, target: Target) -> Step:
+def _rows(copy: Copy, target: Target) -> Step:
     nest, cell, size = copy.nest, copy.cell, _result_bytes(copy)
     streams, piece, cached_shares = _streams(copy, cell), PIECE_BYTES[1], SHARES
     if streams:
         read = smaller(size, (nest.reach + cell) * nest.rows) if nest.column_terms else size
         cached_shares = SHARES * larger(0, copies.kept_bytes(target) - read) // size
         if len(nest.column_terms) == 1 and nest.inner.extent > nest.column_terms[0].limit:
-            piece = smaller(
-                larger(REUSED_BYTES // nest.column_terms[0].limit, PIECE_BYTES[0]), piece
-            )
+            reused = REUSED_BYTES // nest.column_terms[0].limit
+            piece = smaller(larger(reused, PIECE_BYTES[0]), piece)
     if cell >= copies.BLOCK_MOVE_BYTES:
         copy = copy._replace(ahead=int(streams))
     count = 1 if copy.fill is not None else larger(1, cell // piece)
@@ -287,18 +296,3 @@ def _rows(copy: Copy, unfolded: Nest, target: Target) -> Step:
         copy = copy._replace(tiling=Tiling.in_order(nest.rows, nest.inner.extent, cells))
     arguments = (Pieces(count, piece) if count > 1 else None, cached_shares if streams else None)
     return _step(cpu.copy_rows, copy, *arguments, pieces=count, streams=streams)
-
-
-# Most specialised first. The last two take any strides, and between them any cell. Each also
-# gets the nest as it was before its short rows were folded.
-STRATEGIES: Sequence[Callable[[Copy, Nest, Target], Step | None]] = (
-    _rotation,
-    _filling,
-    _permutation,
-    _squares,
-    _striding,
-    _picking,
-    _elements,
-    _short_rows,
-    _rows,
-)
