@@ -39,6 +39,15 @@ class Mask(NamedTuple):
         tally: Pointer = self.tallies.of(self.tally_type).at(problem * (self.chunks + TALLY_EXTRA))
         return tally
 
+    def tallied(self, k: Builder, count: Value) -> Value:
+        """`count` in the tally's type. Fails if it does not fit."""
+        k.fail_if(count.to(self.tally_type).to(I64) != count)
+        return count.to(self.tally_type)
+
+    def chunk(self, k: Builder, problem: Value, number: Value) -> Chunk:
+        first = k.min(number * self.length, self.size)
+        return Chunk(problem, number, first, k.min(first + self.length, self.size))
+
 
 class Chunk(NamedTuple):
     problem: Value
@@ -52,18 +61,16 @@ def count_chunks(k: Builder, mask: Mask) -> None:
         kept = k.var(0)
         for position, lanes in k.strips(chunk.first, chunk.last, k.target.lanes(mask.type)):
             kept += k.count(mask.keeps(chunk, position, lanes))
-        k.fail_if(kept.to(mask.tally_type).to(I64) != kept)
-        mask.tally(chunk.problem)[chunk.number] = kept.to(mask.tally_type)
+        mask.tally(chunk.problem)[chunk.number] = mask.tallied(k, kept)
 
 
 def sum_counts(k: Builder, mask: Mask) -> None:
-    """Fails if the total does not fit the tally's type."""
     tally, total, most = mask.tally(k.group), k.var(0), k.var(0)
     for chunk in k.range(0, mask.chunks):
         total += tally[chunk].to(I64)
         most.set(k.max(most, tally[chunk].to(I64)))
-    k.fail_if(total.to(mask.tally_type).to(I64) != total)
-    tally[mask.chunks] = exclusive_scan(k, tally, mask.chunks)
+    tally[mask.chunks] = mask.tallied(k, total)
+    exclusive_scan(k, tally, mask.chunks)
     tally[mask.chunks + 1] = most.to(mask.tally_type)
 
 
@@ -143,8 +150,7 @@ def _own_chunks(k: Builder, mask: Mask) -> Iterator[Chunk]:
     start = k.group * mask.chunks_per_task
     problem, number = k.var(start // mask.chunks), k.var(start % mask.chunks)
     for _ in k.range(start, k.min(start + mask.chunks_per_task, mask.all_chunks)):
-        first = k.min(number * mask.length, mask.size)
-        yield Chunk(problem.get(), number.get(), first, k.min(first + mask.length, mask.size))
+        yield mask.chunk(k, problem.get(), number.get())
         number += 1
         with k.when(number == mask.chunks):
             number.set(0)

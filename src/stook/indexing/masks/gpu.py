@@ -13,8 +13,7 @@ def count_chunks(k: Builder, mask: Mask) -> None:
         kept += mask.keeps(chunk, position, 1).to(I64)
     total = fold_group(k, Value.__add__, kept)
     with k.when(k.item == 0):
-        k.fail_if(total.to(mask.tally_type).to(I64) != total)
-        mask.tally(chunk.problem)[chunk.number] = total.to(mask.tally_type)
+        mask.tally(chunk.problem)[chunk.number] = mask.tallied(k, total)
 
 
 def sum_counts(k: Builder, mask: Mask) -> None:
@@ -30,8 +29,7 @@ def sum_counts(k: Builder, mask: Mask) -> None:
         most.set(k.max(most, count))
     longest = fold_group(k, k.max, most)
     with k.when(k.item == 0):
-        k.fail_if(total.to(mask.tally_type).to(I64) != total)
-        tally[mask.chunks] = total.to(mask.tally_type)
+        tally[mask.chunks] = mask.tallied(k, total)
         tally[mask.chunks + 1] = longest.to(mask.tally_type)
 
 
@@ -51,6 +49,4 @@ def compress_positions(k: Builder, mask: Mask, out: Address, size: Size) -> None
 
 
 def _own_chunk(k: Builder, mask: Mask) -> Chunk:
-    problem, number = k.group // mask.chunks, k.group % mask.chunks
-    first = k.min(number * mask.length, mask.size)
-    return Chunk(problem, number, first, k.min(first + mask.length, mask.size))
+    return mask.chunk(k, k.group // mask.chunks, k.group % mask.chunks)

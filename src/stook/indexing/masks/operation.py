@@ -58,12 +58,14 @@ class Tally(Operation[Cut]):
         return Shaped((*shape[: cut.problem_axes], chunks + TALLY_EXTRA), dtype)
 
     def program(self, cut: Cut, site: Site) -> Program:
-        steps, mask, groups = _read(cut, site, site.operands[0], site.result, entry_work=1)
-        work, problems = site.operands[0].size * mask.type.bytes, math.prod(site.result.shape[:-1])
+        (entries,), tally = site.operands, site.result
+        steps, mask, groups = _read(cut, site, entries, tally, entry_work=1)
+        work, problems = entries.nbytes, math.prod(tally.shape[:-1])
+        kernels, target = gpu if site.target.is_gpu else cpu, site.target
         return [
             *steps,
-            _step(site, "count_chunks", mask, groups=groups, work=work),
-            _step(site, "sum_counts", mask, groups=problems, work=site.result.size),
+            group_each(kernels.count_chunks, mask, count=groups, target=target, work=work),
+            group_each(kernels.sum_counts, mask, count=problems, target=target, work=tally.size),
         ]
 
     def failure(self, name: str, cut: Cut, operands: Sequence[NDArray]) -> Exception:
@@ -135,10 +137,7 @@ class Compact(Operation[Cut]):
             stride = None if masked[0].strides == (cell,) else masked[0].strides[0]
             arguments = (mask, result.buffer, cut.size, x.buffer, stride, Type.raw(cell))
             work = entries.size * (cell + 1)
-            return [
-                *steps,
-                Step.of(cpu.compress_elements, *arguments, groups=groups, work=work),
-            ]
+            return [*steps, Step.of(cpu.compress_elements, *arguments, groups=groups, work=work)]
         positions = site.scratch.array((cut.size,), INT64)
         access = first_axes(x.shape, rank, cut.size, "raise")
         listing = _list_positions(cut, site, entries, tally, positions)
@@ -157,10 +156,8 @@ class SetWhere(Operation[tuple[()]]):
 
     def program(self, parameters: tuple[()], site: Site) -> Program:
         (_, value, mask), x = site.operands, site.result
-        work = x.nbytes + mask.size
-        share = (
-            ceil_div(task_work(work), (x.dtype.itemsize + 1) * _CHUNK_MULTIPLE) * _CHUNK_MULTIPLE
-        )
+        work, entry_work = x.nbytes + mask.size, x.dtype.itemsize + 1
+        share = ceil_div(task_work(work), entry_work * _CHUNK_MULTIPLE) * _CHUNK_MULTIPLE
         arguments = (x.buffer, Type.raw(x.dtype.itemsize), value.buffer, mask.buffer, x.size, share)
         return [Step.of(cpu.set_where, *arguments, groups=ceil_div(x.size, share), work=work)]
 
@@ -186,7 +183,7 @@ def tally_of(mask: Array) -> tuple[Array, int]:
 def positions_of(mask: Array) -> Array:
     """`np.flatnonzero(mask)`."""
     tally, count = tally_of(mask)
-    return invoke(_POSITIONS, (Cut(False, count),), (mask, tally))
+    return invoke(_POSITIONS, (Cut(by_rows=False, size=count),), (mask, tally))
 
 
 def is_mask_dtype(dtype: DType) -> bool:
@@ -198,20 +195,14 @@ def _for_each_problem(spelling: Spelling, cut: Cut, operands: Sequence[Tensor]) 
     return invoke(spelling, (more,), tuple(operands))
 
 
-def _step(site: Site, kernel: str, *arguments: object, groups: int, work: int) -> Step:
-    """A kernel of the CPU, or the one of that name that is shaped for a GPU."""
-    function = getattr(gpu if site.target.is_gpu else cpu, kernel)
-    return group_each(function, *arguments, count=groups, target=site.target, work=work)
-
-
 def _list_positions(cut: Cut, site: Site, entries: View, tally: View, out: View) -> list[Step]:
     steps, mask, groups = _read(cut, site, entries, tally, entry_work=4)
     arguments, problems = (mask, out.buffer, cut.size), math.prod(tally.shape[:-1])
-    steps.append(
-        _step(site, "compress_positions", *arguments, groups=groups, work=4 * entries.size)
-    )
+    target, work = site.target, 4 * entries.size
+    compress = gpu.compress_positions if target.is_gpu else cpu.compress_positions
+    steps.append(group_each(compress, *arguments, count=groups, target=target, work=work))
     if cut.by_rows:
-        steps.append(group_each(cpu.mark_absent, *arguments, count=problems, target=site.target))
+        steps.append(group_each(cpu.mark_absent, *arguments, count=problems, target=target))
     return steps
 
 
@@ -219,8 +210,7 @@ def _read(
     cut: Cut, site: Site, entries: View, tally: View, entry_work: int
 ) -> tuple[list[Step], Mask, int]:
     """Steps that make the mask and tally contiguous, the kernels' record, and their tasks."""
-    steps = []
-    dense = []
+    steps, dense = [], []
     for view in (entries, tally):
         dense.append(view if view.is_dense else site.scratch.array(view.shape, view.dtype))
         steps += [] if view.is_dense else plan_copy(view, dense[-1], site.target)
