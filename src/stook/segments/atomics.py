@@ -21,8 +21,8 @@ _SIGN, _ALL = 1 << 31, (1 << 32) - 1
 
 
 def commutes(reduction: Reduction) -> bool:
-    is_exact = reduction.op in ("min", "max") or (reduction.op == "sum" and reduction.type != F32)
-    return is_exact and reduction.type.bits <= 32
+    exact = ("min", "max") if reduction.type.kind == "float" else ("min", "max", "sum")
+    return reduction.op in exact and reduction.type.bits <= 32
 
 
 class Table(NamedTuple):

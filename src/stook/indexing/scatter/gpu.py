@@ -14,7 +14,7 @@ from stook.core.operation import View
 from stook.indexing.access import NOWHERE
 from stook.indexing.bounds import checks
 from stook.indexing.gather.plan import plan_copy
-from stook.indexing.nest import Term, X, first_element, loops_of, terms_of
+from stook.indexing.nest import FIRST_TERM, Term, X, first_element, loops_of, terms_of
 from stook.indexing.offsets import locate_position
 from stook.indexing.scatter.request import Request
 from stook.ir import I64, I128, U8, U64, Address, Buffer, Builder, Fixed, Size, Step, Value
@@ -36,8 +36,8 @@ _RESULT, _UPDATES = range(2)  # the streams of places and columns
 _HALF = 32
 
 
-class Places(NamedTuple):
-    """The source and the sink. An update, and a place, are each a row of columns."""
+class Ends(NamedTuple):
+    """The engine's source and its sink. An update, and a place, are each a row of columns."""
 
     sorted: Sorted | None
     by_key: Size  # 1 if there is a segment for each key; else there is one for each rank
@@ -57,10 +57,9 @@ class Places(NamedTuple):
         if self.sorted is not None:
             with k.when(self.by_key == 0):
                 key.set(self.sorted.key(k, panel.segment))
-        place, column = self.places.offsets(k, key.get()), panel.left // panel.tile.lanes
-        return key.get(), [
-            a + b for a, b in zip(place, self.columns.offsets(k, column), strict=True)
-        ]
+        place = self.places.offsets(k, key.get())
+        column = self.columns.offsets(k, panel.left // panel.tile.lanes)
+        return key.get(), [a + b for a, b in zip(place, column, strict=True)]
 
     def reader(self, k: Builder, panel: Panel) -> Read:
         (_, offsets), lanes = self.locate(k, panel), panel.tile.lanes
@@ -115,11 +114,11 @@ class Keyed(NamedTuple):
         free = _free_axes(request)
         shape = tuple(1 if axis in free else size for axis, size in enumerate(result.shape))
         keyed = View.dense(Buffer(0), shape, dtype_holding(U8)).broadcast(result.shape)
-        loops = enumerate(loops_of(access, keyed, request.updates, indices))
+        loops, columns = enumerate(loops_of(access, keyed, request.updates, indices)), free.values()
         terms = tuple(terms_of(access, keyed, indices))
-        kept = (Loop(n, (s[X], 0, *s[2:])) for axis, (n, s) in loops if axis not in free.values())
+        kept = (Loop(n, (s[X], 0, *s[FIRST_TERM:])) for a, (n, s) in loops if a not in columns)
         first = first_element(access, keyed).offset
-        return Keyed(Space.of(kept, 2 + len(terms)), terms, first, places)
+        return Keyed(Space.of(kept, FIRST_TERM + len(terms)), terms, first, places)
 
     def key(self, k: Builder, update: Value) -> Value:
         streams = self.space.offsets(k, update)
@@ -128,29 +127,30 @@ class Keyed(NamedTuple):
 
 
 def plan_scatter(request: Request, packed: View | None) -> list[Step]:
+    """`packed` is the grouping of the indices, if they are a `Segments`."""
     access, x, result, target = request.access, request.x, request.result, request.target
     fills = x is None or request.reduce in ("exp", "arg")
-    start = [] if fills or request.in_place or x is None else plan_copy(x, result, target)
+    copy_x = [] if fills or request.in_place or x is None else plan_copy(x, result, target)
     if result.nbytes == 0 or (request.is_idle and not fills):
-        return [*checks(access, result, request.indices, target), *start]
+        return [*checks(access, result, request.indices, target), *copy_x]
 
     free, sources = _free_axes(request), _sources(request)
     places, columns, lanes = _places_and_columns(request, free)
+    # With more places than updates, only those that get one have a segment.
     by_key = packed is not None or fills or places.size <= sources.size
     is_grouped = packed is not None and packed.is_dense
-    is_atomic = (
-        by_key and not is_grouped and request.reduce != "mean" and commutes(request.reduction)
-    )
+    needs_offsets = by_key and not is_grouped
+    is_atomic = needs_offsets and request.reduce != "mean" and commutes(request.reduction)
     if is_atomic:  # neighbouring work-items should update neighbouring words
         narrow = request._replace(target=replace(target, access_bytes=0))
         places, columns, lanes = _places_and_columns(narrow, free)
 
     out = result.buffer.moved(sum(access.walks[axis].start * result.strides[axis] for axis in free))
     is_whole = out == result.buffer and places.size * columns.size * lanes == result.size
-    covers = bool(start) and by_key and is_whole and _serves_as_base(request)
+    covers = bool(copy_x) and by_key and is_whole and _serves_as_base(request)
     output = request.sink(x if covers or request.reduce == "exp" else None, result)
     if covers:
-        start = []
+        copy_x = []
     else:
         output = output._replace(out=out) if fills else output.in_place_at(out)
     if is_split := output.reduction.type == I128:
@@ -160,23 +160,23 @@ def plan_scatter(request: Request, packed: View | None) -> list[Step]:
                 f"a device takes the mean of at most {_MAX_WIDE_MEAN:,} 64-bit integers"
             )
     updates = (request.updates.buffer, request.source(), sources, places, columns)
-    both = Places(None, int(by_key), *updates, output, fills, int(fills or covers), is_split)
+    ends = Ends(None, int(by_key), *updates, output, fills, int(fills or covers), is_split)
     tile = Tile(Fixed(1 + is_split), ONE, columns.size * lanes, ONE, lanes, lanes, ONE, ONE)
     if is_atomic:
         keys = Keyed.of(request, places.size)
-        table = Table.of(keys, both, output.reduction, tile, places.size, request.scratch)
+        table = Table.of(keys, ends, output.reduction, tile, places.size, request.scratch)
         *steps, last = plan_atomically(table, sources.size, target)
-        return [*steps, *start, last]
+        return [*steps, *copy_x, last]
     if packed is not None and is_grouped:
         ids, groups, _ = Grouping.of(packed, sources.size, places.size)
         steps, sorted = list[Step](), Sorted(ids, groups.order, groups.count, groups.type)
     else:
         steps, sorted, groups = _plan_groups(request, sources.size, places.size, by_key)
-    both = both._replace(sorted=sorted)
-    job = Reducer(groups, both, output.reduction, both, tile)
+    ends = ends._replace(sorted=sorted)
+    reducer = Reducer(groups, ends, output.reduction, ends, tile)
     traffic = Traffic(tile.width * request.elements[1].bytes)
-    unsettled = sorted if by_key and not is_grouped else None
-    return [*steps, *start, *plan_on_device(job, traffic, request.scratch, target, unsettled)]
+    unsettled = sorted if needs_offsets else None
+    return [*steps, *copy_x, *plan_on_device(reducer, traffic, request.scratch, target, unsettled)]
 
 
 def _serves_as_base(request: Request) -> bool:
@@ -213,7 +213,7 @@ def _free_axes(request: Request) -> dict[int, int]:
         for axis, walk in enumerate(access.walks)
         if axis not in indexed
         and walk.follows != NOWHERE
-        and not any(loops[walk.follows].strides[2:])
+        and not any(loops[walk.follows].strides[FIRST_TERM:])
     }
 
 
