@@ -167,9 +167,10 @@ def plan_transpose(source: View, out: View, target: Target) -> Step | None:
         return None
     if smaller(read.extent, written.extent) < type.lanes:
         return None
-    outer = [
-        Loop(n, (*s, 0, 0)) for n, s in (e for e in loops if e is not read and e is not written)
-    ] or [Loop(1, (0,) * 4)]  # so that a batch of one needs no kernel of its own
+    # Two more streams count the positions along `read` and along `written`.
+    others = [loop for loop in loops if loop is not read and loop is not written]
+    outer = [Loop(extent, (*strides, 0, 0)) for extent, strides in others]
+    outer = outer or [Loop(1, (0,) * 4)]  # so that a batch of one needs no kernel of its own
     blocks = [
         Loop(ceil_div(read.extent, _RUN), (0, 0, _RUN, 0)),
         Loop(ceil_div(written.extent, _RUN), (0, 0, 0, _RUN)),

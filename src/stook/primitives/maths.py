@@ -83,13 +83,13 @@ def expm1(k: Builder, x: Value) -> Value:
 
 def elu(k: Builder, x: Value) -> Value:
     """x, or below 0, e^x - 1. There 2^n shrinks the error of n ln 2, so ln 2 needs no low part."""
-    form, integer = _FORMATS[x.type.bits], x.type.scalar.as_kind("int")
+    form = _FORMATS[x.type.bits]
     bounded = k.max(-40, x)  # in this order NaN passes through
     whole = k.constant(1.5 * 2**form.fraction_bits + form.bias, x.type)
     shifted = k.multiply_add(bounded, 1 / math.log(2), whole)
     r = k.multiply_add(shifted - whole, -math.log(2), bounded)
-    scale = (shifted.view(integer) << form.fraction_bits).view(x.type.scalar)
-    return k.select(x.view(integer) < 0, _scaled_expm1(k, scale, r), x)
+    scale = (bits_of(shifted) << form.fraction_bits).view(x.type.scalar)
+    return k.select(is_signed(x), _scaled_expm1(k, scale, r), x)
 
 
 def _scaled_expm1(k: Builder, scale: Value, r: Value) -> Value:
@@ -158,7 +158,7 @@ def _square_error(k: Builder, x: Value, square: Value) -> Value:
     if has_fused_multiply_add(k):
         return k.multiply_add(x, x, -square)
     low_bits = fraction_bits(x) // 2 + 1
-    high = (x.view(x.type.scalar.as_kind("int")) & -(1 << low_bits)).view(x.type.scalar)
+    high = (bits_of(x) & -(1 << low_bits)).view(x.type.scalar)
     return (high * high - square) + (x - high) * (x + high)
 
 
@@ -174,12 +174,11 @@ def rounded_product(k: Builder, x: Value, factor: float) -> tuple[Value, Value]:
 
 def _split_by_ln2(k: Builder, x: Value, low: float, high: float) -> tuple[Value, Value]:
     """The integer n nearest to x / ln 2, and r = x - n ln 2, so that |r| <= 0.35."""
-    integer = x.type.scalar.as_kind("int")
     bounded = k.min(high, k.max(low, x))  # in this order NaN passes through
     shifted, n = rounded_product(k, bounded, 1 / math.log(2))
     whole = k.constant(1.5 * 2 ** fraction_bits(x), x.type)
     r = k.multiply_add(n, -_LN2_LOW, k.multiply_add(n, -_LN2_HIGH, bounded))
-    return shifted.view(integer) - whole.view(integer), r
+    return bits_of(shifted) - bits_of(whole), r
 
 
 def _power_of_two(n: Value) -> Value:
@@ -193,10 +192,9 @@ def log(k: Builder, x: Value, base: int | None = None) -> Value:
     ln x = n ln 2 + 2 atanh(s), where x = 2^n * m, m is near 1, and s = (m - 1) / (m + 1).
     """
     form, scalar = _FORMATS[x.type.bits], x.type.scalar
-    integer = scalar.as_kind("int")
     subnormal = x < 2.0 ** (1 - form.bias)
-    bits = k.select(subnormal, x * 2.0**form.fraction_bits, x).view(integer)
-    exponent = (bits - k.constant(math.sqrt(0.5), x.type).view(integer)) >> form.fraction_bits
+    bits = bits_of(k.select(subnormal, x * 2.0**form.fraction_bits, x))
+    exponent = (bits - bits_of(k.constant(math.sqrt(0.5), x.type))) >> form.fraction_bits
     f = (bits - (exponent << form.fraction_bits)).view(scalar) - 1
     n = k.select(subnormal, exponent - form.fraction_bits, exponent).to(scalar)
     s = f / (f + 2)
@@ -239,9 +237,8 @@ def power(k: Builder, base: Value, exponent: Value) -> Value:
         return k.power(base, exponent)
     size = absolute(k, base)
     result = exp(k, exponent.to(F64) * log(k, size.to(F64))).to(F32)
-    result = k.select(
-        (exponent == 0) | (base == 1) | ((size == 1) & (exponent == exponent)), 1, result
-    )
+    is_one = (exponent == 0) | (base == 1) | ((size == 1) & (exponent == exponent))
+    result = k.select(is_one, 1, result)
     is_whole = nearest(k, exponent) == exponent
     is_odd = is_whole & (nearest(k, exponent * 0.5) != exponent * 0.5)
     has_no_root = (base < 0) & (size < math.inf) & ~is_whole
@@ -251,9 +248,8 @@ def power(k: Builder, base: Value, exponent: Value) -> Value:
 def absolute(k: Builder, x: Value) -> Value:
     if x.type.kind != "float":
         return k.select(x < 0, -x, x) if x.type.kind == "int" else x
-    return (x.view(x.type.scalar.as_kind("uint")) & ((1 << x.type.bits - 1) - 1)).view(
-        x.type.scalar
-    )
+    bits, sign = x.type.scalar.as_kind("uint"), 1 << x.type.bits - 1
+    return (x.view(bits) & (sign - 1)).view(x.type.scalar)
 
 
 def with_sign_of(x: Value, model: Value) -> Value:
@@ -265,7 +261,12 @@ def with_sign_of(x: Value, model: Value) -> Value:
 
 def is_signed(x: Value) -> Value:
     """Whether a float's sign bit is set, as it is in -0."""
-    return x.view(x.type.scalar.as_kind("int")) < 0
+    return bits_of(x) < 0
+
+
+def bits_of(x: Value) -> Value:
+    """A float's bits, as a signed integer."""
+    return x.view(x.type.scalar.as_kind("int"))
 
 
 def fraction_bits(x: Value) -> int:
@@ -278,7 +279,7 @@ def has_fused_multiply_add(k: Builder) -> bool:
 
 def nearest(k: Builder, x: Value) -> Value:
     """The nearest whole number; of two, the even one."""
-    size, whole = absolute(k, x), 2.0 ** _FORMATS[x.type.bits].fraction_bits
+    size, whole = absolute(k, x), 2.0 ** fraction_bits(x)
     return k.select(size < whole, with_sign_of((size + whole) - whole, x), x)
 
 

@@ -24,8 +24,8 @@ from stook.ir import (
     Target,
     Type,
     Value,
+    larger,
 )
-from stook.ir.recorded import larger
 from stook.primitives.elements import dtype_holding
 from stook.primitives.groups import group_each, item_each, own_position, scan_group
 from stook.primitives.loops import ceil_div
@@ -76,17 +76,15 @@ def plan_radix_sort(
 ) -> list[Step]:
     """order = the positions, sorted by keys from 0 to `largest`. The keys stay as they are.
 
-    On a GPU, the first launch can work the keys out too, and store them.
+    With `made_by`, the first launch works the keys out too, and stores them.
     """
     digits = target.group_size
     if count <= RANKED_KEYS or digits < U32.bytes:
         ranking = item_each(rank_keys, keys, order, count, type, count=count, target=target)
         if made_by is None:
             return [ranking]
-        return [
-            item_each(make_keys, made_by, keys, count, type, count=count, target=target),
-            ranking,
-        ]
+        making = item_each(make_keys, made_by, keys, count, type, count=count, target=target)
+        return [making, ranking]
     tiles, dtype = ceil_div(count, digits * _ITEM_KEYS), dtype_holding(type)
     bits = digits.bit_length() - 1
     passes = larger(1, ceil_div(largest.bit_length(), bits))

@@ -100,9 +100,8 @@ class Reduction:
 def _complex_product(k: Builder, a: Value, b: Value) -> Value:
     lanes = range(a.type.lanes)
     real, imaginary = (k.shuffle(a, [lane & ~1 | part for lane in lanes]) for part in (0, 1))
-    turned = k.shuffle(b, [lane ^ 1 for lane in lanes]) * k.constant(
-        [-1, 1] * (len(lanes) // 2), a.type
-    )
+    swapped = k.shuffle(b, [lane ^ 1 for lane in lanes])
+    turned = swapped * k.constant([-1, 1] * (len(lanes) // 2), a.type)  # i times b
     return real * b + imaginary * turned
 
 

@@ -115,7 +115,7 @@ def _series(k: Builder, r: Value) -> tuple[Value, Value]:
 def _reduced(k: Builder, x: Value) -> tuple[Value, Value]:
     """The nearest multiple of pi / 2 to x >= 0, modulo 4, and what is left (Cody and Waite)."""
     shifted, n = maths.rounded_product(k, x, 2 / math.pi)
-    quadrant, angle = k.var(shifted.view(x.type.scalar.as_kind("int"))), k.var(x)
+    quadrant, angle = k.var(maths.bits_of(shifted)), k.var(x)
     for part in _parts_of_half_pi(maths.fraction_bits(x) + 1):
         angle.set(k.multiply_add(n, -part, angle))
     is_far = x > (_NEAR[x.type.bits] if maths.has_fused_multiply_add(k) else 0.75)
