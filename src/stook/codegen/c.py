@@ -239,23 +239,20 @@ class _Printer:
                 return _has_failed()
         raise NotImplementedError(f"no C form for {op}")
 
+    def _store(self, address: Value, value: Value, *mask: Value) -> list[str]:
+        names = _lanes(value)
+        if whole := self._whole(value.type, address, *mask):
+            return [f"{whole}{{{', '.join(names)}}}.store(v{address.id});"]
+        lines = [f"{self._memory(address, value.type, i)} = {v};" for i, v in enumerate(names)]
+        return list(map("if ({}) {}".format, _lanes(*mask), lines)) if mask else lines
+
     def _statement(self, instruction: Instruction) -> list[str]:
         blocks = [_indent(self.block(block)) for block in instruction.blocks]
         match instruction.op, *instruction.args:
             case "write", Value() as variable, Value() as value:
                 return [f"{a} = {b};" for a, b in zip(_lanes(variable), _lanes(value), strict=True)]
-            case "store", Value() as address, Value() as value:
-                if whole := self._whole(value.type, address):
-                    return [f"{whole}{{{', '.join(_lanes(value))}}}.store(v{address.id});"]
-                return [
-                    f"{self._memory(address, value.type, lane)} = {name};"
-                    for lane, name in enumerate(_lanes(value))
-                ]
-            case "store", Value() as address, Value() as value, Value() as mask:
-                return [
-                    f"if ({_lanes(mask)[lane]}) {self._memory(address, value.type, lane)} = {name};"
-                    for lane, name in enumerate(_lanes(value))
-                ]
+            case "store", *_:
+                return self._store(*instruction.args)
             case "if", Value() as condition:
                 otherwise = ["} else {", *blocks[1]] if blocks[1] else []
                 return [f"if (v{condition.id}) {{", *blocks[0], *otherwise, "}"]

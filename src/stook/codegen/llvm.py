@@ -71,7 +71,7 @@ class _Printer:
     def function(self, function: Function) -> str:
         module = self.module
         module.entry, module.lines = [], []
-        if function.is_kernel:
+        if function.returns is None:
             head = f"i64 @{function.name}(ptr %buffers, ptr %words, i64 %group)"
             self._unpack_parameters(function)
             self.block(function.body)

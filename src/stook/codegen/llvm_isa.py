@@ -33,11 +33,9 @@ def compress(module: Module, value: Register, mask: Register) -> Register:
         return module.cast("bitcast", picked, type)
     slots = module.stack(type.bytes)
     module.do(f"store {value}, ptr {slots}")
-    kept = literal(I64, [0])
+    kept, element = literal(I64, [0]), type_name(type.scalar)
     for lane in range(type.lanes):
-        slot = module.compute(
-            POINTER, f"getelementptr {type_name(type.scalar)}, ptr {slots}, {kept}"
-        )
+        slot = module.compute(POINTER, f"getelementptr {element}, ptr {slots}, {kept}")
         module.do(f"store {module.shuffle(value, [lane])}, {slot}")
         step = module.cast("zext", module.shuffle(mask, [lane]), I64)
         kept = module.compute(I64, f"add {kept}, {step.name}")

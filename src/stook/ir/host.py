@@ -62,4 +62,4 @@ def trace_host(function: Callable[..., Value], target: Target, *signature: Type)
     result = function(k, *parameters)
     k.effect("return", result)
     name = function.__name__
-    return Function(name, parameters, k.finish(name), result.type, is_kernel=False)
+    return Function(name, parameters, k.finish(name), result.type)

@@ -60,9 +60,7 @@ class Kernel(NamedTuple):
         k = Builder(target, self.group_size)
         parameters: list[Value] = []
         self.function(k, *_bind(self.structure, k, parameters))
-        return Function(
-            self.name, tuple(parameters), k.finish(self.name), None, True, self.group_size
-        )
+        return Function(self.name, tuple(parameters), k.finish(self.name), None, self.group_size)
 
 
 class Details(Protocol):

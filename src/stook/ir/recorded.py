@@ -148,10 +148,8 @@ def _equal(a: Recorded, b: Any) -> bool:
 _min, _max = _arithmetic(Op.MIN, min), _arithmetic(Op.MAX, max)
 _add, _subtract = _arithmetic(Op.ADD, operator.add, 0), _arithmetic(Op.SUBTRACT, operator.sub, 0)
 _multiply = _arithmetic(Op.MULTIPLY, operator.mul, 1)
-_divide, _modulo = (
-    _arithmetic(Op.DIVIDE, operator.floordiv, 1),
-    _arithmetic(Op.MODULO, operator.mod),
-)
+_divide = _arithmetic(Op.DIVIDE, operator.floordiv, 1)
+_modulo = _arithmetic(Op.MODULO, operator.mod)
 _and, _or = _arithmetic(Op.AND, operator.and_), _arithmetic(Op.OR, operator.or_, 0)
 _shift_left = _arithmetic(Op.SHIFT_LEFT, operator.lshift, 0)
 _shift_right = _arithmetic(Op.SHIFT_RIGHT, operator.rshift, 0)

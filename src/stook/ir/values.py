@@ -28,8 +28,7 @@ class Function(NamedTuple):
     name: str
     parameters: tuple[Value, ...]
     body: list[Instruction]
-    returns: Type | None
-    is_kernel: bool
+    returns: Type | None  # None for a kernel
     group_size: int = 1
 
     def instructions(self) -> Iterator[Instruction]:
