@@ -10,7 +10,7 @@ import pytest
 import stook
 from stook.core import templates
 from stook.runtime.cpu import targets
-from stook.runtime.gpu import driver
+from stook.runtime.gpu import pool
 from tests import devices
 
 
@@ -21,7 +21,7 @@ def pytest_configure(config):
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
     os.environ.setdefault("POCL_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "pocl"))
     # With no slack after an array, Oclgrind and the shim's guard pages see one element too far.
-    driver.size_class = lambda size: max(size, 1)
+    pool.size_class = lambda size: max(size, 1)
     if "cuda" in devices.NAMES:  # before anything looks for a driver, and remembers finding none
         devices.why_missing("cuda")
 

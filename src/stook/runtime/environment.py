@@ -17,6 +17,12 @@ def integer_setting(name: str, low: int, high: int) -> int | None:
     return int(text)
 
 
+def pool_limit(memory: int) -> int:
+    """The most bytes that a pool may keep, of `memory` in all."""
+    chosen = integer_setting("STOOK_POOL_BYTES", 0, 1 << 62)
+    return memory // 4 if chosen is None else chosen
+
+
 def usable_cpus() -> int:
     """The CPUs that this process may run on, within its container's quota."""
     affinity = getattr(os, "sched_getaffinity", None)

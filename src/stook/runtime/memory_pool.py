@@ -31,8 +31,8 @@ _LEAST_SPARE = 4 << 20  # giving back less would cost more in faults than it is 
 _REGULAR_MISSES, _REGULAR_SPARE = 3, 64 << 20
 _HEADROOM = 1.5  # of address space, when sizes creep upward, so that the next ones still fit
 
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+madvise = ctypes.CDLL(None).madvise
+madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 class Block(ABC):
@@ -64,7 +64,7 @@ class Block(ABC):
         first, last = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
         # Only Linux promises that such pages come back as zeros.
         may_drop = first < last and sys.platform == "linux"
-        if may_drop and _madvise(first, last - first, mmap.MADV_DONTNEED) == 0:
+        if may_drop and madvise(first, last - first, mmap.MADV_DONTNEED) == 0:
             ctypes.memset(last, 0, end - last)
             end = first
         ctypes.memset(start, 0, end - start)
@@ -82,8 +82,7 @@ _lock = locks.new()
 
 @functools.cache
 def limit() -> int:
-    chosen = environment.integer_setting("STOOK_POOL_BYTES", 0, 1 << 62)
-    return environment.memory_bytes() // 4 if chosen is None else chosen
+    return environment.pool_limit(environment.memory_bytes())
 
 
 def lease(kind: type[B], size: int, wrap: Callable[[B], R]) -> R:

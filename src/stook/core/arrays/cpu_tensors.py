@@ -39,8 +39,7 @@ class _Block(memory_pool.Block):
         self._users = self._count_users()
         if capacity >= _HUGE_PAGES_FROM and hasattr(mmap, "MADV_HUGEPAGE"):
             skipped = -self.address % mmap.PAGESIZE
-            start, size = ctypes.c_void_p(self.address + skipped), capacity - skipped
-            ctypes.CDLL(None).madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+            memory_pool.madvise(self.address + skipped, capacity - skipped, mmap.MADV_HUGEPAGE)
 
     def _count_users(self) -> tuple[int, int]:
         """Tensors count on the C++ side; callers of `untyped_storage()`, on Python's."""

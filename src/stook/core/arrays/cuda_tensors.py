@@ -12,7 +12,7 @@ import torch
 from stook.core.arrays import dlpack, tensors
 from stook.core.arrays.device_arrays import DeviceArrays
 from stook.core.arrays.kind import Allocate, Call, Form, Launch
-from stook.core.arrays.tensors import to_numpy, to_torch
+from stook.core.arrays.tensors import to_torch
 from stook.core.operation import Array, DType, Shape, Tensor
 from stook.runtime.gpu import registry
 from stook.runtime.gpu.device import Device
@@ -27,9 +27,7 @@ def place_of(tensor: Tensor) -> tuple[int, int]:
 def device_of(name: str, tensor: Tensor) -> Device:
     dlpack.check_aligned(name, tensor.data_ptr(), tensor.itemsize)
     index, stream = place_of(tensor)
-    device = registry.open_device(name, f"cuda:{index}")
-    assert device is not None
-    return registry.on_stream(device, stream)
+    return registry.on_stream(registry.open_cuda(name, index), stream)
 
 
 def torch_device(device: Device) -> torch.device:
@@ -71,11 +69,7 @@ class CudaTensors(DeviceArrays):
     """Operands may be device arrays too."""
 
     def layout(self, array: Array) -> tuple[Shape, Shape, DType]:
-        if not isinstance(array, torch.Tensor):
-            return super().layout(array)
-        size = array.itemsize
-        strides = tuple([stride * size for stride in array.stride()])
-        return tuple(array.shape), strides, to_numpy(array.dtype)
+        return tensors.layout(array) if isinstance(array, torch.Tensor) else super().layout(array)
 
     def address(self, array: Array) -> int:
         return array.data_ptr() if isinstance(array, torch.Tensor) else super().address(array)
@@ -84,10 +78,8 @@ class CudaTensors(DeviceArrays):
         self, form: Form, size: int, shape: Shape, strides: Shape, is_transient: bool
     ) -> Allocate:
         own, where = to_torch(form.dtype), torch_device(self.device)
-
-        return _retrying(
-            functools.partial(torch.empty_strided, shape, strides, dtype=own, device=where)
-        )
+        new = functools.partial(torch.empty_strided, shape, strides, dtype=own, device=where)
+        return _retrying(new)
 
     def check_room(self, name: str, what: Callable[[], str], size: int, dtype: DType) -> None:
         try:

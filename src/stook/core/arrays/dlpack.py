@@ -20,7 +20,7 @@ from stook.ir import Buffer
 from stook.runtime.cpu.native import python_function
 from stook.runtime.gpu import registry
 from stook.runtime.gpu.device import Device, lock
-from stook.runtime.gpu.driver import Block
+from stook.runtime.gpu.pool import Block
 
 CPU, CUDA, OPENCL, CUDA_MANAGED = 1, 2, 4, 13
 _CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
@@ -127,7 +127,7 @@ def import_cuda(name: str, value: Any, index: int, stream: Any = None) -> Any:
 
     That queue is `stream`, if the library has one (CuPy's), on which it also reuses memory.
     """
-    device, handle = _gpu(name, index), 0 if stream is None else stream.ptr
+    device, handle = registry.open_cuda(name, index), 0 if stream is None else stream.ptr
     ours = _LEGACY_STREAM if handle in registry.OUR_STREAMS else handle
     try:
         capsule = value.__dlpack__(stream=ours, max_version=_VERSION)
@@ -163,17 +163,11 @@ def import_interface(name: str, value: Any) -> Any:
     if given.get("strides") is not None:
         layout = layout._replace(strides=tuple(map(int, given["strides"])))
     index = registry.gpu_holding(name, address) if layout.size else 0
-    array = borrow(name, _gpu(name, index), address, layout, value)
+    array = borrow(name, registry.open_cuda(name, index), address, layout, value)
     array._storage.is_read_only = bool(is_read_only)
     is_ordered = given.get("stream") in (None, *registry.OUR_STREAMS)
     array._storage.order = "held" if is_ordered else "waited"
     return array
-
-
-def _gpu(name: str, index: int) -> Device:
-    device = registry.open_device(name, f"cuda:{index}")
-    assert device is not None
-    return device
 
 
 def borrow(name: str, device: Device, address: int, layout: View, owner: Any) -> Any:

@@ -36,9 +36,9 @@ def way_back(value: Any) -> Callable[[Array], Array] | None:
 
 
 def _device(value: Any) -> tuple[int, int]:
-    kind, index = (
-        value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (dlpack.CPU, 0)
-    )
+    if not hasattr(value, "__dlpack_device__"):
+        return dlpack.CPU, 0
+    kind, index = value.__dlpack_device__()
     return int(kind), index
 
 

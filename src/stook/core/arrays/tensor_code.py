@@ -51,11 +51,8 @@ def read_tensor(k: HostBuilder, python_object: Value, fields: Value) -> Value:
     out[Field.UNIT] = out[Field.ITEMSIZE] = itemsize
     out[Field.CODE], out[Field.DTYPE] = dtype.to(I64), 0
 
-    (shape, strides), end, is_empty = (
-        objects.axes_of(out),
-        k.var(get("storage_offset") + 1),
-        k.var(0),
-    )
+    shape, strides = objects.axes_of(out)
+    end, is_empty = k.var(get("storage_offset") + 1), k.var(0)
     for axis in k.range(0, rank):
         end += (shape[axis] - 1) * strides[axis]
         is_empty += (shape[axis] == 0).to(I64)

@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from stook.core.arrays import ndarrays, resident, tensor_code
 from stook.core.arrays.kind import Launch
 from stook.core.arrays.resident import Resident
-from stook.core.operation import Array, DType, NDArray, Shaped, Tensor, View
+from stook.core.operation import Array, DType, NDArray, Shape, Shaped, Tensor, View
 from stook.ir import Buffer
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -45,7 +45,7 @@ def to_numpy(dtype: torch.dtype | DType) -> DType:
 @functools.cache
 def to_torch(dtype: DType) -> torch.dtype:
     found = _met.get(dtype) or getattr(torch, dtype.name, None)
-    if not isinstance(found, torch.dtype):
+    if not (isinstance(found, torch.dtype) and dtype.isnative):
         raise TypeError(f"PyTorch has no dtype like {dtype}")
     return found
 
@@ -253,8 +253,13 @@ def view_of(name: str, slot: int, array: Array) -> View:
     if type(array) is np.ndarray:
         return ndarrays.view(name, slot, array)
     check_supported(name, array)
-    strides = tuple([stride * array.itemsize for stride in array.stride()])
-    return View(Buffer(slot), tuple(array.shape), strides, to_numpy(array.dtype))
+    return View(Buffer(slot), *layout(array))
+
+
+def layout(tensor: Tensor) -> tuple[Shape, Shape, DType]:
+    size = tensor.itemsize
+    strides = tuple([stride * size for stride in tensor.stride()])
+    return tuple(tensor.shape), strides, to_numpy(tensor.dtype)
 
 
 def shaped(array: Array) -> Shaped:

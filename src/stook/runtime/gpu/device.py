@@ -14,8 +14,9 @@ import numpy as np
 from stook.codegen.c import Status
 from stook.ir import U8, Address, Buffer, Builder, Kernel, Size, Step
 from stook.runtime import locks
-from stook.runtime.gpu.driver import Block, Bytes, DeviceError, Driver, Pool, Words
+from stook.runtime.gpu.driver import Bytes, DeviceError, Driver, Words
 from stook.runtime.gpu.kernels import Kernels
+from stook.runtime.gpu.pool import Block, Pool
 from stook.runtime.gpu.script import Argument, Script, Scripts
 
 Explain: TypeAlias = Callable[[Sequence[int]], Exception]

@@ -63,6 +63,7 @@ class OpenCLDriver(Driver):
         exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = "-w" + " -cl-fp32-correctly-rounded-divide-sqrt" * bool(exact)
         self._built: tuple[bytes, Any] = (b"", None)
+        item_bits = 32 if device.vendor_id == _AMD else min(device.address_bits, 63)
         self.properties = Properties(
             description=f"{device.name.strip()} ({device.platform.name})",
             identity=repr((device.name, device.driver_version, device.platform.version)),
@@ -71,8 +72,7 @@ class OpenCLDriver(Driver):
             argument_bytes=device.max_parameter_size,
             group_size=min(device.max_work_group_size, device.max_work_item_sizes[0]),
             has_float64="cl_khr_fp64" in device.extensions.split(),
-            launch_items=2 ** (32 if device.vendor_id == _AMD else min(device.address_bits, 63))
-            - 1,
+            launch_items=2**item_bits - 1,
         )
 
     def allocate(self, size: int) -> Any:
@@ -104,9 +104,9 @@ class OpenCLDriver(Driver):
         return self._built[0]
 
     def load(self, binary: bytes, name: str) -> Any:
-        program = (
-            self._built[1] if binary is self._built[0] else self._build([self._device], [binary])
-        )
+        latest, program = self._built
+        if binary is not latest:
+            program = self._build([self._device], [binary])
         return cl.Kernel(program, name)
 
     def _build(self, *content: Any) -> Any:

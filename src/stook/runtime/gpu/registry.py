@@ -96,6 +96,12 @@ def open_device(operation: str, name: Any) -> Device | None:
     return device
 
 
+def open_cuda(operation: str, index: int) -> Device:
+    device = open_device(operation, f"cuda:{index}")
+    assert device is not None
+    return device
+
+
 def _find(operation: str, name: str) -> Device | None:
     match = _NAME.fullmatch(name)
     if match is None or (match[1] == "cpu" and int(match[2] or 0)):

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from stook.codegen.c import Header
 from stook.ir import IMMEDIATE, POINTER, Step
 from stook.runtime.gpu.driver import Driver, Words
 from stook.runtime.gpu.kernels import Built, Kernels
@@ -81,17 +80,8 @@ class Scripts:
             self._check_size(operation, step)
             built, given = self._kernels.get(operation, step.kernel), iter(step.words)
             start, slots = len(words), []
-            header = {
-                Header.STATUS: (0, _STATUS),
-                Header.NUMBER: (number, _LAUNCHED),
-                Header.GUARDED_FROM: (first_fallible or number, _LAUNCHED),
-            }
-            for word, addend in (
-                (step.groups, _NOTHING),
-                *map(header.__getitem__, range(Header.SIZE)),
-            ):
-                words.append(word)
-                addends.append(addend)
+            words += step.groups, 0, number, first_fallible or number  # the groups, then a `Header`
+            addends += _NOTHING, _STATUS, _LAUNCHED, _LAUNCHED
             first_fallible = first_fallible or number * built.can_fail
             for kind in built.parameters:
                 if kind == POINTER:
