@@ -47,37 +47,24 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="stook", description=stook.__doc__)
     parser.add_argument("--version", action="version", version=f"stook {stook.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    commands.add_parser("info", help="show the processor, devices and settings").set_defaults(
-        run=_info
-    )
+    info = commands.add_parser("info", help="show the processor, devices and settings")
+    info.set_defaults(run=_info)
     check = commands.add_parser("check", help="test every operation on a device, against NumPy")
     check.set_defaults(run=_check)
-    add = check.add_argument
-    add("--device", default="cpu", metavar="NAME", help="cpu (default), opencl, cuda, cuda:1, ...")
-    add("--only", action="append", default=[], metavar="TEXT", help="just the cases with TEXT")
-    add("--json", type=Path, metavar="FILE", help="write each case's outcome")
     bench = commands.add_parser("bench", help="time stook beside the installed peers")
     bench.set_defaults(run=_bench)
+    for command, searched in ((check, "name"), (bench, "name or group")):
+        devices = "cpu (default), opencl, cuda, cuda:1, ..."
+        only = f"just the cases whose {searched} has TEXT; may be repeated"
+        command.add_argument("--device", default="cpu", metavar="NAME", help=devices)
+        command.add_argument("--only", action="append", default=[], metavar="TEXT", help=only)
+    check.add_argument("--json", type=Path, metavar="FILE", help="write each case's outcome")
     add = bench.add_argument
     add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")
     add("--quick", action="store_true", help="a few cases of each kind")
     add("--large", action="store_true", help="add the cases with arrays of 2 to 4 GB")
-    add("--device", default="cpu", metavar="NAME", help="cpu (default), opencl, cuda, cuda:1, ...")
-    add(
-        "--only",
-        action="append",
-        default=[],
-        metavar="TEXT",
-        help="just the cases whose name or group has TEXT; may be repeated",
-    )
-    add(
-        "--matrix",
-        action="append",
-        default=[],
-        type=Path,
-        metavar="FILE",
-        help="add cases indexed by a Matrix Market file (.mtx) or an edge list; may be repeated",
-    )
+    matrix = "add cases indexed by a Matrix Market file (.mtx) or an edge list; may be repeated"
+    add("--matrix", action="append", default=[], type=Path, metavar="FILE", help=matrix)
     add("--dataset", type=Path, metavar="FILE", help="train on a TU data set's NAME_A.txt")
     add("--json", type=Path, metavar="FILE", help="write every time measured")
     add("--plot", type=Path, metavar="FILE", help="draw the ratios (.png, .svg, .pdf)")
@@ -99,9 +86,7 @@ def _info(console: Console, options: argparse.Namespace) -> None:
         "memory pool": f"up to {memory_pool.limit() / 2**20:,.0f} MiB",
         "disk cache": disk_cache.describe(),
     }
-    facts |= {
-        device.name: device.driver.properties.description for device in registry.all_devices()
-    }
+    facts |= {each.name: each.driver.properties.description for each in registry.all_devices()}
     _show(console, facts | _versions())
 
 
@@ -126,11 +111,15 @@ def _check_writable(*paths: Path | None) -> None:
             raise ValueError(f"cannot write {path}")
 
 
+def _no_case(texts: Sequence[str]) -> ValueError:
+    return ValueError(f"no case has {' or '.join(map(repr, texts))} in its name")
+
+
 def _check(console: Console, options: argparse.Namespace) -> int:
     _check_writable(options.json)
     cases = [c for c in all_cases() if any(text in c.name for text in options.only or [""])]
     if not cases:
-        raise ValueError(f"no case has {' or '.join(map(repr, options.only))} in its name")
+        raise _no_case(options.only)
     device = registry.open_device("check", options.device)
     if device is None:
         name, facts = "cpu", _machine() | {"device": "cpu"} | _versions()
@@ -142,7 +131,7 @@ def _check(console: Console, options: argparse.Namespace) -> int:
     outcomes = watch(console, cases, name)
     if options.json:
         write_json(options.json, facts, outcomes)
-    return int(any(outcome.status in ("differs", "failed") for outcome in outcomes))
+    return int(any(outcome.is_wrong for outcome in outcomes))
 
 
 def _bench(console: Console, options: argparse.Namespace) -> None:
@@ -174,7 +163,7 @@ def _bench(console: Console, options: argparse.Namespace) -> None:
             report.print_report(console, result)
     if not reports:
         if options.only:
-            raise ValueError(f"no case has {' or '.join(map(repr, options.only))} in its name")
+            raise _no_case(options.only)
         lacking = "".join(f", without {name}" for name in dict.fromkeys(peers.missing))
         raise ValueError(f"{', '.join(options.suites)} has no case on {options.device}{lacking}")
     console.print("with " + ", ".join(f"{name} {v}" for name, v in peers.versions.items()))

@@ -10,7 +10,7 @@ import numpy as np
 
 from stook.bench.datasets import NDArray
 
-ROWS = 32_561
+_ROWS = 32_561
 _FIELDS = 15
 _FEATURES = (0, 1, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13)  # not the sampling weight; education once
 _NUMBERS = (0, 4, 10, 11, 12)
@@ -53,9 +53,9 @@ def read(path: Path) -> Census:
     return Census.split(np.stack([c.astype(np.float64) for c in columns], axis=1), labels)
 
 
-def synthetic(rows: int = ROWS) -> Census:
+def synthetic() -> Census:
     """The same kinds of column, and a label that depends on several of them at once."""
-    rng = np.random.default_rng(0)
+    rng, rows = np.random.default_rng(0), _ROWS
 
     def codes(count: int) -> NDArray:
         shares = rng.permutation(np.arange(1, count + 1) ** -1.5)

@@ -90,10 +90,8 @@ def _cases(group: GroupReport) -> Table:
     for name, result in group.results:
         peer = result.fastest_peer
         row = [name, _time(result.ours), peer or "none installed"]
-        row += [
-            _time(result.peers[peer]) if peer else "",
-            "? " * bool(result.doubts) + _times(result.ratio),
-        ]
+        row.append(_time(result.peers[peer]) if peer else "")
+        row.append("? " * bool(result.doubts) + _times(result.ratio))
         row += [f"{result.share_of_peak or 0:.0%}"] * has_peak
         if has_large:
             row.append(_times(result.with_out.ratio) if result.with_out else "")
@@ -106,9 +104,8 @@ def _summary(group: GroupReport) -> list[tuple[str, str]]:
     results = [result for _, result in group.results if result.ratio]
     if not results:
         return []
-    measured = (
-        f"mean {_times(mean_ratio(results))}, lowest {_times(min(r.ratio or 0 for r in results))}"
-    )
+    lowest = min(result.ratio or 0 for result in results)
+    measured = f"mean {_times(mean_ratio(results))}, lowest {_times(lowest)}"
     slow = [r.ratio or 0 for r in results if min(r.peers.values()) > _NOTICEABLE_SECONDS]
     if 0 < len(slow) < len(results):
         measured += f" ({_times(min(slow))} from 20 us)"

@@ -116,11 +116,7 @@ def assign(on: Inputs, count: int) -> Pairs:
     ("sum", "float32"), ("sum", "float16"), ("max", "float32"), ("min", "int32"), ("prod", "int64")
 )
 def scatter_along_axis(on: Inputs, reduce: str, dtype: str) -> Pairs:
-    x, ids, updates = (
-        on.whole(12, 30, dtype=dtype),
-        on.ids(30, 12, 45),
-        on.whole(12, 45, dtype=dtype),
-    )
-    wanted = x.copy()
+    x, ids = on.whole(12, 30, dtype=dtype), on.ids(30, 12, 45)
+    updates, wanted = on.whole(12, 45, dtype=dtype), x.copy()
     UFUNCS[reduce].at(wanted, (np.arange(12)[:, None], ids), updates)
     yield stook.scatter_along_axis(on(x), on(ids), on(updates), axis=1, reduce=reduce), wanted

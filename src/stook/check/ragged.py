@@ -13,10 +13,8 @@ from stook.check.case import Inputs, Pairs, case
 @case()
 def segment_matmul(on: Inputs) -> Pairs:
     x, weights, ids = on.whole(90, 11), on.whole(7, 11, 18), on.skewed_ids(7, 90)
-    yield (
-        stook.segment_matmul(on(x), on(weights), on(ids)),
-        np.einsum("ri,rio->ro", x, weights[ids]),
-    )
+    wanted = np.einsum("ri,rio->ro", x, weights[ids])
+    yield stook.segment_matmul(on(x), on(weights), on(ids)), wanted
 
 
 @case(False, True)

@@ -22,14 +22,14 @@ def watch(console: Console, cases: Sequence[Case], device: str) -> list[Outcome]
     with Progress(*columns, console=console, transient=True) as progress:
         for outcome in progress.track(run_cases(cases, device), len(cases)):
             outcomes.append(outcome)
-            if outcome.status in ("differs", "failed"):
+            if outcome.is_wrong:
                 console.print(f"FAILED {outcome.name}: {outcome.message}", soft_wrap=True)
     reasons = Counter(each.message for each in outcomes if each.status == "skipped")
     for reason, count in reasons.items():
         console.print(f"skipped {count}: {reason}")
-    counts = Counter(each.status for each in outcomes)
-    wrong, seconds = counts["differs"] + counts["failed"], sum(each.seconds for each in outcomes)
-    console.print(f"{counts['passed']} passed and {wrong} failed, in {seconds:.0f} s")
+    passed = sum(each.status == "passed" for each in outcomes)
+    wrong, seconds = sum(each.is_wrong for each in outcomes), sum(each.seconds for each in outcomes)
+    console.print(f"{passed} passed and {wrong} failed, in {seconds:.0f} s")
     return outcomes
 
 

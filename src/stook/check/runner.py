@@ -35,6 +35,10 @@ class Outcome(NamedTuple):
     message: str = ""
     seconds: float = 0.0
 
+    @property
+    def is_wrong(self) -> bool:
+        return self.status in ("differs", "failed")
+
 
 def all_cases() -> list[Case]:
     for family in FAMILIES:

@@ -28,13 +28,14 @@ def logsumexp(values: NDArray, axis: int) -> Any:
 
 
 @case(
-    *[("sum", "float32", rows, width) for rows, width in [(200, 1), (200, 64)]],
-    *[(reduce, "float32", 200, 5) for reduce in ("mean", "min", "max")],
-    *[("sum", dtype, 200, 5) for dtype in ("int32", "bfloat16", "float64", "complex64")],
-    *[(reduce, dtype, 200, 5) for reduce, dtype in [("max", "int64"), ("min", "int8")]],
+    *[("sum", "float32", width) for width in (1, 64)],
+    *[(reduce, "float32", 5) for reduce in ("mean", "min", "max")],
+    *[("sum", dtype, 5) for dtype in ("int32", "bfloat16", "float64", "complex64")],
+    ("max", "int64", 5),
+    ("min", "int8", 5),
 )
-def reduce(on: Inputs, reduce: Any, dtype: str, rows: int, width: int) -> Pairs:
-    values, ids = on.whole(rows, width, dtype=dtype), on.skewed_ids(SEGMENTS, rows)
+def reduce(on: Inputs, reduce: Any, dtype: str, width: int) -> Pairs:
+    values, ids = on.whole(200, width, dtype=dtype), on.skewed_ids(SEGMENTS, 200)
     wide = values.astype(np.float32) if dtype == "bfloat16" else values
     wanted = each_segment(wide, ids, getattr(np, reduce))
     yield stook.segment_reduce(on(values), on(ids), SEGMENTS, reduce=reduce), wanted
@@ -106,9 +107,9 @@ def special_values(on: Inputs) -> Pairs:
     yield stook.segment_softmax(on(values), on(ids), SEGMENTS), shares
 
 
-@case((200, 1), (200, 4))
-def softmax(on: Inputs, rows: int, width: int) -> Pairs:
-    values, ids = on.normal(rows, width), on.skewed_ids(SEGMENTS, rows)
+@case(1, 4)
+def softmax(on: Inputs, width: int) -> Pairs:
+    values, ids = on.normal(200, width), on.skewed_ids(SEGMENTS, 200)
     totals = each_segment(values, ids, logsumexp, empty=-np.inf)
     yield stook.segment_reduce(on(values), on(ids), SEGMENTS, reduce="logsumexp"), totals
     for spelled in (on(ids), stook.Segments(on(ids), SEGMENTS)):

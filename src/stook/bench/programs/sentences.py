@@ -30,11 +30,8 @@ def suite(settings: Settings) -> Suite:
 
 def _batches(settings: Settings, sentences: int, longest: int) -> Stream:
     peers, rng = settings.peers, np.random.default_rng(longest)
-    torch, library, layers = (
-        peers.torch,
-        peers.load("transformers"),
-        1 if settings.quick else LAYERS,
-    )
+    torch, library = peers.torch, peers.load("transformers")
+    layers = 1 if settings.quick else LAYERS
     torch.manual_seed(0)
     sizes = {"hidden_size": WIDTH, "intermediate_size": 4 * WIDTH, "num_attention_heads": HEADS}
     model = library.BertModel(library.BertConfig(num_hidden_layers=layers, **sizes))
@@ -63,9 +60,8 @@ def _batches(settings: Settings, sentences: int, longest: int) -> Stream:
 
 def _encoder(torch: Any, layer: Any) -> Callable[[Any, Any], Any]:
     def linear(*parts: Any, **options: Any) -> Callable[[Any], Any]:
-        w, bias = (
-            torch.cat([getattr(each, name) for each in parts]) for name in ("weight", "bias")
-        )
+        w = torch.cat([each.weight for each in parts])
+        bias = torch.cat([each.bias for each in parts])
         packed = stook.pack(stook.matmul, torch.empty(256, w.shape[1]), w.T)
         return partial(stook.matmul, b=packed, bias=bias, **options)
 

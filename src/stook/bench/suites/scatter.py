@@ -284,8 +284,8 @@ def softmax(peers: Peers, scores: NDArray, ids: NDArray, segments: int) -> Conte
 
 def _trained(settings: Settings) -> Iterator[Case]:
     def build(job: str, rows: int, width: int, ids: Ids, segments: int) -> Contest:
-        how = (reduction, "sum", False) if job == "sum" else (softmax,)
-        return trained(how[0], settings.peers, values(rows, width), ids(), segments, *how[1:])
+        contest = partial(reduction, reduce="sum", grouped=False) if job == "sum" else softmax
+        return trained(contest, settings.peers, values(rows, width), ids(), segments)
 
     for name, rows, segments, ids in _id_sources(settings):
         for job, width in (("sum", 64), ("softmax", 8)):

@@ -11,7 +11,7 @@ import numpy as np
 import stook
 from stook.bench.datasets import NDArray, uniform_ids
 from stook.bench.peers import Peers
-from stook.bench.suite import TOLERANCE, Build, Contest, Group, Run, Settings, Suite, Unread
+from stook.bench.suite import TOLERANCE, Contest, Group, Run, Settings, Suite, Unread
 
 KEYED_ROWS, KEYED_GROUPS = 5_000_000, (1000, 30_000, 1_000_000)
 POINTS, VOXELS = 2_000_000, (0.2, 0.05)  # a voxel's side; the points have a deviation of 1
@@ -29,22 +29,15 @@ def suite(settings: Settings) -> Suite:
     if settings.peers.load("pandas"):
         keyed = [(KEYED_ROWS // share, count) for count in KEYED_GROUPS]
         sizes = [(ROWS // share, count) for count in GROUPS]
-        jobs: dict[str, Build] = {
-            "var": _variance,
-            "last": _last,
-            "cumsum": _cumsum,
-            "argsort": _argsort,
-            "top 5": _top,
-        }
         within = [
-            c
-            for n, job in jobs.items()
-            for c in cases(n + " of {:,} rows in {:,} groups", job, sizes)
+            *cases("var of {:,} rows in {:,} groups", partial(_reduction, "var", 1), sizes),
+            *cases("last of {:,} rows in {:,} groups", partial(_reduction, "last", 0), sizes),
+            *cases("cumsum of {:,} rows in {:,} groups", _cumsum, sizes),
+            *cases("argsort of {:,} rows in {:,} groups", _argsort, sizes),
+            *cases("top 5 of {:,} rows in {:,} groups", _top, sizes),
         ]
-        groups.append(
-            Group("A whole group-by", cases("mean of {:,} rows by {:,} keys", _mean, keyed))
-        )
-        groups.append(Group("Within groups", within))
+        whole = cases("mean of {:,} rows by {:,} keys", _mean, keyed)
+        groups += Group("A whole group-by", whole), Group("Within groups", within)
     return Suite(groups)
 
 
@@ -89,10 +82,8 @@ def _mean(peers: Peers, rows: int, count: int) -> Contest:
 
     def ours() -> Unread:
         segments, first = stook.Segments.from_keys(table.keys)
-        keys, means = (
-            stook.take(table.keys, first),
-            stook.segment_reduce(table.values, segments, reduce="mean"),
-        )
+        keys = stook.take(table.keys, first)
+        means = stook.segment_reduce(table.values, segments, reduce="mean")
         return Unread(lambda: _by_key(keys, means))
 
     return table.aggregate("mean", ours)
@@ -106,9 +97,6 @@ def _reduction(name: str, ddof: int, peers: Peers, rows: int, count: int) -> Con
         return Unread(lambda: np.nan_to_num(result[np.unique(table.keys)]))
 
     return table.aggregate(name, ours)
-
-
-_variance, _last = partial(_reduction, "var", 1), partial(_reduction, "last", 0)
 
 
 def _cumsum(peers: Peers, rows: int, count: int) -> Contest:
