@@ -75,7 +75,8 @@ class Scripts:
     def assemble(self, operation: str, steps: Sequence[Step]) -> tuple[Script, list[int]]:
         """Builds the kernels. If one launch fails, those after it will do nothing."""
         words: list[int] = []
-        launches, addends, first_fallible = [], [], 0
+        addends: list[int] = []
+        launches, first_fallible = [], 0
         for number, step in enumerate(steps, 1):
             self._check_size(operation, step)
             built, given = self._kernels.get(operation, step.kernel), iter(step.words)
