@@ -84,7 +84,7 @@ def test_the_calls_above_reach_every_kernel(kernels_for):
     launching = r"(?:Step\.of|\b_step|\b_plain_copies)\(\s*(?:\w+\.)?(\w+)"
     launched = {name for path in paths for name in re.findall(launching, path.read_text())}
     assert len(launched) > 30
-    assert launched - {kernel.name for kernel in kernels_for("avx512")} == {"kernel", "site"}
+    assert launched - {kernel.name for kernel in kernels_for("avx512")} == {"kernel"}
 
 
 @pytest.mark.parametrize("isa", PORTABLE)
