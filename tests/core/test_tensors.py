@@ -52,6 +52,13 @@ def test_the_data_decides_the_kind_of_result():
         stook.take(x, [0], out=np.zeros(1, "f4"))
 
 
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_tensor_updates_into_a_byte_swapped_array(requires_grad):
+    x, updates = np.array([1, 2, 3], ">f4"), torch.tensor([10.0, 20], requires_grad=requires_grad)
+    assert stook.at(x)[[2, 0]].set(updates).tolist() == [20, 2, 10]
+    assert stook.at(x)[[2, 0]].add(updates).tolist() == [21, 2, 13]
+
+
 def test_errors_are_the_same_as_for_numpy():
     x, indices = torch.ones(3), torch.tensor([0, 1])
     thrice(lambda: stook.take(x, indices))

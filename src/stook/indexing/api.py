@@ -298,6 +298,8 @@ def write(
             updates = intake.like(name, intake.as_array(name, x), updates)
     elif (given := intake.dtype_of(name, array := intake.as_array(name, updates))) != dtype:
         check_castable(name, given, dtype)
+        if not dtype.isnative and intake.is_tensor(array):  # the result is a tensor too
+            x = x.astype(dtype := dtype.newbyteorder("="))
         if out is None and autocast.device_under_autocast((x,)):
             x, updates = _, array = autocast.cast(name, "widest", (x, array))
             dtype, given = (intake.dtype_of(name, each) for each in (x, array))
