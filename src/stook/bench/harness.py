@@ -17,10 +17,9 @@ import numpy as np
 
 import stook
 from stook.bench.peers import Form
-from stook.bench.suite import Contest, Run, Stream
+from stook.bench.suite import WARM_UP_ROUNDS, Contest, Run, Stream
 
 OURS, LIMIT, PEAK = "stook", "streaming copy", "FMA peak"
-WARM_UP_ROUNDS = 2  # of a stream
 
 _BATCH_SECONDS = 2e-4  # long enough for the clock
 _TURN_SECONDS = 8e-3  # outlasts the spinning threads of the contender before

@@ -15,6 +15,7 @@ from stook.bench.peers import HOST_ONLY, Form, Peers
 T = TypeVar("T")
 Run = Callable[[], Any]
 TOLERANCE, SUM_TOLERANCE = 1e-4, 1e-3  # for float32 rounding; for long sums in another order
+WARM_UP_ROUNDS = 2  # of a stream
 
 
 class Settings(NamedTuple):
@@ -26,6 +27,10 @@ class Settings(NamedTuple):
 
     def some(self, cases: Sequence[T]) -> Sequence[T]:
         return cases[:1] if self.quick else cases
+
+    def rounds(self, timed: int) -> int:
+        """Of a stream, with its warm-up."""
+        return WARM_UP_ROUNDS + (1 if self.quick else timed)
 
     def cases(self, name: str, build: Build, table: Sequence[Sequence[Any]]) -> list[Case]:
         """`build(peers, *row)` for each row of the table, whose fields also fill in `name`."""

@@ -13,9 +13,9 @@ from stook.elementwise.streams import Stream
 from stook.formula.emission import Number, cost_of, element_of, emit_from
 from stook.formula.graph import Formula, Node
 from stook.ir import Builder, Fixed, Step, Target, Type, Value
-from stook.primitives.copies import plan_transpose
 from stook.primitives.groups import Runs, item_each, item_lanes
 from stook.primitives.loops import Loop, Tiling, merge, task_work, walk
+from stook.primitives.transposes import plan_transpose
 
 TRANSPOSED_COLUMNS = 64  # lines of a transposed operand in use at once; more would evict each other
 # A masked vector costs as much as a whole one, so a tail of so few elements gets a narrow one.

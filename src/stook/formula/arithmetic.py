@@ -83,7 +83,7 @@ def is_infinite(k: Builder, x: Value) -> Value:
 
 def nextafter(k: Builder, x: Value, toward: Value) -> Value:
     """Floats of one sign are in the order of their bits."""
-    bits = x.view(x.type.scalar.as_kind("int"))
+    bits = maths.bits_of(x)
     stepped = k.select((x == 0) | ((x < toward) == (x > 0)), bits + 1, bits - 1).view(x.type.scalar)
     stepped = k.select(x == 0, maths.with_sign_of(stepped, toward), stepped)
     return k.select(x == toward, toward, k.select((x < toward) | (x > toward), stepped, math.nan))

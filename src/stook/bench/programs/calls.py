@@ -13,10 +13,10 @@ import numpy as np
 import stook
 from stook.bench.conditions import with_empty_cache
 from stook.bench.datasets import NDArray, uniform_ids, values
-from stook.bench.harness import WARM_UP_ROUNDS
 from stook.bench.peers import Peers
 from stook.bench.suite import (
     TOLERANCE,
+    WARM_UP_ROUNDS,
     Case,
     Contest,
     Figure,
@@ -136,7 +136,7 @@ def shapes(stream: int) -> Iterator[list[tuple[int, int]]]:
 def _stream(settings: Settings, number: int, call: Call) -> Stream:
     """All batches lie in the same memory, which is in the cache as a layer's last result is."""
     source = values((BANDS[-1] + BAND) * max(WIDTHS))
-    for each in itertools.islice(shapes(number), WARM_UP_ROUNDS + 1 if settings.quick else None):
+    for each in itertools.islice(shapes(number), settings.rounds(ROUNDS)):
         with settings.peers.blas_on_one_thread():  # or its threads would spin into the timing
             chosen = each[:QUICK_CALLS] if settings.quick else each
             contests = [call(source[: rows * width].reshape(rows, width)) for rows, width in chosen]

@@ -11,8 +11,15 @@ import numpy as np
 
 import stook
 from stook.bench.datasets import values
-from stook.bench.harness import WARM_UP_ROUNDS
-from stook.bench.suite import SUM_TOLERANCE, Case, Contest, Group, Settings, Stream, Suite
+from stook.bench.suite import (
+    SUM_TOLERANCE,
+    Case,
+    Contest,
+    Group,
+    Settings,
+    Stream,
+    Suite,
+)
 
 CHOSEN, ROUNDS = 2, 7
 # A small layer's turn has several steps, or it would time little but the waking of threads.
@@ -64,5 +71,5 @@ def _steps(settings: Settings, experts: int, tokens: int, width: int, hidden: in
         return Contest(loop(), partial(step, ours, [up, down], x), {"a loop": loop}, SUM_TOLERANCE)
 
     steps = 1 if settings.quick else max(_TURN_PRODUCTS // (tokens * width * hidden), 1)
-    for _ in range(WARM_UP_ROUNDS + (1 if settings.quick else ROUNDS)):
+    for _ in range(settings.rounds(ROUNDS)):
         yield [contest() for _ in range(steps)]

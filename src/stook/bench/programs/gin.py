@@ -12,9 +12,16 @@ import numpy as np
 
 import stook
 from stook.bench.datasets import GraphSet, NDArray, small_graphs, uniform_ids, values
-from stook.bench.harness import WARM_UP_ROUNDS
 from stook.bench.peers import Peers, enabled
-from stook.bench.suite import SUM_TOLERANCE, Case, Contest, Group, Settings, Stream, Suite
+from stook.bench.suite import (
+    SUM_TOLERANCE,
+    Case,
+    Contest,
+    Group,
+    Settings,
+    Stream,
+    Suite,
+)
 
 GRAPHS, QUICK_GRAPHS, BATCH_SIZES = 1113, 96, (32, 128)
 FEATURES, HIDDEN, LAYERS, CLASSES, EPOCHS = 32, 64, 3, 2, 5
@@ -66,7 +73,7 @@ def _epochs(settings: Settings, size: int, how: str) -> Stream:
             losses.append(loss.item())
         return np.array(losses[:_CHECKED_STEPS])
 
-    for _ in range(WARM_UP_ROUNDS + (1 if settings.quick else EPOCHS)):
+    for _ in range(settings.rounds(EPOCHS)):
         batches = np.array_split(rng.permutation(count), -(-count // size))
         expected = epoch(theirs, batches[:_CHECKED_STEPS])
         rivals = {"PyG": partial(epoch, theirs, batches)}

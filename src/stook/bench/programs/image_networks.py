@@ -12,9 +12,17 @@ from typing import Any
 import numpy as np
 
 from stook.bench.datasets import values
-from stook.bench.harness import WARM_UP_ROUNDS
 from stook.bench.peers import Peers
-from stook.bench.suite import SUM_TOLERANCE, Case, Contest, Group, Run, Settings, Stream, Suite
+from stook.bench.suite import (
+    SUM_TOLERANCE,
+    Case,
+    Contest,
+    Group,
+    Run,
+    Settings,
+    Stream,
+    Suite,
+)
 
 RESNET, MOBILENET = "microsoft/resnet-50", "MobileNetV2"
 BATCHES, SIZE, CLASSES = (1, 4, 8), 224, 1000
@@ -83,7 +91,7 @@ def _changing(settings: Settings, name: str) -> Stream:
     )
     contest = _against_eager(peers, model, peers.compiled(model))
     drawn = {batch: rng.permutation(planes) for batch in settings.some(CHANGING_BATCHES)}
-    for number in range(WARM_UP_ROUNDS + (1 if settings.quick else ROUNDS)):
+    for number in range(settings.rounds(ROUNDS)):
         batches = [values(batch, 3, *sides[number]) for batch, sides in drawn.items()]
         yield [*map(contest, peers.tensors(*batches))]
 

@@ -9,7 +9,6 @@ import numpy as np
 
 import stook
 from stook.bench.datasets import uniform_ids, values, zipf_ids
-from stook.bench.harness import WARM_UP_ROUNDS
 from stook.bench.suite import Case, Contest, Group, Settings, Stream, Suite
 
 ROWS, QUICK_ROWS, WIDTH = 1_000_000, 2000, 64
@@ -27,7 +26,7 @@ def _steps(settings: Settings, size: int) -> Stream:
     """Every step has new bags. Both sides must first agree on the table after a few steps."""
     peers, torch = settings.peers, settings.peers.torch
     functional, rows = torch.nn.functional, QUICK_ROWS if settings.quick else ROWS
-    rounds = WARM_UP_ROUNDS + (1 if settings.quick else ROUNDS)
+    rounds = settings.rounds(ROUNDS)
     lengths = 1 + uniform_ids(LONGEST_BAG, (rounds + 1) * STEPS, size)
     items = np.random.default_rng(0).permutation(rows)[zipf_ids(rows, int(lengths.sum()))]
     parts = zip(np.split(items, lengths.sum(1).cumsum()[:-1]), lengths, strict=True)

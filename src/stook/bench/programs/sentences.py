@@ -12,8 +12,15 @@ from typing import Any
 import numpy as np
 
 import stook
-from stook.bench.harness import WARM_UP_ROUNDS
-from stook.bench.suite import SUM_TOLERANCE, Case, Contest, Group, Settings, Stream, Suite
+from stook.bench.suite import (
+    SUM_TOLERANCE,
+    Case,
+    Contest,
+    Group,
+    Settings,
+    Stream,
+    Suite,
+)
 
 WIDTH, HEADS, LAYERS, WORDS, ROUNDS = 384, 12, 6, 30522, 5
 BATCHES, QUICK_BATCH = [(32, 64), (16, 256)], (2, 8)  # sentences, and the tokens of the longest
@@ -49,7 +56,7 @@ def _batches(settings: Settings, sentences: int, longest: int) -> Stream:
             x = encode(x, offsets)
         return stook.segment_reduce(x, stook.Segments.from_offsets(offsets), reduce="mean")
 
-    for _ in range(WARM_UP_ROUNDS + (1 if settings.quick else ROUNDS)):
+    for _ in range(settings.rounds(ROUNDS)):
         rest = max(sentences * longest // 3 - longest - sentences + 1, 0)
         others = 1 + rng.multinomial(rest, rng.dirichlet(np.full(sentences - 1, 4)))
         is_real = np.arange(longest) < np.append(others, longest)[:, None]

@@ -15,10 +15,10 @@ from typing import NamedTuple
 from stook.core.operation import CACHE_LINE, Site, View
 from stook.dense.loops import Axis, Contraction
 from stook.ir import Address, Buffer, Builder, Pointer, Size, Step, Value, larger
-from stook.primitives.copies import transposed
 from stook.primitives.elements import Element, working_dtype
 from stook.primitives.groups import Space
 from stook.primitives.loops import Loop, ceil_div, merge, task_work
+from stook.primitives.transposes import transposed
 
 # The terms that are copied in one go: few where each is a row of its own, for the prefetchers.
 _ROWS_ABREAST, _RUN = 32, 256

@@ -28,9 +28,9 @@ from stook.primitives.copies import (
     copy_in_cache,
     copy_lines,
     repeat_item,
-    transposed,
 )
 from stook.primitives.loops import Loop, Tiling, walk
+from stook.primitives.transposes import transposed
 
 BLOCK = 2048  # columns located at a time: 16 KiB of offsets, which stay in L1
 MAX_AHEAD = 32

@@ -23,8 +23,8 @@ from stook.indexing.nest import (
 )
 from stook.ir import Fixed, Step, Target, Type, at_least, either, larger, smaller
 from stook.primitives import copies
-from stook.primitives.copies import square_side
 from stook.primitives.loops import Loop, Tiling, ceil_div, merge, task_work
+from stook.primitives.transposes import square_side
 
 CELL_WORK = 12  # locating a cell costs about as much as copying this many bytes
 SHORT_ROW_BYTES = 256  # up to here, straight-line moves beat a loop's mispredicted exit

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from stook.core.operation import CACHE_LINE, Scratch
 from stook.ir import Address, Builder, Fixed, Size, Step, Target, Value
 from stook.primitives.chains import CHAIN
-from stook.primitives.copies import transposed
 from stook.primitives.elements import Element
 from stook.primitives.loops import at_most
 from stook.primitives.reductions import Reduction, Term
+from stook.primitives.transposes import transposed
 from stook.segments.contract import Groups, Panel, Read, Reducer, Tile, Traffic, steps_to
 from stook.segments.plan import plan_grouped
 from stook.segments.sinks import Output

@@ -28,8 +28,8 @@ from stook.dense.tile import Matrix, Sizes, Term, accumulate, multiply, tiles_in
 from stook.dense.workspace import Workspace
 from stook.ir import I64, Address, Builder, Fixed, Pointer, Size, Step, Value, larger, smaller
 from stook.primitives import maths
-from stook.primitives.copies import square_side, transposed
 from stook.primitives.loops import ceil_div, first_where
+from stook.primitives.transposes import square_side, transposed
 from stook.primitives.workers import Workers
 from stook.runtime.cpu.threads import get_num_threads
 

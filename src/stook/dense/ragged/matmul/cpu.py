@@ -31,9 +31,9 @@ from stook.ir import (
     smaller,
 )
 from stook.primitives.chains import CARRIED_CHAIN
-from stook.primitives.copies import square_side, transposed
 from stook.primitives.elements import Element, working_dtype
 from stook.primitives.loops import ceil_div, first_where, task_work
+from stook.primitives.transposes import square_side, transposed
 from stook.runtime.cpu.threads import get_num_threads
 from stook.segments.contract import Groups
 
