@@ -11,7 +11,7 @@ from stook.primitives.reductions import Reduction
 from stook.segments.contract import Panel, Reducer, Scalars
 from stook.segments.shares import Share, Shares
 
-BATCH = 128  # segments: so few that the hardware keeps prefetching while their terms are reduced
+BATCH = 256  # segments: with more, their terms leave L1; with fewer, loops start and stop too often
 LONG_RUNS = 20  # entries in a segment on average, from which a loop over each segment pays
 _ROOM = BATCH * LONG_RUNS  # for a batch's terms
 
