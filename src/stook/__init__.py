@@ -75,10 +75,10 @@ if TYPE_CHECKING:
     from stook.indexing.lowering import IndexDims as IndexDims
     from stook.indexing.padding import pad as pad, unpad as unpad
     from stook.indexing.segments import (
-        Segments as Segments,
         segment_reduce as segment_reduce,
         segment_softmax as segment_softmax,
     )
+    from stook.indexing.ids import Segments as Segments
     from stook.indexing.within.api import (
         segment_argsort as segment_argsort,
         segment_cumsum as segment_cumsum,
@@ -115,7 +115,8 @@ _NAMES = {
     "indexing.api": "gather roll scatter scatter_along_axis take take_along_axis",
     "indexing.lowering": "IndexDims",
     "indexing.padding": "pad unpad",
-    "indexing.segments": "Segments segment_reduce segment_softmax",
+    "indexing.segments": "segment_reduce segment_softmax",
+    "indexing.ids": "Segments",
     "indexing.within.api": "segment_argsort segment_cumsum segment_log_softmax segment_topk",
     "runtime.cpu.threads": "get_num_threads set_num_threads",
 }

@@ -21,7 +21,7 @@ from stook.fusion.operation import LOOPS
 from stook.fusion.reads import NUMBERS, Read, reads_of
 from stook.fusion.shapes import shape_of, sizes_of
 from stook.fusion.trace import MAX_NODES, TOO_LONG, Step, Trace
-from stook.indexing.segments import Segments
+from stook.indexing.ids import Segments
 from stook.ir.recorded import Tape, peek, term_of
 
 MAX_RESULTS = 15  # with the operands and scratch, what one native call takes

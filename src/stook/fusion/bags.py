@@ -16,8 +16,9 @@ from stook.core.public import public
 from stook.fusion.api import fuse
 from stook.indexing.api import check_castable, take
 from stook.indexing.grouping import GROUP_OFFSETS
+from stook.indexing.ids import Segments, bound
 from stook.indexing.labels.tables import check_indices, used_rows
-from stook.indexing.segments import Segments, bound, segment_reduce
+from stook.indexing.segments import segment_reduce
 
 NAME = "embedding_bag"
 

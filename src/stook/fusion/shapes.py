@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stook.core.operation import Shape
-from stook.indexing.segments import Segments
+from stook.indexing.ids import Segments
 
 
 def shape_of(argument: Any) -> Shape:

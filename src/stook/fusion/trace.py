@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from stook.core.arguments import as_int, check_axis
 from stook.formula.graph import Graph, Symbol
 from stook.fusion.shapes import new_tail, shape_of
-from stook.indexing.segments import count_segments
+from stook.indexing.ids import count_segments
 from stook.ir.recorded import peek
 
 MAX_NODES = 2048  # compile time grows faster than the formula

@@ -14,7 +14,8 @@ from stook.core.arguments import broadcast, is_one
 from stook.core.operation import Array
 from stook.formula.promotion import floating, rules_for
 from stook.indexing.at import get_at
-from stook.indexing.segments import Segments, segment_softmax
+from stook.indexing.ids import Segments
+from stook.indexing.segments import segment_softmax
 from stook.sparse.convert.assembly import from_cells, reformatted
 from stook.sparse.convert.placement import densified
 from stook.sparse.pattern import kinds

@@ -14,7 +14,7 @@ from stook.core.arguments import as_dtype
 from stook.core.arrays import ndarrays
 from stook.core.arrays.resident import Resident
 from stook.core.operation import Array, DType, Shape, Tensor
-from stook.indexing.segments import Segments
+from stook.indexing.ids import Segments
 from stook.sparse import arithmetic, reductions
 from stook.sparse.convert import files, interchange, stacks
 from stook.sparse.convert.assembly import reformatted

@@ -14,7 +14,8 @@ from stook.core.operation import Array, NDArray, Shape
 from stook.elementwise import reductions
 from stook.elementwise.api import where
 from stook.formula.promotion import floating, rules_for
-from stook.indexing.segments import Segments, segment_reduce
+from stook.indexing.ids import Segments
+from stook.indexing.segments import segment_reduce
 from stook.sparse.convert.placement import row_totals
 from stook.sparse.pattern import kinds
 from stook.sparse.pattern.matrices import Matrices, traced, unravelled, untraced

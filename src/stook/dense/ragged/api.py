@@ -17,7 +17,7 @@ from stook.core.public import public
 from stook.dense.ragged.attention.operation import SEGMENT_ATTENTION
 from stook.dense.ragged.matmul.operation import SEGMENT_MATMUL
 from stook.formula.promotion import rules_for
-from stook.indexing.segments import Segments
+from stook.indexing.ids import Segments
 
 _NO_BIAS = np.zeros(())
 

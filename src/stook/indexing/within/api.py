@@ -20,7 +20,8 @@ from stook.elementwise.api import where
 from stook.elementwise.reductions import summed
 from stook.formula.promotion import rules_for
 from stook.indexing.api import check_reducible, take
-from stook.indexing.segments import Segments, check_rows, index_operands, members_of, unpack
+from stook.indexing.ids import Segments, check_rows, index_operands, unpack
+from stook.indexing.segments import members_of
 from stook.indexing.statistics import Members, add, less, multiply, picked, positions, subtract
 from stook.indexing.within import top
 from stook.indexing.within.scan import CUMSUM, Scan

@@ -14,7 +14,8 @@ from stook.core.arguments import as_count, check_axis, check_choice
 from stook.core.intake import needs_rules
 from stook.core.public import F
 from stook.indexing.api import take, take_along_axis
-from stook.indexing.segments import Segments, segment_reduce, segment_softmax
+from stook.indexing.ids import Segments
+from stook.indexing.segments import segment_reduce, segment_softmax
 from stook.indexing.within.api import segment_log_softmax
 from stook.torch.torch_scatter.utils import broadcast
 

@@ -13,7 +13,7 @@ import weakref
 import torch
 
 from stook.core.operation import Declined, Tensor
-from stook.indexing.segments import Segments
+from stook.indexing.ids import Segments
 
 BAD_INDEX = "an index is negative or out of range"
 
