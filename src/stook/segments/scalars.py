@@ -85,10 +85,11 @@ def _reduce_short(k: Builder, job: Reducer, batch: Share) -> None:
         for place, step in k.strips(first, last, lanes):
             term = cast(Scalars, source).along(k, batch.first + place, step)
             terms.at(place).store(job.reduction.admit(k, term))
-    with k.when(3 * count <= 2 * lanes * segments):  # then few outgrow one vector
-        _reduce_terms(k, job.reduction, terms, starts, segments, totals, 1)
-    with k.otherwise():
-        _reduce_terms(k, job.reduction, terms, starts, segments, totals, 2)
+    # Few outgrow a head of so many: none if most are empty, one if they average 2/3 of a vector.
+    vectors = (2 * count > segments).to(I64) + (3 * count > 2 * lanes * segments).to(I64)
+    for each in range(3):
+        with k.when(vectors == each):
+            _reduce_terms(k, job.reduction, terms, starts, segments, totals, each)
     for segment, step in k.strips(0, segments, lanes):
         counts = starts.at(segment + 1).load(step) - starts.at(segment).load(step)
         _store(k, job, batch.copy, batch.top + segment, totals.at(segment).load(step), counts)
@@ -106,14 +107,14 @@ def _reduce_terms(
     """First the `vectors` that begin each segment, for many at once; then any long one's rest."""
     counting, lanes = starts.element, k.target.lanes(terms.element)
     combine, identity = functools.partial(reduction.combine, k), reduction.identity(k, lanes)
-    head = vectors * lanes
+    head, step = vectors * lanes, max(vectors, 1) * lanes
 
     def masked(start: Value, length: Value) -> Value:
-        """`length` terms from `start` on, but no more than the head."""
+        """`length` terms from `start` on, but no more than a step."""
         own = terms.at(start.to(I64))
         parts = [
             k.select(k.iota(lanes, counting) + n < length, own.at(n).load(lanes), identity)
-            for n in range(0, head, lanes)
+            for n in range(0, step, lanes)
         ]
         return functools.reduce(combine, parts)
 
@@ -127,15 +128,15 @@ def _reduce_terms(
         found += k.count(lengths > head)
     for segment in k.range(0, segments, lanes):
         heads = [masked(starts.at(segment)[n], sizes.at(segment)[n]) for n in range(lanes)]
-        totals.at(segment).store(reduction.fold_each(k, heads))
+        totals.at(segment).store(reduction.fold_each(k, heads) if head else identity)
     for number in k.range(0, found):
         segment = long_ones[number].to(I64)
         place, end = k.var(starts[segment].to(I64) + head), starts[segment + 1].to(I64)
-        rests = [k.var(identity) for _ in range(vectors)]
+        rests = [k.var(identity) for _ in range(step // lanes)]
         with k.loop():
-            k.break_if(end - place <= head)
+            k.break_if(end - place <= step)
             for vector, rest in enumerate(rests):
                 rest.set(combine(rest, terms.at(place + vector * lanes).load(lanes)))
-            place += head
+            place += step
         total = functools.reduce(combine, rests, masked(place, (end - place).to(counting)))
         totals[segment] = combine(totals[segment], k.fold(combine, total))

@@ -181,7 +181,7 @@ def _in_order(k: Builder, lists: _Lists, row: Value) -> Iterator[tuple[Value, Va
         return k.select(is_own, ~indices << 2 | side, 0)
 
     with k.loop():
-        k.break_if((i >= a_end) & (j >= b_end))
+        k.break_if((i >= a_end) | (j >= b_end))
         left = upcoming(a, i, a_end, _IN_A)
         right = k.shuffle(upcoming(b, j, b_end, _IN_B), backwards)
         from_a, from_b = left | _IN_BOTH >= right, right | _IN_BOTH >= left
@@ -193,6 +193,10 @@ def _in_order(k: Builder, lists: _Lists, row: Value) -> Iterator[tuple[Value, Va
         yield k.select(keys ^ after > _IN_BOTH, keys, keys | after), are_new
         i += k.count(from_a)
         j += k.count(from_b)
+    for s, first, end, side in ((a, i, a_end, _IN_A), (b, j, b_end, _IN_B)):  # one side's rest
+        for entry in k.range(first, end, lanes):
+            keys = upcoming(s, entry, end, side)
+            yield keys, keys != 0
 
 
 def write_merged(k: Builder, lists: _Lists, out: Structure, values: _Values) -> None:

@@ -98,6 +98,25 @@ class Structure(NamedTuple):
             row.set(end)
             number += 1
 
+    def filled_rows(self, k: Builder, member: Member) -> Iterator[tuple[Value, Value]]:
+        """Each with its end, not yet bounded. The CPU passes over empty rows a vector at a time."""
+        if k.target.is_gpu:
+            for row in k.range(member.first, member.last):
+                yield row, self.offset(k, row + 1)
+            return
+        rows, ends = (k.local(BATCH + BATCH_SPARE, self.type) for _ in range(2))
+        for top in k.range(member.first, member.last, BATCH):
+            offsets, count = self.offsets.of(self.type).at(top), k.var(0)
+            for n, lanes in k.strips(0, k.min(member.last - top, BATCH), k.target.lanes(self.type)):
+                numbers = k.iota(lanes, self.type) + n.to(self.type)
+                end = offsets.at(n + 1).load(lanes)
+                is_filled = end != offsets.at(n).load(lanes)
+                rows.at(count).store(k.compress(numbers, is_filled))
+                ends.at(count).store(k.compress(end, is_filled))
+                count += k.count(is_filled)
+            for n in k.range(0, count):
+                yield top + rows[n].to(I64), ends[n].to(I64)
+
     def runs(
         self, k: Builder, first: Value, last: Value
     ) -> Iterator[tuple[Member, Value, Value, Value]]:
@@ -106,8 +125,8 @@ class Structure(NamedTuple):
             top, bottom = self.row_of(k, first), self.row_of(k, last - 1) + 1
             begin = k.var(first)
             for member in self.members_over(k, top, bottom):
-                for row in k.range(member.first, member.last):
-                    end = k.clamp(self.offset(k, row + 1), begin, last)
+                for row, end in self.filled_rows(k, member):
+                    end = k.clamp(end, begin, last)
                     yield member, row, begin.get(), end
                     begin.set(end)
 
