@@ -152,6 +152,21 @@ def _pairs_of_rows(
             yield row, meetings
 
 
+def _lie_in_order(k: Builder, b: Structure, meetings: Meetings) -> tuple[Value, Value]:
+    """Whether each row of b that is met lies right of the one before; and if so, their entries.
+
+    Then there is nothing to sum or sort, as in a product with a diagonal or a selection of rows.
+    """
+    count, previous, is_in_order = k.var(0), k.var(-1), k.var(k.constant(0) == 0)
+    for _, first, last in meetings():
+        with k.when(first < last):
+            is_in_order.set(b.index_of(first) > previous)
+            previous.set(b.index_of(last - 1))
+            count += last - first
+        k.break_if(~is_in_order)
+    return is_in_order.get(), count.get()
+
+
 class PairCounts(PatternOperation[Pairing]):
     """The offsets of a @ b, as int64."""
 
@@ -173,12 +188,14 @@ class PairCounts(PatternOperation[Pairing]):
 def count_pairs(k: Builder, a: Structure, b: Structure, own: _Tasks, offsets: Address) -> None:
     marks = own.table(k, own.marks, own.type, fill=-1)
     for row, meetings in _pairs_of_rows(k, a, b, *own.span.rows(k, a)):
-        count, mark = k.var(0), row.to(own.type)
-        for _, first, last in meetings():
-            for other in k.range(first, last):
-                column = at_most(k, b.index_of(other), b.columns - 1)
-                count += (marks[column] != mark).to(I64)
-                marks[column] = mark
+        is_in_order, entries = _lie_in_order(k, b, meetings)
+        count, mark = k.var(k.select(is_in_order, entries, 0)), row.to(own.type)
+        with k.when(~is_in_order):
+            for _, first, last in meetings():
+                for other in k.range(first, last):
+                    column = at_most(k, b.index_of(other), b.columns - 1)
+                    count += (marks[column] != mark).to(I64)
+                    marks[column] = mark
         offsets.of(I64)[row] = count
 
 
@@ -234,7 +251,7 @@ def multiply_pairs(
                 marks[column] = mark
                 yield column, is_new, weight, triple.b_values.of(item)[other]
 
-    for row, meetings in _pairs_of_rows(k, a, b, *own.span.rows(k, a)):
+    def sum_in_table(row: Value, meetings: Meetings) -> None:
         count, mark = k.var(0), row.to(own.type)
         is_short = (a.offset(k, row + 1) - a.offset(k, row) <= CHAIN) | (len(tables) == 1)
         with k.when(is_short, likely=True):
@@ -254,6 +271,24 @@ def multiply_pairs(
             column = ordered[place].to(I64)
             c.indices.of(c.type)[begin + place] = column.to(c.type)
             triple.c_values.of(item)[begin + place], sums[column] = sums[column], 0
+
+    for row, meetings in _pairs_of_rows(k, a, b, *own.span.rows(k, a)):
+        is_in_order, entries = _lie_in_order(k, b, meetings)
+        with k.when(is_in_order):
+            k.fail_if(c.offset(k, row) + entries > c.count)
+            _lay_end_to_end(k, triple, meetings, k.var(c.offset(k, row)))
+        with k.otherwise():
+            sum_in_table(row, meetings)
+
+
+def _lay_end_to_end(k: Builder, triple: Triple, meetings: Meetings, place: Variable) -> None:
+    b, c, item = triple.b, triple.c, triple.item
+    for entry, first, last in meetings():
+        for other in k.range(first, last):
+            term = triple.a_values.of(item)[entry], triple.b_values.of(item)[other]
+            c.indices.of(c.type)[place] = b.index_of(other).to(c.type)
+            triple.c_values.of(item)[place] = triple.reduction.include(k, k.constant(0, item), term)
+            place += 1
 
 
 def _order_columns(
