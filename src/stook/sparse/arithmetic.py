@@ -144,12 +144,11 @@ def _diagonals(frame: Frame) -> Pattern:
     """Of members that have one shape and no blocks."""
     members, rows, columns = frame.layout[:3]
     length = min(rows, columns)
-    dtype = frame.layout.index_dtype(members * length)
-    offsets = np.arange(members * rows + 1, dtype=dtype)
+    offsets = np.arange(members * rows + 1, dtype=frame.layout.index_dtype(max(members, 1) * rows))
     if length < rows:
         offsets = offsets // rows * length + np.minimum(offsets % rows, length)
     indices = offsets[:length]  # which count from 0
-    return Pattern(frame, offsets, indices if members == 1 else np.tile(indices, members))
+    return Pattern.of(frame, offsets, indices if members == 1 else np.tile(indices, members))
 
 
 @untraced
