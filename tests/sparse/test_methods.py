@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from tests.arrays import assert_same_values
+from tests.arrays import assert_same_values, guarded
 from tests.sparse import cases
 from tests.sparse.cases import FORMATS, assert_holds, random_case, sparse
 
@@ -89,6 +89,29 @@ def test_concatenate(rng, format):
         assert_holds(sparse.concatenate([a, -a], axis), cases.block_diagonal(expected))
     expected = cases.block_diagonal([members[n].dense for n in (0, 1, 1)])
     assert_holds(sparse.concatenate([a, a[1:]]), expected)
+
+
+@pytest.mark.usefixtures("small_tasks")
+@pytest.mark.parametrize("dtypes", [("i1", "i1"), ("f8", "f8"), ("i2", "c16")])
+def test_rows_of_any_length_are_joined(rng, dtypes):
+    for width in (0, 1, 15, 16, 17, 70):
+        x, y = (
+            random_case(rng, "csr", (2, 9, w), t) for w, t in zip((width, 40), dtypes, strict=True)
+        )
+        parts = [part._replace(a=part.a.with_values(guarded(part.a.values))) for part in (x, y, x)]
+        arrays, dense, stored = zip(*parts, strict=True)
+        assert_holds(sparse.concatenate(arrays, 2), np.dstack(dense), np.dstack(stored))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_joined_columns_outgrow_their_indices(packed):
+    def last_column(width):
+        return sparse.stack([sparse.from_coo([[0], [width - 1]], [1.0], (1, width))], packed=packed)
+
+    joined = sparse.concatenate([last_column(2**30)] * 3, 2)
+    assert joined.indices.tolist() == [n * 2**30 - 1 for n in (1, 2, 3)]
+    with pytest.raises(ValueError, match="the limit is 2"):
+        sparse.concatenate([last_column(2**62)] * 4, 2)
 
 
 def test_blocks_need_only_divide_what_is_concatenated():

@@ -9,7 +9,7 @@ import pytest
 import scipy.sparse.linalg
 
 import stook
-from stook.primitives import elements
+from stook.primitives import elements, loops
 from stook.runtime.cpu import compiler
 from stook.runtime.cpu.targets import PORTABLE
 from stook.runtime.program import all_steps
@@ -319,7 +319,7 @@ def test_the_kernels_compile_to_vector_code_for_other_processors(isa, multiply, 
     assert set(re.findall(r"\t(?:callq|bl)\t\*?(\w+)", "".join(text.values()))) <= {"memcpy"}
 
 
-@pytest.mark.parametrize("length", [0.5, 4, 14, 20, 3000])  # at 20, batches go either way
+@pytest.mark.parametrize("length", [0.03, 0.5, 4, 14, 20, 3000])  # 0.5 and 20 go either way
 @pytest.mark.parametrize("share", [2000, 10**6])
 def test_a_vector_product_with_shares_of_the_usual_size(rng, tune, length, share):
     tune(cpu, MIN_SHARE=share)
@@ -352,3 +352,49 @@ def test_a_band_ends_with_its_member(rng):
     x = small_numbers(rng, (4, 84), "f8")
     expected = np.concatenate([x[n, 21 * n : 21 * n + 21] for n in range(4)])
     assert_same_values(sparse.stack(members, packed=True) @ guarded(x.ravel()), expected)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_one_misfit_anywhere_ends_a_band(rng, dtype):
+    columns = np.arange(40)[:, None] + [0, 3, 6]
+    values, x = small_numbers(rng, columns.shape, dtype) + 9, np.arange(47, dtype=dtype)
+    for entry in range(columns.size):
+        moved = columns + (np.arange(columns.size) == entry).reshape(columns.shape)
+        m = scipy.sparse.csr_array((values.ravel(), moved.ravel(), np.arange(41) * 3), (40, 47))
+        a = sparse.from_scipy(m)
+        assert_same_values(a @ guarded(x), m @ x)
+        assert_same_values(sparse.matmul(a, x, reduce="max"), (values * x[moved]).max(1))
+
+
+@pytest.mark.parametrize("narrow_limit", [2**31 - 1, 0])
+def test_matrices_whose_rows_are_nearly_all_empty(rng, tune, narrow_limit):
+    tune(elements, INT32_LIMIT=narrow_limit)
+    tune(loops, MIN_TASK_WORK=10**6)  # so that a task has several batches of rows
+    tune(cpu, MIN_SHARE=10**6)
+    stored = (rng.random((2, 1300, 1)) < 0.02) & (rng.random((2, 1300, 40)) < [[[0.1]], [[0.9]]])
+    stored[0, [511, 512, 1299], 0] = True
+    dense = (rng.integers(1, 4, stored.shape) * stored).astype("f4")
+    a, x = sparse.from_dense(dense), small_numbers(rng, (40, 1), "f4")
+    assert_same_values(a @ guarded(x), dense @ x)
+    assert_same_values((-a).min(-1), -dense.max(-1))
+    assert_same_values(np.array(a.nonzero()), np.array(dense.nonzero()))
+    assert_holds(a.asformat("csc"), dense, stored)
+    assert_holds(a.add_diagonal(1), dense + np.eye(1300, 40, dtype="f4"))
+    assert_holds(sparse.concatenate([a, -a], 2), np.concatenate([dense, -dense], 2))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "c8"])
+def test_sparse_products_whose_rows_need_no_table(rng, dtype):
+    """The rows that are met lie in order, touch in one column, or fall."""
+    a, dense, stored = random_case(rng, "csr", (18, 18), dtype)
+    eye = np.eye(18, dtype=dtype)
+    for factor in (eye, eye + np.roll(eye, 1, 1), eye[::-1], eye * (np.arange(18) % 3)):
+        factor = factor * rng.integers(1, 4, factor.shape).astype(dtype)
+        b = sparse.from_dense(factor)
+        assert_holds(a @ b, dense @ factor, stored @ (factor != 0))
+        assert_holds(b @ a, factor @ dense, (factor != 0) @ stored)
+
+
+def test_a_diagonal_is_added_to_an_empty_batch_of_tall_matrices():
+    a = sparse.from_coo(np.zeros((3, 0), int), np.zeros(0), (0, 2**40, 3))
+    assert a.add_diagonal(1).shape == a.shape

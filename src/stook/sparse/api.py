@@ -12,7 +12,7 @@ from stook.core import intake
 from stook.core.arguments import as_count, as_dtype, as_int
 from stook.core.operation import Array, Tensor
 from stook.random import Generator
-from stook.sparse import arithmetic, construction
+from stook.sparse import arithmetic, concatenation, construction
 from stook.sparse.array import SparseArray
 from stook.sparse.convert import assembly, dense, files, interchange, stacks
 from stook.sparse.convert.compressed import unpadded
@@ -195,7 +195,7 @@ def concatenate(arrays: Iterable[Any], axis: int = 0) -> SparseArray:
             joined member by member along a sparse axis.
     """
     given, parts = _all_sparse("concatenate", arrays)
-    matrices = construction.concatenated("concatenate", parts, axis)
+    matrices = concatenation.concatenated("concatenate", parts, axis)
     return _like(given[0], matrices)
 
 

@@ -1,98 +1,21 @@
-"""Matrices made of other matrices, of a diagonal, or of a graph's edges."""
+"""Matrices made of a diagonal, or of a graph's edges."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from stook.core import intake
-from stook.core.arguments import as_int, as_shape, check_axis
+from stook.core.arguments import as_shape
 from stook.core.operation import DType, NDArray
-from stook.sparse.convert.assembly import from_coordinates, reformatted
+from stook.sparse.convert.assembly import from_coordinates
 from stook.sparse.convert.compressed import as_integers
-from stook.sparse.convert.stacks import cut_into_members, member_shapes, stacked
+from stook.sparse.convert.stacks import cut_into_members
 from stook.sparse.pattern import kinds
-from stook.sparse.pattern.layout import Layout
-from stook.sparse.pattern.matrices import CSR, Format, Matrices, untraced
-from stook.sparse.pattern.pattern import Frame, Pattern, Sizes
-from stook.sparse.select.members import members_at
-from stook.sparse.select.submatrices import rows_at
-
-
-@untraced
-def concatenated(name: str, parts: Sequence[Matrices], axis: Any) -> Matrices:
-    """In the format of the first.
-
-    The parts' members are laid end to end, and put in order. Along the compressed axis, those that
-    belong together are then one matrix already. Along the other, their rows take turns.
-    """
-    if not parts:
-        raise ValueError(f"{name}: there must be at least one matrix")
-    first, rank = parts[0], len(parts[0].batch)
-    axis = check_axis(name, as_int(name, "axis", axis), len(first.shape))
-    _check_fit(name, parts, axis)
-    # Blocks need only divide the result, so they stay only if all the parts have them.
-    block = first.format.block if len({part.format.block for part in parts}) == 1 else ()
-    format = Format(first.by_columns, block)
-    whole = stacked(name, [reformatted(name, part, format) for part in parts], is_packed=True)
-    starts = np.cumsum([0, *(math.prod(part.batch) for part in parts)])
-    ids = [np.arange(*starts[n : n + 2]).reshape(part.batch) for n, part in enumerate(parts)]
-    order = np.concatenate(ids, axis) if axis < rank else np.stack(ids, -1)
-    batch = order.shape[:rank]
-    sizes = _joined_sizes(parts, axis - rank) if axis or not first.is_packed else whole.sizes
-    frame = Frame.of(name, math.prod(batch), sizes, format.block, format.by_columns)
-    if axis == rank + 1 - format.by_columns:
-        whole = _side_by_side(name, whole, order.reshape(-1, len(parts)), frame)
-    elif (order.reshape(-1) != np.arange(order.size)).any():
-        whole = members_at(whole, order.reshape(-1), (order.size,))
-    pattern = Pattern.of(frame, *whole.pattern.arrays[:2])
-    joined = Matrices(pattern, whole.values, batch, format.by_columns)
-    return reformatted(name, joined, first.format)
-
-
-def _side_by_side(name: str, a: Matrices, ids: NDArray, frame: Frame) -> Matrices:
-    """Each row of `ids` has the members of a packed stack that make one of the `frame`."""
-    pattern, layout = a.pattern, frame.layout
-    heights, widths, counts = np.diff(pattern.table)
-    lefts = np.empty(ids.size, layout.index_dtype(pattern.count))
-    lefts[ids] = widths[ids].cumsum(1) - widths[ids]
-    tall = Frame(Layout.uniform(1, pattern.layout.all_rows, layout.columns, layout.block))
-    shifted = Pattern.of(tall, pattern.offsets, pattern.indices + lefts.repeat(counts))
-    heights = heights[ids[:, 0]]
-    rows = pattern.table[0][ids].repeat(heights, 0) + kinds.expanded(heights)[1][:, None]
-    return rows_at(name, a.on(shifted, a.values), rows.reshape(-1), frame, ids.shape[1])
-
-
-def _check_fit(name: str, parts: Sequence[Matrices], axis: int) -> None:
-    first = parts[0]
-    if axis >= len(first.batch) + 2:
-        raise ValueError(f"{name}: axis {axis} is dense; join the values, and use with_values")
-    for number, part in enumerate(parts):
-        kinds.need_cpu(name, part.values)
-        one, other = (each.shape[:axis] + each.shape[axis + 1 :] for each in (first, part))
-        if one != other or (len(part.batch), part.is_packed) != (len(first.batch), first.is_packed):
-            raise ValueError(
-                f"{name}: array {number} has shape {part.shape} and the first has {first.shape}, "
-                f"but they may differ only on axis {axis}"
-            )
-        if first.is_packed and axis:
-            sizes = [member_shapes(each)[:, 2 - axis] for each in (first, part)]
-            if (unfit := np.flatnonzero(sizes[0] != sizes[1])).size:
-                raise ValueError(
-                    f"{name}: in member {unfit[0]}, array {number} has {sizes[1][unfit[0]]} on "
-                    f"axis {3 - axis}, but the first has {sizes[0][unfit[0]]}"
-                )
-
-
-def _joined_sizes(parts: Sequence[Matrices], side: int) -> Sizes:
-    """`side` is 0 for the rows, 1 for the columns, and negative for a batch axis."""
-    sizes = np.array(parts[0].sizes, object)
-    if side >= 0:
-        sizes[..., side] = sum(np.array(part.sizes, object)[..., side] for part in parts)
-    return sizes.astype(np.int64) if parts[0].is_packed else (int(sizes[0]), int(sizes[1]))
+from stook.sparse.pattern.matrices import CSR, Matrices, untraced
+from stook.sparse.pattern.pattern import Frame, Pattern
 
 
 @untraced

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stook.core.operation import NDArray
+from stook.core.operation import Array, NDArray
 from stook.sparse.convert.assembly import reformatted
 from stook.sparse.convert.compressed import as_integers
 from stook.sparse.pattern import kinds
@@ -21,38 +21,46 @@ def stacked(name: str, parts: Sequence[Matrices], is_packed: bool) -> Matrices:
     """In the format of the first. A packed stack takes in all the members of each part."""
     if not parts:
         raise ValueError(f"{name}: there must be at least one matrix")
-    first = parts[0]
+    first, shape, dense_shape = parts[0], parts[0].shape, parts[0].dense_shape
     for number, part in enumerate(parts):
         kinds.need_cpu(name, part.values)
-        is_alike = part.shape == first.shape and not part.is_packed
-        if part.dense_shape != first.dense_shape or not (is_packed or is_alike):
+        is_alike = part.shape == shape and not part.is_packed
+        if part.dense_shape != dense_shape or not (is_packed or is_alike):
             hint = "" if is_packed else "; packed=True lets the matrices' shapes differ"
             raise ValueError(
-                f"{name}: array {number} has shape {part.shape}, "
-                f"but the first has {first.shape}{hint}"
+                f"{name}: array {number} has shape {part.shape}, but the first has {shape}{hint}"
             )
     format = first.format
     parts = [part if part.format == format else reformatted(name, part, format) for part in parts]
     members = sum(part.pattern.layout.members for part in parts)
-    sizes: Sizes = np.concatenate(list(map(member_shapes, parts))) if is_packed else first.largest
+    sizes: Sizes = member_shapes(*parts) if is_packed else first.largest
     frame = Frame.of(name, members, sizes, format.block, format.by_columns)
-    firsts = np.cumsum([0, *(part.pattern.count for part in parts)])
-    dtype = frame.layout.index_dtype(int(firsts[-1]))
-    offsets = np.concatenate(
-        [[0], *(part.pattern.offsets[1:] for part in parts)], dtype=dtype, casting="unsafe"
-    )
-    offsets[1:] += np.repeat(firsts[:-1].astype(dtype), [p.pattern.layout.all_rows for p in parts])
-    indices = np.concatenate(
-        [part.pattern.indices for part in parts], dtype=dtype, casting="unsafe"
-    )
-    values = kinds.joined(name, [part.values for part in parts])
     batch = (members,) if is_packed else (len(parts), *first.batch)
+    offsets, indices, values = end_to_end(name, parts, frame)
     return Matrices(Pattern(frame, offsets, indices), values, batch, format.by_columns)
 
 
-def member_shapes(a: Matrices) -> NDArray:
+def end_to_end(
+    name: str, parts: Sequence[Matrices], frame: Frame
+) -> tuple[NDArray, NDArray, Array]:
+    """The offsets, indices and values of all their rows, in the integers that `frame` needs."""
+    patterns = [part.pattern for part in parts]
+    dtype = frame.layout.index_dtype(sum(pattern.count for pattern in patterns))
+    offsets = np.empty(sum(pattern.layout.all_rows for pattern in patterns) + 1, dtype)
+    top, first = 0, 0
+    for pattern in patterns:
+        bottom = top + pattern.layout.all_rows
+        np.add(pattern.offsets, first, offsets[top : bottom + 1], dtype=dtype)
+        top, first = bottom, first + pattern.count
+    indices = np.concatenate([pattern.indices for pattern in patterns], dtype=dtype)
+    return offsets, indices, kinds.joined(name, [part.values for part in parts])
+
+
+def member_shapes(*parts: Matrices) -> NDArray:
     """(members, 2)."""
-    return np.full((a.pattern.layout.members, 2), a.sizes, np.int64)
+    return np.concatenate(
+        [np.full((a.pattern.layout.members, 2), a.sizes, np.int64) for a in parts]
+    )
 
 
 @untraced

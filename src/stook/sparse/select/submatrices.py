@@ -110,12 +110,12 @@ def take_rows(name: str, a: Matrices, choice: Choice) -> Matrices:
     return rows_at(name, a, rows, frame)
 
 
-def rows_at(name: str, a: Matrices, rows: NDArray, frame: Frame, joined: int = 1) -> Matrices:
-    """The stack's `rows`, end to end. So many are `joined` into each row of the `frame`."""
+def rows_at(name: str, a: Matrices, rows: NDArray, frame: Frame) -> Matrices:
+    """The stack's `rows`, end to end."""
     runs, values = row_runs(name, a.pattern, rows), kinds.carried(a.values)
     count = int(runs[0, -1])
     indices, moved = EXCERPT(name, (count, not values), runs, a.pattern.indices, *values)
-    offsets = runs[0, ::joined].astype(frame.layout.index_dtype(count))  # a copy: runs is freed
+    offsets = runs[0].astype(frame.layout.index_dtype(count))  # a copy: runs is freed
     return a.on(Pattern.of(frame, offsets, indices), kinds.delivered(a.values, moved))
 
 
