@@ -346,8 +346,9 @@ def test_a_vector_product_with_bands(rng, dtype, diagonals):
     assert_same_values(sparse.from_scipy(m) @ guarded(x), m @ x)
 
 
-def test_a_band_ends_with_its_member(rng):
+def test_a_band_ends_with_its_member(rng, tune):
     """The members' own indices continue one diagonal, but each has another part of x."""
+    tune(cpu, MIN_SHARE=2000)  # a band needs a vector of whole rows in one share
     members = [sparse.eye(21, 84, k=21 * n) for n in range(4)]
     x = small_numbers(rng, (4, 84), "f8")
     expected = np.concatenate([x[n, 21 * n : 21 * n + 21] for n in range(4)])
@@ -355,7 +356,8 @@ def test_a_band_ends_with_its_member(rng):
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_one_misfit_anywhere_ends_a_band(rng, dtype):
+def test_one_misfit_anywhere_ends_a_band(rng, tune, dtype):
+    tune(cpu, MIN_SHARE=2000)  # a band needs a vector of whole rows in one share
     columns = np.arange(40)[:, None] + [0, 3, 6]
     values, x = small_numbers(rng, columns.shape, dtype) + 9, np.arange(47, dtype=dtype)
     for entry in range(columns.size):
