@@ -1,4 +1,4 @@
-"""Keeping some of a pattern's entries: mark them, take the prefix sum, and compress them."""
+"""Keeping some of a pattern's entries: mark them, sum each block's marks, and compress them."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from stook.core.operation import Array, Shaped, Site, View
 from stook.elementwise import reductions
-from stook.ir import I64, U8, U32, Address, Builder, Size, Step, Target, Value
-from stook.primitives.loops import at_most
+from stook.ir import I32, I64, U8, U32, Address, Builder, Fixed, Size, Step, Target, Value
+from stook.primitives.elements import dtype_holding
+from stook.primitives.loops import at_most, ceil_div
 from stook.primitives.rank_sort import OVERREAD, Run, sort_run
 from stook.primitives.scan import plan_scan
 from stook.primitives.sort import Cargo
@@ -47,7 +48,17 @@ class _Sieve(NamedTuple):
     rule: Rule
     s: Structure
     selector: Address  # the mask or the table
-    ranks: Address  # for each entry: whether it stays, then how many before it do
+    marks: Address  # a byte for each entry: whether it stays
+    block: Fixed  # the entries of one vector
+    ranks: Address  # for each block: how many of its entries stay, then how many before it do
+
+    def entries(self, k: Builder, blocks: Span) -> tuple[Value, Value]:
+        first, last = blocks.bounds(k)
+        return first * self.block, k.min(last * self.block, self.s.count)
+
+    def stays(self, entry: Value, lanes: int) -> Value:
+        marks: Value = self.marks.of(U8).at(entry).load(lanes)
+        return marks != 0
 
     def new_indices(self, k: Builder, entry: Value, lanes: int) -> Value:
         type = self.s.type
@@ -78,15 +89,19 @@ class Filter(PatternOperation[tuple[Layout, Rule]]):
         def spare(like: View) -> View:
             return site.scratch.array((s.count + OVERREAD,), like.dtype)
 
-        sieve = _Sieve(rule, s, selector.buffer, spare(offsets).buffer)
+        block = Fixed(target.lanes(s.type))
+        blocks = ceil_div(s.count, block)
+        marks = site.scratch.array((s.count + block,), dtype_holding(U8))
+        ranks = site.scratch.array((blocks + 1,), offsets.dtype)
+        sieve = _Sieve(rule, s, selector.buffer, marks.buffer, block, ranks.buffer)
         indices, items = map(spare, outs) if rule.sorts else outs
         cargo = cargo_of(site.operands[3:], items)
         plan = partial(plan_span, work=(s.count + s.all_rows) * _ENTRY_WORK, target=target)
         steps = [
-            *plan(mark_entries, sieve, count=s.count),
-            *plan_scan(sieve.ranks, s.count, s.type, site.scratch, target),
+            *plan(mark_entries, sieve, count=blocks),
+            *plan_scan(sieve.ranks, blocks, s.type, site.scratch, target),
             *plan(shift_offsets, sieve, offsets.buffer, count=offsets.size),
-            *plan(compress_entries, sieve, indices.buffer, cargo, count=s.count),
+            *plan(compress_entries, sieve, indices.buffer, cargo, count=blocks),
         ]
         if not rule.sorts:
             return steps
@@ -95,31 +110,41 @@ class Filter(PatternOperation[tuple[Layout, Rule]]):
 
 
 def mark_entries(k: Builder, span: Span, sieve: _Sieve) -> None:
-    type = sieve.s.type
-    for entry, lanes in k.strips(*span.bounds(k), k.target.lanes(type)):
+    type, block = sieve.s.type, sieve.block
+    last_count = k.var(0)  # of a block that is not full
+    for entry, lanes in k.strips(*sieve.entries(k, span), block):
         if sieve.rule.form == "mask":
             stays = sieve.selector.of(U8).at(entry).load(lanes) != 0
         else:
             stays = sieve.new_indices(k, entry, lanes).below(sieve.rule.width.to(type))
-        sieve.ranks.of(type).at(entry).store(stays.to(type))
+        sieve.marks.of(U8).at(entry).store(stays.to(U8))
+        if lanes < block:
+            last_count += k.count(stays)
+        sieve.ranks.of(type)[entry // block] = (last_count if lanes < block else k.count(stays)).to(
+            type
+        )
 
 
 def shift_offsets(k: Builder, span: Span, sieve: _Sieve, out: Address) -> None:
+    type, block = sieve.s.type, sieve.block
     for row in span.positions(k):
-        out.of(sieve.s.type)[row] = sieve.ranks.of(sieve.s.type)[sieve.s.offset(k, row)]
+        entry = sieve.s.offset(k, row)
+        is_before = k.iota(block, I32) < (entry % block).to(I32)
+        before = k.count(sieve.stays(entry & -block, block) & is_before)
+        out.of(type)[row] = sieve.ranks.of(type)[entry // block] + before.to(type)
 
 
 def compress_entries(k: Builder, span: Span, sieve: _Sieve, indices: Address, cargo: Cargo) -> None:
-    type, (first, last) = sieve.s.type, span.bounds(k)
+    type = sieve.s.type
     wide = cargo.type if cargo.type.bits >= 32 else U32  # narrow lanes have no compress
-    ranks, widest = sieve.ranks.of(type), min(k.target.lanes(type), k.target.lanes(wide))
-    end = ranks[last].to(I64)
-    for entry, lanes in k.strips(first, last, widest):
-        stays = ranks.at(entry + 1).load(lanes) != ranks.at(entry).load(lanes)
+    place, end = (k.var(sieve.ranks.of(type)[block].to(I64)) for block in span.bounds(k))
+    for entry, lanes in k.strips(*sieve.entries(k, span), min(sieve.block, k.target.lanes(wide))):
+        stays = sieve.stays(entry, lanes)
         kept = k.compress(sieve.new_indices(k, entry, lanes), stays)
         items = k.compress(cargo.item(k, entry, lanes).to(wide), stays).to(cargo.type)
         stores = [(indices.of(type), kept), (cargo.out.of(cargo.type), items)]
-        store_before(k, stores, ranks[entry].to(I64), end)
+        store_before(k, stores, place.get(), end.get())
+        place += k.count(stays)
 
 
 def plan_row_sort(s: Structure, indices: View, cargo: Cargo, target: Target) -> list[Step]:
