@@ -53,7 +53,7 @@ GROUPS = {
     "ragged": 2,
     "torch": 4,
     "shapley": 1,
-    "programs": 13,
+    "programs": 14,
 }
 
 
