@@ -118,11 +118,11 @@ def mark_entries(k: Builder, span: Span, sieve: _Sieve) -> None:
         else:
             stays = sieve.new_indices(k, entry, lanes).below(sieve.rule.width.to(type))
         sieve.marks.of(U8).at(entry).store(stays.to(U8))
+        count = k.count(stays)
         if lanes < block:
-            last_count += k.count(stays)
-        sieve.ranks.of(type)[entry // block] = (last_count if lanes < block else k.count(stays)).to(
-            type
-        )
+            last_count += count
+            count = last_count.get()
+        sieve.ranks.of(type)[entry // block] = count.to(type)
 
 
 def shift_offsets(k: Builder, span: Span, sieve: _Sieve, out: Address) -> None:
